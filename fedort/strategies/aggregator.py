@@ -20,6 +20,7 @@ from fedort.core.split import Split
 from fedort.strategies.recipe import Strategy
 
 _CONTROL = "fedort/control"  # SCAFFOLD's c, kept beside the server rule's own state
+_REDUCER = "fedort/reducer/"  # and so is the reducer's
 
 
 class Aggregator:
@@ -59,7 +60,7 @@ class Aggregator:
     def add(self, update: Update, staleness: int) -> None:
         if self._updates is not None:
             (client,) = update.clients
-            self._updates._append(client, update.vectors["delta"], update.scalars["examples"])
+            self._updates._append(client, update.vectors["delta"], update.scalars)
             update = replace(update, vectors={})
         discount = 1 / math.sqrt(1 + staleness)
         ages = {
@@ -72,10 +73,19 @@ class Aggregator:
         """The next weights and state, and the round's summed scalars."""
         total, split, state = self._sum.result(), self.split, dict(last.state)
         shared, personal = split.apart(last.weights)
+        shared = shared.view()
+        shared.flags.writeable = False
         weights = shared[split.trainable]
-        weights.flags.writeable = False
+        own = {
+            name.removeprefix(_REDUCER): state.pop(name) for name in last.state if name.startswith(_REDUCER)
+        }
         with np.errstate(over="ignore", invalid="ignore"):  # the caller looks for non-finite weights
-            vector = self._mean(total) if self._updates is None else self._reduce(self._updates)
+            if (updates := self._updates) is None:
+                vector = self._mean(total)
+            else:
+                updates.round, updates.manifest = last.round + 1, split.shared
+                updates.weights, updates.state = shared, own
+                vector, own = self._reduce(updates), updates.state
             control = state.pop(_CONTROL, 0)
             # Statistics stay as reduced: a server optimizer could drive a variance negative.
             vector[split.trainable] = self._step(
@@ -84,6 +94,7 @@ class Aggregator:
             vector[split.trainable] += weights
             if self._has_control:
                 state[_CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
+            state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
             return split.together(vector, personal), state, total.scalars
 
@@ -102,19 +113,23 @@ class Aggregator:
         assert self.strategy.reducer is not None
         # BLAS's threads spin against each other on a busy machine, and their number changes the rounding.
         with threadpool_limits(1), users_code("the strategy's reducer"):
-            return _vector(self.strategy.reducer.reduce(updates), updates.size, "reducer").copy()
+            vector = _vector(self.strategy.reducer.reduce(updates), updates.size, "reducer").copy()
+            _as_stored(updates.state, vector, "reducer")
+            return vector
 
     def _step(self, aggregate: Aggregate, state: State) -> Array:
         with users_code("the strategy's server rule"):
             step = self.strategy.server_rule.step(aggregate, state)
-            for name, value in state.items():  # as they will come back from disk
-                borrowed = np.may_share_memory(value, aggregate.delta)  # which is about to be overwritten
-                state[name] = np.array(value, order="C", copy=borrowed or None)
-                if not isinstance(name, str) or state[name].dtype.kind not in "biuf":
-                    raise InputError(
-                        f"a server rule's state holds arrays of numbers by name, unlike {name!r}"
-                    )
+            _as_stored(state, aggregate.delta, "server rule")
             return _vector(step, len(aggregate.delta), "server rule")
+
+
+def _as_stored(state: State, scratch: Array, part: str) -> None:
+    """Make the state what will come back from disk. `scratch` is about to be overwritten."""
+    for name, value in state.items():
+        state[name] = np.array(value, order="C", copy=np.may_share_memory(value, scratch) or None)
+        if not isinstance(name, str) or state[name].dtype.kind not in "biuf":
+            raise InputError(f"a {part}'s state holds arrays of numbers by name, unlike {name!r}")
 
 
 def _vector(values: Any, size: int, part: str) -> Array:

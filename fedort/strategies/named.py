@@ -9,7 +9,7 @@ from fedort.core.errors import InputError
 from fedort.core.local_rules import ControlVariates, NormalizedSteps, Proximal
 from fedort.core.references import resolve, users_code
 from fedort.core.settings import StrategySettings
-from fedort.strategies.recipe import Buffered, Strategy
+from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
 
 def _plain(keys: Any, **parts: Any) -> Strategy:
@@ -48,5 +48,5 @@ def make_strategy(settings: StrategySettings) -> Strategy:
     elif settings.options:
         raise InputError(f"strategy.options: {settings.name} is not a function, so it takes none")
     if not isinstance(found, Strategy):
-        raise InputError(f"strategy.name: {settings.name} must give a Strategy, not {type(found).__name__}")
+        raise InputError(f"strategy.name: {settings.name} must give a Strategy, not {kind_of(found)}")
     return found

@@ -27,3 +27,9 @@ class Strategy:
     reducer: Reducer | None = None  # in place of the mean
     server_rule: ServerRule = field(default_factory=ServerSgd)
     buffered: Buffered | None = None
+
+
+def kind_of(thing: object) -> str:
+    """What was given in place of a Strategy, for a message."""
+    is_flowers = any(base.__module__.startswith("flwr.") for base in type(thing).__mro__)
+    return type(thing).__name__ + ("; pass Flower's through fedort.flower.strategy" if is_flowers else "")

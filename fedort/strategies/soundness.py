@@ -12,7 +12,7 @@ from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.core.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
 from fedort.core.settings import RoundSettings, StrategySettings
-from fedort.strategies.recipe import Buffered, Strategy
+from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
 _NAMED_BY: dict[type, str] = {
     Proximal: "fedprox",
@@ -84,7 +84,7 @@ def plan(strategy: Strategy, experiment: Experiment) -> Schedule:
 
 def _check_parts(strategy: Strategy) -> None:
     if not isinstance(strategy, Strategy):
-        raise InputError(f"a strategy must be a fedort.strategies.Strategy, not {type(strategy).__name__}")
+        raise InputError(f"a strategy must be a fedort.strategies.Strategy, not {kind_of(strategy)}")
     if not isinstance(strategy.local_rule, LocalRule | None):
         raise InputError("local_rule runs on devices, so it is Proximal, ControlVariates or NormalizedSteps")
     for key, method in ("server_rule", "step"), ("reducer", "reduce"):
