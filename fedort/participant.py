@@ -12,7 +12,9 @@ from fedort.core.randomness import derive
 from fedort.core.split import Split
 from fedort.data.dataset import Dataset
 from fedort.data.partitions import hold_out
+from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.evaluator import Evaluator
+from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
 from fedort.engine.module import TrainingModule
 from fedort.engine.rules import make_rule
@@ -23,11 +25,11 @@ class Participant:
     """Serves any number of clients in turn with one Module. Nothing of one client reaches the next."""
 
     def __init__(
-        self, bundle: Bundle, threads: int = 1, on_step: Callable[[Progress], None] | None = None
+        self, bundle: Bundle, compute: Compute = DEFAULT, on_step: Callable[[Progress], None] | None = None
     ) -> None:
         self._on_step = on_step
         self._bundle = bundle
-        self._threads = threads
+        self._compute = compute
         self._split = Split(bundle.manifest)
         self._module: TrainingModule | None = None
         self._evaluator: Evaluator | None = None
@@ -47,7 +49,7 @@ class Participant:
         self._split_for(task)
         self._module_for(task)
         if task.holdout:
-            self._evaluator = Evaluator(self._bundle, self._threads)
+            self._evaluator = Evaluator(self._bundle, self._compute)
 
     def model(self, task: Task, given: Broadcast, state: State) -> Weights:
         """The global weights, with the client's personal ones."""
@@ -93,13 +95,13 @@ class Participant:
     def _module_for(self, task: Task) -> TrainingModule:
         rule = make_rule(task.local, task.rule, (p.name for p in self._split.shared.parameters))
         if self._module is None or self._module.rule != rule:
-            self._module = TrainingModule(self._bundle, rule, fused=True, threads=self._threads)
+            self._module = load_module(self._bundle, rule, self._compute, fused=True)
         return self._module
 
     def _evaluate(self, weights: Weights, client: str, data: Dataset) -> Update:
         if not len(data):
             return Update((client,), {"examples": 0, "loss": 0, "correct": 0, "labels": 0})
-        self._evaluator = self._evaluator or Evaluator(self._bundle, self._threads)
+        self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
         score = self._evaluator.score(weights, data)
         if not np.isfinite(score.loss):
             raise DivergedError("the loss on the held-out data is NaN or infinite")

@@ -7,8 +7,8 @@ import fedort
 PINNED = """
 Activity(stage, round, done, total, loss=None)
 Activity.loss
-Client(server, data, *, id=None, credential=None, insecure=False, state_dir=None, model=None, threads=1,
-    wait=None, max_bytes=4294967296, eligible=None, on_progress=None)
+Client(server, data, *, id=None, credential=None, insecure=False, state_dir=None, model=None, engine='auto',
+    device='cpu', threads=1, wait=None, max_bytes=4294967296, eligible=None, on_progress=None)
 Client.__enter__()
 Client.check()
 Client.predictor()
@@ -50,8 +50,8 @@ Run.kept_rounds
 Run.label_counts
 Run.metrics
 Run.weights(round=None, client=None)
-Server(experiment, output, *, listen, credential=None, insecure=False, status=None, strategy=None,
-    callbacks=(), on_round=None)
+Server(experiment, output, *, listen, credential=None, insecure=False, status=None, engine='auto',
+    strategy=None, callbacks=(), on_round=None)
 Server.__enter__()
 Server.address
 Server.run()
@@ -60,7 +60,7 @@ Server.status_url
 Server.stop()
 Server.wait(timeout=None)
 Trainer(bundle, *, optimizer='sgd', lr=0.01, momentum=0.0, weight_decay=None, betas=(0.9, 0.999),
-    eps=1e-08, seed=0, threads=1, fused=False, schema=None)
+    eps=1e-08, seed=0, engine='auto', device='cpu', threads=1, fused=False, schema=None)
 Trainer.backward(batch)
 Trainer.evaluate(data)
 Trainer.export(path)
@@ -77,8 +77,8 @@ Trainer.weights
 onnxblock
 prepare(source, output, **model)
 report(sources, output, *, tensorboard=None)
-simulate(experiment, output, *, workers=None, backend='processes', address=None, data=None, strategy=None,
-    callbacks=(), on_round=None)
+simulate(experiment, output, *, workers=None, backend='processes', address=None, engine='auto', device='cpu',
+    data=None, strategy=None, callbacks=(), on_round=None)
 strategies.Aggregate(round, weights, delta)
 strategies.Buffered(concurrency=None, max_staleness=None)
 strategies.Buffered.concurrency

@@ -52,6 +52,7 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
 @flags.workers
 @flags.tensorboard
 @flags.engine
+@flags.device
 def simulate(
     experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
 ) -> None:
@@ -72,7 +73,8 @@ def simulate(
 @flags.credential
 @flags.insecure
 @flags.tensorboard
-@flags.engine
+@click.option("--engine", type=flags.ENGINES, default="auto",
+              help="Refuse a model that devices with this engine could not train.")  # fmt: skip
 def server(
     experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
 ) -> None:
@@ -103,11 +105,10 @@ def server(
               help="How long to keep trying the server. Default: 300 at first, then a day.")  # fmt: skip
 @click.option("--max-bytes", type=click.IntRange(min=1), metavar="N", default=2**32,
               help="The largest model to accept. Default: 4 GiB.")  # fmt: skip
-@click.option("--device", metavar="cpu", default="cpu", expose_value=False,
-              callback=flags.only("cpu", "auto", refusal="this fedort trains on the CPU only"))  # fmt: skip
 @flags.credential
 @flags.insecure
 @flags.engine
+@flags.device
 def client(server: str, data: Path, check: bool, **options: Any) -> None:
     """Train a server's model on local data."""
     device = api.Client(server, data, **options)

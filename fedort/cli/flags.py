@@ -11,6 +11,7 @@ from fedort.core.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
+ENGINES = click.Choice(["auto", "training", "portable"])
 
 
 def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
@@ -27,14 +28,6 @@ def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...
     return parsed
 
 
-def only(*supported: str, refusal: str) -> Callable[[click.Context, click.Parameter, str], None]:
-    def check(_: click.Context, option: click.Parameter, value: str) -> None:
-        if value not in supported:
-            raise InputError(f"--{option.name} {value}: {refusal}")
-
-    return check
-
-
 def unless_off(_: click.Context, __: click.Parameter, value: str) -> str | None:
     return None if value == "off" else value
 
@@ -48,10 +41,12 @@ overrides = click.option(
     help="Override a key of the experiment, such as local.lr=0.1.",
 )  # fmt: skip
 engine = click.option(
-    "--engine", type=click.Choice(["auto", "training", "portable"]), default="auto", expose_value=False,
-    callback=only("auto", "training", refusal="this fedort has only the training engine"),
-    help="What runs the training step. Only training is available.",
+    "--engine", type=ENGINES, default="auto",
+    help="What runs the training step. Default: training where it is installed, and else portable.",
 )  # fmt: skip
+device = click.option(
+    "--device", metavar="cpu|cuda[:N]|auto", default="cpu", help="Default: cpu. auto takes a GPU that works."
+)
 insecure = click.option(
     "--insecure", is_flag=True, help="Allow an address beyond loopback without TLS, open to anyone."
 )

@@ -65,6 +65,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
 @flags.workers
 @flags.tensorboard
 @flags.engine
+@flags.device
 def sweep(experiment: Path, output: Path, **options: Any) -> None:
     """Simulate an experiment over a grid of settings and seeds."""
     results = api.sweep(experiment, output, watch=lambda run, _: round_progress(run.rounds), **options)

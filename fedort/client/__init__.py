@@ -17,6 +17,7 @@ from fedort.client.state import StateFolder
 from fedort.core.errors import FedortError, InputError
 from fedort.data.folders import client_id
 from fedort.data.sources import Source
+from fedort.engine.compute import Compute
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.address import Address
@@ -47,6 +48,8 @@ class Client:
         insecure: bool = False,
         state_dir: PathLike | None = None,
         model: PathLike | None = None,
+        engine: str = "auto",
+        device: str = "cpu",
         threads: int = 1,
         wait: float | None = None,
         max_bytes: int = 2**32,
@@ -64,12 +67,11 @@ class Client:
             id = client_id(Path(data))
         if id is None:
             raise InputError("a client whose data is not a file needs an id")
-        if threads < 0:
-            raise InputError(f"threads is {threads}; give a count, or 0 for all cores")
+        self._compute = Compute(engine, device, threads).resolved()
         self.id = protocol.check_id(id)
         self._state_dir = None if state_dir is None else Path(state_dir)
         self._model = None if model is None else Path(model)
-        self._threads, self._wait, self._max_bytes = threads, wait, max_bytes
+        self._wait, self._max_bytes = wait, max_bytes
         self._control = Control(eligible, on_progress)
         self._connection: Connection | None = None
         self._background: tuple[threading.Thread, Future[bool]] | None = None
@@ -131,7 +133,7 @@ class Client:
         status = self._model.stat()
         stamp = status.st_ino, status.st_mtime_ns
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, Predictor(self._model, threads=self._threads)
+            self._loaded = stamp, Predictor(self._model, threads=self._compute.threads)
         return self._loaded[1]
 
     def check(self) -> str:
@@ -143,7 +145,9 @@ class Client:
             while True:
                 with suppress(Outdated):
                     description = connection.describe()
-                    bundle = state.fetch_bundle(connection, description, self._max_bytes, Control())
+                    bundle = state.fetch_bundle(
+                        connection, description, self._compute.engine, self._max_bytes, Control()
+                    )
                     return self._data.check(protocol.decode_schema(description.schema_json), bundle)
 
     def _connect(self, control: Control) -> Connection:
@@ -173,7 +177,12 @@ class Client:
     def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
         description, keeps_model = connection.describe(), self._model is not None
         bundle = state.fetch_bundle(
-            connection, description, self._max_bytes, self._control, for_export=keeps_model
+            connection,
+            description,
+            self._compute.engine,
+            self._max_bytes,
+            self._control,
+            for_export=keeps_model,
         )
         schema = protocol.decode_schema(description.schema_json)
         holding, statistics = self._data.prepare(schema, bundle.signature)
@@ -195,7 +204,7 @@ class Client:
             schema,
             self._data,
             state.kept,
-            self._threads,
+            self._compute,
             self._model,
         ).run(request)
 

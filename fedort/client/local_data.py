@@ -17,6 +17,7 @@ from fedort.data.preprocessing import preprocess
 from fedort.data.report import describe
 from fedort.data.sources import Source, read
 from fedort.data.statistics import measure
+from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.store.bundle import Bundle
 from fedort.wire import federation_pb2 as pb
@@ -68,7 +69,7 @@ class LocalData:
         report = describe(examples, data, schema, signature)
         # Free sizes can only be judged by running the model, for which any weights will do.
         sample = preprocess(data.take(slice(2)), schema.provisional(), signature)
-        Evaluator(bundle, threads=1).score(np.zeros(bundle.manifest.size, np.float32), sample)
+        Evaluator(bundle, Compute()).score(np.zeros(bundle.manifest.size, np.float32), sample)
         return report
 
     def _take_examples(self) -> Examples:

@@ -19,6 +19,7 @@ from fedort.core.messages import State, Task, Update
 from fedort.core.settings import Schema
 from fedort.core.split import Split
 from fedort.data.partitions import held_out_count
+from fedort.engine.compute import Compute
 from fedort.engine.loop import Progress
 from fedort.participant import Participant
 from fedort.store.bundle import Bundle
@@ -40,13 +41,13 @@ class Session:
         schema: Schema,
         data: LocalData,
         states: ClientStates,
-        threads: int,
+        compute: Compute,
         model_path: Path | None,
     ) -> None:
         self._id, self._connection, self._control = client, connection, control
         self._bundle, self._schema, self._data, self._states = bundle, schema, data, states
         self._manifest_digest = bundle.manifest.digest
-        self._participant = Participant(bundle, threads, self._on_step)
+        self._participant = Participant(bundle, compute, self._on_step)
         self._vectors = Vectors(connection)
         self._model_path = model_path
         self._model_kept: tuple[str, int] | None = None

@@ -16,7 +16,7 @@ from fedort.client.control import Control
 from fedort.client.vetting import check_size, vet
 from fedort.core.errors import InputError
 from fedort.core.files import file_digest, replacing
-from fedort.store.bundle import DEVICE_FILES, EXPORT_FILES, INDEX, Bundle
+from fedort.store.bundle import ENGINE_FILES, EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
 from fedort.wire import federation_pb2 as pb
@@ -66,21 +66,28 @@ class StateFolder:
         self,
         connection: Connection,
         description: pb.Description,
+        engine: str,
         max_bytes: int,
         control: Control,
         for_export: bool = False,
     ) -> Bundle:
-        """The server's bundle, downloading only the files that the cache lacks."""
-        names = [*DEVICE_FILES, *EXPORT_FILES * for_export, INDEX]  # our own: the server never chooses a path
+        """The server's bundle, downloading only the files that this engine needs and the cache lacks."""
         files, cache = description.files, self.path / CACHE
+        # The names are our own: the server never chooses a path.
+        names = [*ENGINE_FILES[engine], *EXPORT_FILES * for_export, INDEX]
         check_size("files", sum(files[name].size for name in names), max_bytes)
         cache.mkdir(exist_ok=True)
-        for name in names:
-            path = cache / name
-            if not (path.is_file() and file_digest(path) == files[name].sha256):
+
+        def fetch(name: str) -> None:
+            path, blob = cache / name, files[name]
+            if not (path.is_file() and file_digest(path) == blob.sha256):
                 with replacing(path) as file:
-                    connection.download(
-                        files[name], file, partial(control.note_download, 0, files[name].size)
-                    )
-        vet(bundle := Bundle.open(cache), names, max_bytes)
+                    connection.download(blob, file, partial(control.note_download, 0, blob.size))
+
+        fetch(INDEX)  # first, since it says whether the model can use this engine
+        bundle = Bundle.open(cache)
+        bundle.check_engine(engine)
+        for name in names:
+            fetch(name)
+        vet(bundle, names, max_bytes)
         return bundle

@@ -25,6 +25,15 @@ def _import_onnxruntime() -> Any:
 ort: Any = _import_onnxruntime()
 
 
+def has_training() -> bool:
+    """Asks the binary, since the Python files of a wheel that was overwritten stay behind."""
+    return hasattr(ort.capi._pybind_state, "CheckpointState")
+
+
+def why_no_training() -> str:
+    return "this onnxruntime cannot train"
+
+
 def training_module(name: str) -> Any:
     """A part of `onnxruntime.training`, whose own `__init__` needs PyTorch for parts that we do not use.
 

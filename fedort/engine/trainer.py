@@ -17,9 +17,10 @@ from fedort.core.randomness import derive
 from fedort.core.settings import LocalSettings, Schema
 from fedort.data.loading import Loader
 from fedort.data.sources import Source
+from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
+from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
-from fedort.engine.module import TrainingModule
 from fedort.engine.rules import make_rule
 from fedort.store.bundle import Bundle
 from fedort.store.export import export
@@ -74,16 +75,19 @@ class Trainer:
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         seed: int = 0,
+        engine: str = "auto",
+        device: str = "cpu",
         threads: int = 1,
         fused: bool = False,
         schema: Mapping[str, Any] | None = None,
     ) -> None:
         table = {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         self._local = tables.convert(table | {"betas": betas, "eps": eps}, LocalSettings)
+        self._compute = Compute(engine, device, threads).resolved()
         self._bundle = Bundle.open(Path(bundle)).verify()
-        self._module = TrainingModule(self._bundle, make_rule(self._local), fused=fused, threads=threads)
+        self._module = load_module(self._bundle, make_rule(self._local), self._compute, fused=fused)
         self._module.set_weights(self._bundle.initial_weights())
-        self._seed, self._calls, self._threads, self._fused = seed, 0, threads, fused
+        self._seed, self._calls, self._fused = seed, 0, fused
         self._module.lr = self._local.lr
         self._loader = Loader(tables.convert(schema or {}, Schema, "schema"), self._bundle.signature)
 
@@ -164,7 +168,7 @@ class Trainer:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._bundle, self._threads)
+        return Evaluator(self._bundle, self._compute)
 
     def _next_seed(self) -> int:
         self._calls += 1

@@ -27,6 +27,8 @@ from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.preprocessing import preprocess
 from fedort.data.sources import read
 from fedort.data.statistics import Moments, standardized
+from fedort.engine.compute import DEFAULT, Compute
+from fedort.engine.wheels import WHEELS
 from fedort.host.callbacks import Callback, Callbacks
 from fedort.host.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
 from fedort.host.recorder import OnRound, Recorder, check_stopping
@@ -42,7 +44,7 @@ log = logging.getLogger(__name__)
 
 Driver = Literal["simulate", "server"]
 
-_LIBRARIES = ("fedort", "onnxruntime-training-cpu", "onnx", "onnx-ir", "numpy", "grpcio")
+_LIBRARIES = ("fedort", *WHEELS, "onnx", "onnx-ir", "numpy", "grpcio")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Hooks:
     strategy: Strategy | None = None
     callbacks: Iterable[Callback] = ()
     on_round: OnRound | None = None
+    compute: Compute = DEFAULT
 
 
 def checked_strategy(experiment: Experiment, given: Strategy | None = None) -> Strategy:
@@ -89,6 +92,7 @@ class Host:
             _check_not_overruled(experiment.strategy)
         self.experiment = experiment = resolve_defaults(experiment, journal)
         self.run_id = journal.header.id if journal.header and journal.committed else secrets.token_hex(16)
+        self.compute = hooks.compute
         self._driver = driver
         self._hooks = hooks
         self._strategy = checked_strategy(experiment, hooks.strategy)
@@ -105,6 +109,7 @@ class Host:
             self.bundle = Bundle.open(journal.folder / BUNDLE).verify()
         else:
             self.bundle = build_bundle(experiment.model, experiment.seed, journal.staged_bundle)
+        self.bundle.check_engine(self.compute.engine)
         self._identity |= model_identity(experiment.model, self.bundle)
         check_resumable(journal, driver, experiment.rounds, self._identity, whole=False)
         manifest = self.bundle.manifest
@@ -134,7 +139,13 @@ class Host:
             self.schema = journal.header.schema  # statistics are gathered once
         schedule = soundness.plan(self._strategy, experiment)
         self._recorder = Recorder(
-            experiment, journal, self.bundle, self._preprocessed_test(), self._callbacks, self._hooks.on_round
+            experiment,
+            journal,
+            self.bundle,
+            self.compute,
+            self._preprocessed_test(),
+            self._callbacks,
+            self._hooks.on_round,
         )
         if journal.committed:
             checkpoint = read_checkpoint(journal.folder, journal.committed)
@@ -234,6 +245,8 @@ class Host:
         installed = {
             dist.name: dist.version for name in _LIBRARIES for dist in metadata.distributions(name=name)
         }
+        if self._driver == "simulate":  # a server does not train
+            installed |= {"engine": self.compute.engine, "device": self.compute.device}
         return Header(
             id=self.run_id,
             driver=self._driver,

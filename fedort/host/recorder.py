@@ -11,6 +11,7 @@ from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Metrics
 from fedort.core.watch import Watch
 from fedort.data.dataset import Dataset
+from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.host.callbacks import STOPPED_BY_CALLBACK, Callbacks
 from fedort.store.bundle import Bundle
@@ -45,6 +46,7 @@ class Recorder:
         experiment: Experiment,
         journal: Journal,
         bundle: Bundle,
+        compute: Compute,
         test: Dataset | None,
         callbacks: Callbacks,
         on_round: OnRound | None,
@@ -56,7 +58,7 @@ class Recorder:
         self._callbacks = callbacks
         self._on_round = on_round
         if test:
-            self._evaluator = Evaluator(bundle, threads=0)
+            self._evaluator = Evaluator(bundle, Compute(device=compute.device, threads=0))
             self._evaluator.score(bundle.initial_weights(), test.take(slice(2)))  # fail early
 
         history = read_metrics(journal.folder)

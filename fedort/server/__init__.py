@@ -16,6 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from fedort.core.errors import FedortError, InputError
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.messages import Metrics
+from fedort.engine.compute import Compute
 from fedort.host import Hooks, Host, open_host
 from fedort.host.callbacks import Callback
 from fedort.host.recorder import OnRound
@@ -42,6 +43,7 @@ class Server:
     Call `run`, or use it as a context manager, which serves in the background. Port 0 takes a free port,
     and `address` then says which. With a `credential`, it speaks TLS and serves only enrolled devices.
     `status` is the port, or HOST:PORT, of the status page and the metrics.
+    A server does not train: `engine` only has it refuse a model that such devices could not train.
     `on_round` is called from another thread with each round's metrics.
     """
 
@@ -54,6 +56,7 @@ class Server:
         credential: PathLike | None = None,
         insecure: bool = False,
         status: int | str | None = None,
+        engine: str = "auto",
         strategy: Strategy | None = None,
         callbacks: Iterable[Callback] = (),
         on_round: OnRound | None = None,
@@ -67,7 +70,7 @@ class Server:
         self._status = None if status is None else status_address(str(status), insecure)
         self._gate = Gate(self._credential, self._experiment.server.max_calls)
         self._on_round = on_round
-        self._hooks = Hooks(strategy, tuple(callbacks), self._call_back)
+        self._hooks = Hooks(strategy, tuple(callbacks), self._call_back, Compute(engine))
         self._listening: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
         self._outcome: Future[None] = Future()
         self._thread: threading.Thread | None = None

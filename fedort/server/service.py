@@ -9,7 +9,7 @@ from fedort.server.gate import Code, Denied
 from fedort.server.leases import Lease, Refusal
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim
 from fedort.server.transfers import Published, Slots
-from fedort.store.bundle import DEVICE_FILES, EXPORT_FILES, INDEX
+from fedort.store.bundle import INDEX
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 
@@ -20,7 +20,7 @@ class Service:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._roster, self._host = dispatcher, dispatcher.roster, dispatcher.host
         bundle, self._limits = self._host.bundle, self._host.experiment.server
-        digests = {INDEX: bundle.digest} | {n: bundle.index.files[n] for n in (*DEVICE_FILES, *EXPORT_FILES)}
+        digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(sha256=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
         self._manifest_digest = bundle.manifest.digest

@@ -10,6 +10,7 @@ from fedort.core.errors import InputError, suggestion
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.extras import require
 from fedort.data.population import MakeData, Population, label_counts, load_population
+from fedort.engine.compute import Compute
 from fedort.host import Hooks, Host, checked_strategy, open_host
 from fedort.host.callbacks import Callback
 from fedort.host.recorder import OnRound, check_stopping
@@ -22,6 +23,7 @@ from fedort.store.run import Run
 from fedort.strategies import Strategy
 
 BACKENDS = ("processes", "ray")
+_WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memory
 _NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
 
 
@@ -32,6 +34,8 @@ def simulate(
     workers: int | None = None,
     backend: Literal["processes", "ray"] = "processes",
     address: str | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
     data: MakeData | None = None,
     strategy: Strategy | None = None,
     callbacks: Iterable[Callback] = (),
@@ -42,6 +46,7 @@ def simulate(
     `workers` defaults to one for each core. Neither it nor the `backend` changes the result. `address` names
     a Ray cluster. `data`, a function from a client's number to its data, stands in for `data.train`, and
     `strategy` for `strategy.name`. `on_round` is called with each round's metrics, once they are written.
+    `engine` and `device` say what the workers train with.
     """
     settings = as_experiment(experiment)
     if settings.data.train is None and data is None:
@@ -54,8 +59,9 @@ def simulate(
         raise InputError("an address names a Ray cluster, so it needs --backend ray")
     if backend == "ray":
         require("ray", "ray", "--backend ray")
+    hooks = Hooks(strategy, tuple(callbacks), on_round, Compute(engine, device).resolved())
 
-    with open_host(settings, Path(output), "simulate", Hooks(strategy, tuple(callbacks), on_round)) as host:
+    with open_host(settings, Path(output), "simulate", hooks) as host:
         population, fleet = set_up(host, data)
         if not host.coordinator.finished or host.journal.recorded < host.journal.committed:
             with closing(_open_backend(backend, address, workers, host, population)) as opened:
@@ -95,4 +101,6 @@ def _open_backend(
 
         return Cluster(address, workers, host, population)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if host.compute.gpu is not None:
+        cores = min(cores, _WORKERS_ON_A_GPU)
     return Pool(min(workers or cores, host.coordinator.schedule.goal), host, population)

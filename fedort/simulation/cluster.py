@@ -15,16 +15,18 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 
 from fedort.core.errors import FedortError, InputError
 from fedort.core.messages import Broadcast, State, Update
 from fedort.core.settings import Faulty
 from fedort.data.dataset import Dataset
 from fedort.data.population import Population, Stored
+from fedort.engine.compute import Compute
 from fedort.host import Host
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.worker import Worker
-from fedort.store.bundle import DEVICE_FILES, INDEX, Bundle
+from fedort.store.bundle import ENGINE_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.run import CLIENTS
 
@@ -35,6 +37,7 @@ _RETRIES = 5
 class _Setup:
     token: str
     files: Any  # a reference to the bundle's files, fetched once by each worker
+    compute: Compute
     fault: Faulty | None
 
 
@@ -60,7 +63,7 @@ def _perform(
         with tempfile.TemporaryDirectory(prefix="fedort-") as folder:
             for name, content in ray.get(setup.files).items():
                 Path(folder, name).write_bytes(content)
-            worker = Worker(Bundle.open(Path(folder)), setup.fault)
+            worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault)
             worker.participant.load(block.task)
         _loaded[setup.token] = worker
     carried = _CarriedStates(states)
@@ -80,9 +83,14 @@ class Cluster:
         self._workers = workers
         self._population = population
         self._states = ClientStates(host.folder / CLIENTS)
-        files = {name: (host.bundle.folder / name).read_bytes() for name in (*DEVICE_FILES, INDEX)}
-        self._setup = _Setup(secrets.token_hex(16), ray.put(files), host.experiment.fleet.faulty)
-        self._task: Any = ray.remote(num_cpus=1, max_retries=_RETRIES)(_perform)
+        compute, gpus = host.compute, int(host.compute.gpu is not None)
+        if gpus:
+            compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
+        names = (*ENGINE_FILES[compute.engine], INDEX)
+        files = {name: (host.bundle.folder / name).read_bytes() for name in names}
+        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, host.experiment.fleet.faulty)
+        # Without max_calls, Ray would start a new process for each task that has a GPU.
+        self._task: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=_RETRIES)(_perform)
         self._data: dict[str, Any] = {}
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:

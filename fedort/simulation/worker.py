@@ -10,6 +10,7 @@ from fedort.core.messages import Broadcast, State, Update
 from fedort.core.settings import Faulty
 from fedort.core.split import Split
 from fedort.data.dataset import Dataset
+from fedort.engine.compute import Compute
 from fedort.participant import Participant
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.faults import corrupt_data, corrupt_delta
@@ -25,9 +26,9 @@ class States(Protocol):
 class Worker:
     """One Module on one thread."""
 
-    def __init__(self, bundle: Bundle, fault: Faulty | None) -> None:
+    def __init__(self, bundle: Bundle, compute: Compute, fault: Faulty | None) -> None:
         self._bundle = bundle
-        self.participant = Participant(bundle)
+        self.participant = Participant(bundle, compute)
         self._fault = fault
 
     def perform(

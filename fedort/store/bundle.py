@@ -19,13 +19,17 @@ FORMAT = 1
 
 INDEX = "bundle.json"
 TRAINING_GRAPH = "training_model.onnx"
+PORTABLE_GRAPH = "portable_model.onnx"
 EVAL_GRAPH = "eval_model.onnx"
 OPTIMIZER_GRAPH = "optimizer_model.onnx"
 CHECKPOINT = "checkpoint"
 CONSTANTS = "constants.bin"  # frozen weights, shared by the training and eval graphs
 TENSORS = "tensors.safetensors"  # the initial weights, and the places that masks leave free
 TEMPLATE = "model.onnx"  # the user's graph, into which trained weights are exported
-DEVICE_FILES = (TRAINING_GRAPH, EVAL_GRAPH, CHECKPOINT, CONSTANTS)
+ENGINE_FILES = {  # what a device needs to train and evaluate
+    "training": (TRAINING_GRAPH, CHECKPOINT, EVAL_GRAPH, CONSTANTS),
+    "portable": (PORTABLE_GRAPH, EVAL_GRAPH, CONSTANTS),
+}
 EXPORT_FILES = (TEMPLATE, TENSORS)  # a device fetches these only if it keeps the model for prediction
 
 # Names within the graphs.
@@ -85,6 +89,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     rewrites: dict[str, int]
     guesses: tuple[str, ...]
     optimize: bool = True  # False where ORT's graph optimizer was seen to break this model
+    not_portable: str = ""  # why there is no graph for the portable engine
     files: dict[str, str] = {}  # digests
 
 
@@ -122,6 +127,11 @@ class Bundle:
             if file_digest(self.folder / name) != self.index.files.get(name):
                 raise InputError(f"{self.folder / name}: the file is damaged; prepare the bundle again")
         return self
+
+    def check_engine(self, engine: str) -> None:
+        if engine == "portable" and PORTABLE_GRAPH not in self.index.files:
+            cause = self.index.not_portable or "its bundle has no graph for it; prepare the bundle again"
+            raise InputError(f"the model needs the training engine, and cannot use the portable one: {cause}")
 
     def tensors(self) -> dict[str, Array]:
         return safetensors.numpy.load_file(self.folder / TENSORS)

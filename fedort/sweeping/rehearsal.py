@@ -8,6 +8,7 @@ from typing import Any
 from fedort.core.experiment import Experiment
 from fedort.core.settings import ModelSettings
 from fedort.data.population import MakeData
+from fedort.engine.compute import Compute
 from fedort.host import Hooks, open_host
 from fedort.preparation import build_bundle
 from fedort.simulation import check, set_up
@@ -17,7 +18,8 @@ from fedort.sweeping.grid import Point, blaming
 
 def rehearse(points: Sequence[Point], options: Mapping[str, Any]) -> None:
     """Set up each point's first run in a scratch folder, with its model and data, and train nothing."""
-    hooks = Hooks(options.get("strategy"), tuple(options.get("callbacks", ())))
+    compute = Compute(**{key: options[key] for key in ("engine", "device") if key in options}).resolved()
+    hooks = Hooks(options.get("strategy"), tuple(options.get("callbacks", ())), compute=compute)
     if not (hooks.strategy or hooks.callbacks or options.get("data")):  # the quick checks know only settings
         for point in points:
             with blaming(point.values):

@@ -64,7 +64,7 @@ def test_a_target_that_would_be_broadcast(refuses, small_model, tmp_path):
         ("simulate experiment.toml -o run --set model.path=absent.onnx", "absent.onnx: No such file"),
         ("simulate experiment.toml -o run --set model.path=test.npz", "test.npz: not an ONNX"),
         ("simulate experiment.toml -o run --set local.lr", "write KEY=VALUE"),
-        ("simulate experiment.toml -o run --engine portable", "--engine portable"),
+        ("simulate experiment.toml -o run --device tpu", "unknown device 'tpu'"),
         ("simulate experiment.toml -o clients", "clients: the folder holds other files"),
         ("simulate experiment.toml -o test.npz/run", "test.npz/run: Not a directory"),
         (f"inspect {'n' * 300}", "name too long"),

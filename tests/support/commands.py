@@ -89,6 +89,11 @@ class Commands:
         self._folder = folder
         self._started = []
 
+    @property
+    def stderr(self):
+        """Of all the commands so far."""
+        return "".join(command.stderr for command in self._started)
+
     def python(self, *arguments, environment=None, **options):
         environment = {"TMPDIR": str(self.scratch)} | (environment or {})
         self._started.append(

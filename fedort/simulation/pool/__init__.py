@@ -47,6 +47,7 @@ class Pool:
             setup = Setup(
                 bytes(host.bundle.folder),
                 bytes(host.folder / CLIENTS),
+                host.compute,
                 host.experiment.fleet.faulty,
                 host.schema,
             )

@@ -3,6 +3,7 @@
 import msgspec
 
 from fedort.core.settings import Faulty, Schema
+from fedort.engine.compute import Compute
 from fedort.simulation.blocks import Block
 from fedort.simulation.pool.memory import Place
 
@@ -10,6 +11,7 @@ from fedort.simulation.pool.memory import Place
 class Setup(msgspec.Struct, frozen=True):
     bundle: bytes  # paths, which need not be text
     states: bytes
+    compute: Compute
     fault: Faulty | None
     schema: Schema
 

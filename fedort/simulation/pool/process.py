@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core.errors import InputError
+from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import follow_parent
 from fedort.data.dataset import Dataset, Read, Stream
 from fedort.simulation.blocks import ClientDiverged
@@ -38,7 +38,7 @@ def serve(
         total = worker.perform(job.block, given, map(dataset, job.shares), states, sums)
     except ClientDiverged as error:
         return Diverged(error.client)
-    except (InputError, OSError) as error:  # the disk may be too full for a client's state
+    except (FedortError, OSError) as error:  # the disk may be too full for a client's state
         return Failed(str(error), isinstance(error, InputError))
     return Done(total.scalars, list(total.vectors), total.scale)
 
@@ -48,7 +48,7 @@ def main(pipe: str, memory: str) -> None:
     connection, shared = Connection(int(pipe)), SharedMemory(int(memory))
     setup = msgspec.msgpack.decode(connection.recv_bytes(), type=Setup)
     bundle = Bundle.open(Path(os.fsdecode(setup.bundle)))
-    worker = Worker(bundle, setup.fault)
+    worker = Worker(bundle, setup.compute, setup.fault)
 
     @cache
     def reopen(source: str) -> Read:

@@ -1,0 +1,48 @@
+"""Where training runs: with which engine, on which device, and on how many threads."""
+
+import re
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from fedort.core.errors import InputError, suggestion
+from fedort.engine import cuda
+from fedort.engine.runtime import has_training, why_no_training
+from fedort.store.bundle import ENGINE_FILES
+
+
+class Compute(msgspec.Struct, frozen=True):
+    """As it was asked for, or once `resolved`, as it is on this machine. Zero threads means all cores."""
+
+    engine: str = "auto"
+    device: str = "cpu"
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        if self.engine not in (engines := ("auto", *ENGINE_FILES)):
+            raise InputError(f"unknown engine {self.engine!r}; {suggestion(str(self.engine), engines)}")
+        if not re.fullmatch(r"auto|cpu|(cuda|gpu)(:[0-9]{1,4})?", str(self.device)):
+            raise InputError(f"unknown device {self.device!r}; the choices are cpu, cuda, cuda:N and auto")
+        if self.threads < 0:
+            raise InputError(f"threads is {self.threads}; give a count, or 0 for all cores")
+
+    @property
+    def gpu(self) -> int | None:
+        """The number of the CUDA device that is named, if one is."""
+        return None if self.device in ("auto", "cpu") else int(self.device.partition(":")[2] or 0)
+
+    def resolved(self) -> Self:
+        """Without `auto` or an alias. What was asked for by name is refused if it cannot be had."""
+        if self.engine == "training" and not has_training():
+            raise InputError(f"--engine training: {why_no_training()}. The portable engine works here")
+        engine = self.engine if self.engine != "auto" else "training" if has_training() else "portable"
+        gpu = self.gpu
+        if gpu is not None and (obstacle := cuda.obstacle(gpu)):
+            raise InputError(f"--device {self.device}: {obstacle}")
+        if self.device == "auto" and not cuda.obstacle(0):
+            gpu = 0
+        return replace(self, engine=engine, device="cpu" if gpu is None else f"cuda:{gpu}")
+
+
+DEFAULT = Compute()

@@ -1,0 +1,12 @@
+"""Load a bundle into the engine that was chosen."""
+
+from fedort.engine.compute import Compute
+from fedort.engine.module import TrainingModule
+from fedort.engine.rules import Rule
+from fedort.store.bundle import Bundle
+
+
+def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> TrainingModule:
+    compute = compute.resolved()
+    bundle.check_engine(compute.engine)
+    return TrainingModule(bundle, rule, fused=fused, threads=compute.threads)
