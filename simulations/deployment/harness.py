@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +22,30 @@ from fedort.store.bundle import INDEX, TENSORS, Bundle
 PATIENCE = 600
 
 
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+
+
+def mlp_bundle(folder: Path, features: int) -> Path:
+    model = {"name": "mlp", "input_shape": [features]}
+    return fedort.prepare(fedort.Experiment.from_dict({"rounds": 1, "model": model}), folder)
+
+
+def vector_bundle(folder: Path, features: int, values: int) -> None:
+    """Its weights are one vector of zeros, `w`, of any length. Its graphs, an MLP's, cannot run."""
+    bundle = Bundle.open(mlp_bundle(folder, features))
+    safetensors.numpy.save_file({"weights": np.zeros(values, np.float32)}, folder / TENSORS)
+    (folder / INDEX).unlink()
+    Bundle.seal(folder, replace(bundle.index, manifest=Manifest.pack([("w", (values,), "weight")])))
+
+
 class Trial:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.started: list[subprocess.Popen[bytes]] = []
-        with socket.create_server(("127.0.0.1", 0)) as probe:  # a restarted server must come back to one port
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+        [self.address] = free_addresses(1)  # a restarted server must come back to one port
 
     def fedort(self, *arguments: object) -> subprocess.Popen[bytes]:
         with (self.folder / "log").open("ab") as log:
@@ -53,7 +71,7 @@ class Trial:
 
     def lay_out(self, features: int, sizes: dict[str, int]) -> None:
         """An experiment with the built-in MLP, and a file of examples for each client."""
-        self._prepare(features)
+        mlp_bundle(self.folder / "bundle", features)
         (self.folder / "clients").mkdir()
         for seed, (name, size) in enumerate(sizes.items()):
             x = np.random.default_rng(seed).normal(size=(size, features))
@@ -63,12 +81,7 @@ class Trial:
 
     def lay_out_vector(self, values: int) -> None:
         """An experiment whose model is one vector of zeros, for clients that do not train."""
-        bundle = Bundle.open(self._prepare(10))
-        safetensors.numpy.save_file({"weights": np.zeros(values, np.float32)}, bundle.folder / TENSORS)
-        (bundle.folder / INDEX).unlink()
-        Bundle.seal(
-            bundle.folder, replace(bundle.index, manifest=Manifest.pack([("w", (values,), "weight")]))
-        )
+        vector_bundle(self.folder / "bundle", 10, values)
         self._describe("")
 
     def gap_to_simulation(self, overrides: dict[str, object]) -> float:
@@ -80,12 +93,6 @@ class Trial:
         weights = served.weights()
         simulated = fedort.simulate(experiment, self.folder / "simulated", workers=1).weights()
         return max(float(abs(weights[name] - simulated[name]).max()) for name in weights)
-
-    def _prepare(self, features: int) -> Path:
-        model = {"name": "mlp", "input_shape": [features]}
-        return fedort.prepare(
-            fedort.Experiment.from_dict({"rounds": 1, "model": model}), self.folder / "bundle"
-        )
 
     def _describe(self, tables: str) -> None:
         text = f'rounds = 1000000\nkeep_rounds = 2\n[model]\npath = "bundle"\n{tables}'
@@ -114,8 +121,3 @@ def until(condition: Callable[[], object]) -> None:
 
 def resident_megabytes(process: subprocess.Popen[bytes]) -> float:
     return psutil.Process(process.pid).memory_info().rss / 1e6
-
-
-def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

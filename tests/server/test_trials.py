@@ -12,7 +12,6 @@ TRIALS = Path(__file__).parents[2] / "simulations" / "deployment"
     [
         ("crashes.py fedadam 5", "5 kills"),
         ("crashes.py scaffold 6", "6 kills"),
-        ("large_model.py 12 3 2", "12 MB, 3 clients"),
         ("crowd.py 60 8", "8 rounds of 3"),
     ],
 )

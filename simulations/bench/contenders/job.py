@@ -1,0 +1,65 @@
+"""What a contender is asked to do, and how it says that a round has ended."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+
+CORES = len(os.sched_getaffinity(0))
+EVALUATION_BATCH = 256
+OUTPUT = "output"  # the pipe that the harness reads. It has a name since a SuperLink discards an app's stdout
+_VARIABLE = "BENCH_JOB"  # the environment reaches even the processes that a peer starts for itself
+
+
+@dataclass(frozen=True)
+class Job:
+    rounds: int
+    model: str = "mlp"
+    clients: int = 1
+    cohort: int = 0  # none means all
+    examples: int = 60_000  # of all the clients together
+    batch_size: int = 64
+    lr: float = 0.05
+    eval_every: int = 1
+    megabytes: int = 100
+
+    # The peers' settings. fedort keeps its defaults.
+    processes: int = CORES
+    threads: int = 1
+    channels_last: bool = True
+    torch_optim: bool = False  # or else the same step, without that class's bookkeeping
+    compile: bool = False
+    poll_seconds: float = 0.1  # Flower's wait between looks for replies, or for its SuperExec's tasks
+
+    data: str = field(default="", repr=False)  # the folder that the harness has written the examples to
+
+    @classmethod
+    def given(cls) -> Self:
+        return cls(**json.loads(os.environ[_VARIABLE]))
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+    @property
+    def seats(self) -> int:
+        return self.cohort or self.clients
+
+    def file(self, split: Literal["train", "test"], array: Literal["x", "y"]) -> Path:
+        return Path(self.data, f"{split}_{array}.npy")
+
+    def shares(self, split: Literal["train", "test"], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Equal parts of the images and labels, mapped so that processes share one copy."""
+        x, y = (np.asarray(np.load(self.file(split, array), mmap_mode="c")) for array in ("x", "y"))
+        size = self.examples if split == "train" else len(y)
+        return list(zip(np.array_split(x[:size], count), np.array_split(y[:size], count), strict=True))
+
+    def evaluates(self, number: int) -> bool:
+        return number % self.eval_every == 0 or number == self.rounds
+
+    def announce(self, number: int, accuracy: float | None = None) -> None:
+        """The line that the `fedort` command prints after a round."""
+        score = "" if accuracy is None else f"  test_accuracy {accuracy:.4f}"
+        Path(OUTPUT).write_text(f"round {number}/{self.rounds}{score}\n")

@@ -1,0 +1,13 @@
+"""For the Flower programs that give up if their server is not there yet."""
+
+import socket
+import time
+
+
+def await_listener(address: str) -> None:
+    host, port = address.split(":")
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex((host, int(port))) == 0:
+                return
+        time.sleep(0.05)

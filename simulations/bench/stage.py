@@ -1,0 +1,73 @@
+"""Gives each turn its data, an empty folder and a clean environment."""
+
+import os
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedort.data.fashion_mnist import read_fashion_mnist
+from simulations.bench.contenders.job import Job
+from simulations.bench.plan import Entry
+from simulations.bench.turn import Turn, take_turn
+from simulations.bench.workloads import WORKLOADS
+
+ROOT = Path(__file__).parents[2]
+_QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "FLWR_LOG_LEVEL": "ERROR",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+class Stage:
+    def __init__(self, folder: Path, peers: Path) -> None:
+        self._folder, self._peers = folder, peers
+
+    def run(self, entry: Entry) -> Turn:
+        job = entry.job if WORKLOADS[entry.workload].has_server else self._with_data(entry.job)
+        python = self._peers / "bin" / "python" if entry.contender.is_peer else Path(sys.executable)
+        # Ray's sockets need a short path, and durable commits need a real disk, which /tmp may not be.
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            tempfile.TemporaryDirectory(dir=self._folder) as folder,
+        ):
+            launch = entry.contender.launch(job, Path(folder), python)
+            environment = _environment(python, Path(folder), scratch) | job.as_environment()
+            return take_turn(launch, job.rounds, Path(folder), environment)
+
+    def _with_data(self, job: Job) -> Job:
+        """Fashion-MNIST, decoded, and repeated if the job wants more of it."""
+        copies = -(-job.examples // Job.examples)
+        job = replace(job, data=str(self._folder / f"data-{copies}"))
+        if not Path(job.data).exists():
+            Path(job.data).mkdir()
+            for split, count in ("train", copies), ("test", 1):
+                examples = read_fashion_mnist(split, None)
+                np.save(job.file(split, "x"), np.concatenate([examples["x"]] * count))
+                np.save(job.file(split, "y"), np.tile(examples["y"].astype(np.int64), count))
+            os.sync()  # or the first commit would wait for these
+        return job
+
+
+def _environment(python: Path, folder: Path, scratch: str) -> dict[str, str]:
+    """Its cache holds only the downloaded data, so that fedort prepares its model afresh."""
+    downloads, cache = Path("fedort", "fashion-mnist"), folder / "cache"
+    (cache / downloads).parent.mkdir(parents=True)
+    (cache / downloads).symlink_to(
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", downloads)
+    )
+    own = {
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "CUDA_VISIBLE_DEVICES": "",
+        "TMPDIR": scratch,
+        "XDG_CACHE_HOME": str(cache),
+        "FLWR_HOME": str(folder / "flower"),
+    }
+    return os.environ | _QUIET | own
