@@ -1,0 +1,100 @@
+"""An experiment's model as Flower sees it: arrays by name."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedort.core.arrays import Array, Weights
+from fedort.core.errors import InputError, shape_text
+from fedort.core.experiment import Experiment
+from fedort.core.references import is_reference
+from fedort.core.settings import BUILTIN_DATA, Schema
+from fedort.core.split import Split, personal_names
+from fedort.data.examples import Examples
+from fedort.data.inference import infer
+from fedort.data.population import Population, load_population
+from fedort.data.sources import read
+from fedort.data.statistics import standardized
+from fedort.flower.bundles import bundle_for
+from fedort.flower.matching import Match, Matcher, Names
+from fedort.flower.records import Arrays, to_arrays
+
+
+class Model:
+    """Its data is read only when it is asked for, since a node or a server may have none of it."""
+
+    def __init__(self, experiment: Experiment, names: Names | None) -> None:
+        self.experiment = experiment
+        self.bundle = bundle_for(experiment)
+        manifest = self.bundle.manifest
+        self.split = Split(manifest, personal_names(manifest, experiment.strategy.personal))
+        self.shared, self.personal = self.split.apart(self.bundle.initial_weights())
+        self._matcher = Matcher(self.bundle, self.split, names)
+
+    def initial(self, like: Mapping[str, Any] | None = None) -> Arrays:
+        own = self.split.shared.split(self.shared)
+        if like is None:
+            return own
+        match = self._matcher.match(to_arrays(like))
+        return match.write(own | match.frozen)
+
+    def read(self, arrays: Arrays) -> tuple[Weights, Match]:
+        """The shared weights, and the way back to such arrays."""
+        match, manifest = self._matcher.match(arrays), self.split.shared
+        return manifest.join(match.read({p.name: p.shape for p in manifest.parameters})), match
+
+    def weights(self, arrays: Arrays) -> Weights:
+        """With the untrained personal ones."""
+        return self.split.together(self.read(arrays)[0], self.personal)
+
+    def name(self, arrays: Sequence[Array], like: Mapping[str, Any] | None = None) -> Arrays:
+        """Flower's older API sends bare lists: in the order of `like`, or else of the manifest."""
+        template = self.split.shared.split(self.shared) if like is None else like
+        hint = "" if like else ". If they are in the order of a state_dict, pass it as like"
+        if len(arrays) != len(template):
+            raise InputError(f"expected {len(template)} arrays, and got {len(arrays)}{hint}")
+        for at, (name, array) in enumerate(zip(template, arrays, strict=True)):
+            if np.shape(array) != (shape := tuple(template[name].shape)):
+                raise InputError(
+                    f"array {at} is {shape_text(np.shape(array))}, but {name} is {shape_text(shape)}{hint}"
+                )
+        return dict(zip(template, map(np.asarray, arrays), strict=True))
+
+    @cached_property
+    def test(self) -> Examples | None:
+        data = self.experiment.data
+        return read(data.test, "test", data.root) if data.test else None
+
+    @cached_property
+    def population(self) -> Population:
+        """The clients that a simulation would have."""
+        settings = self.experiment
+        if settings.data.train is None:
+            raise InputError("the experiment has no data.train; set it, or pass a function as data")
+        population = load_population(settings.data, self.bundle.signature, settings.seed, test=self.test)
+        schema = population.schema
+        population.finish(
+            standardized(schema, population.statistics()) if schema.awaits_statistics else schema
+        )
+        return population
+
+    @cached_property
+    def stated_schema(self) -> Schema:
+        """Without any client's data, as fedort's server completes it, so that all nodes agree."""
+        schema = self.experiment.data.schema
+        if schema.awaits_statistics:
+            raise InputError(
+                "data.standardize needs every client's statistics, which Flower does not gather; "
+                "set data.mean and data.std instead"
+            )
+        return infer(schema, self.bundle.signature, [], self.test)
+
+    @property
+    def schema(self) -> Schema:
+        """The population's, if its data is on this machine."""
+        train = self.experiment.data.train
+        at_hand = train and (train in BUILTIN_DATA or is_reference(train) or Path(train).exists())
+        return self.population.schema if at_hand else self.stated_schema
