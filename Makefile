@@ -1,13 +1,14 @@
 # Each target sets up what it needs, in .venv. Choose the interpreter with: make test PYTHON=python3.12
-PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
-	&& echo $$python && break; done)
+# By default one that has a training wheel comes first, since only that can prepare models.
+PYTHON ?= $(shell for limit in 13 99; do for python in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$python -c "import sys; sys.exit(not (3, 11) <= sys.version_info < (3, $$limit))" 2>/dev/null \
+	&& echo $$python && exit; done; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
 
-.PHONY: demo test lint stubs check-stubs check-install constraints
+.PHONY: demo test test-gpu bench lint bundles stubs check-stubs check-install check-arm constraints
 
 demo: $(VENV)/base
 	$(BIN)/fedort demo
@@ -16,11 +17,20 @@ demo: $(VENV)/base
 test: $(VENV)/dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 
+test-gpu:
+	bash .ci/test-gpu $(PYTHON)
+
+bench: $(VENV)/dev
+	$(BIN)/python -m simulations.bench $(ARGS)
+
 lint: $(VENV)/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bundles: $(VENV)/dev
+	$(BIN)/python -m tests.support.prepared
 
 stubs: .venv-stubs/ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
@@ -34,12 +44,21 @@ check-install: $(VENV)/dev
 	rm -rf dist && $(BIN)/python -m build --wheel
 	bash .ci/check-wheel $(PYTHON) dist/*.whl
 
+# Unlike pip, uv reads the environment markers as the other machine would.
+check-arm: $(VENV)/dev
+	for version in 3.11 3.12 3.13 3.14; do \
+		$(BIN)/uv pip compile --quiet --python $(BIN)/python --python-version $$version --only-binary :all: \
+			--python-platform aarch64-manylinux_2_28 --constraint constraints.txt pyproject.toml \
+		| grep '^onnxruntime==' || exit 1; \
+	done
+
 constraints: $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
 	$(BIN)/python -m pip list --format freeze --exclude fedort --exclude pip --exclude setuptools > constraints.txt
+	echo onnxruntime | $(BIN)/uv pip compile --quiet --no-deps --no-header --no-annotate - >> constraints.txt
 
 $(VENV)/pyvenv.cfg:
-	@test -n "$(PYTHON)" || { echo "fedort needs Python 3.11 or 3.12"; exit 1; }
+	@test -n "$(PYTHON)" || { echo "fedort needs Python 3.11 or later"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/base: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt

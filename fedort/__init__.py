@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedort.engine.trainer import Trainer
     from fedort.host.callbacks import Round
     from fedort.preparation import prepare
-    from fedort.preparation.blocks import onnxblock
+    from fedort.preparation.blocks import onnxblock as onnxblock
     from fedort.reporting import report
     from fedort.reporting.events import tensorboard
     from fedort.server import Server
@@ -33,7 +33,6 @@ __all__ = [
     "Run",
     "Server",
     "Trainer",
-    "onnxblock",
     "prepare",
     "report",
     "simulate",
@@ -55,7 +54,7 @@ _HOMES = {
     "Run": "store.run",
     "Server": "server",
     "Trainer": "engine.trainer",
-    "onnxblock": "preparation.blocks",
+    "onnxblock": "preparation.blocks",  # not in __all__, since only the training wheel has it
     "prepare": "preparation",
     "report": "reporting",
     "simulate": "simulation",

@@ -74,7 +74,6 @@ Trainer.set_vector(vector, manifest=None)
 Trainer.step(batch)
 Trainer.update()
 Trainer.weights
-onnxblock
 prepare(source, output, **model)
 report(sources, output, *, tensorboard=None)
 simulate(experiment, output, *, workers=None, backend='processes', address=None, engine='auto', device='cpu',
@@ -124,6 +123,7 @@ strategies.TrimmedMean.trim
 strategies.Updates(file, size, changes)
 strategies.Updates.blocks()
 strategies.Updates.examples(client)
+strategies.Updates.loss(client)
 sweep(experiment, output, *, grid=None, seeds=None, overrides=None, tensorboard=None, watch=None,
     **options)
 tensorboard(folder)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from fedort.cli import enroll, partition, research  # noqa: F401  (they add their commands to the group)
+from fedort.cli import doctor, enroll, partition, research  # noqa: F401  (they add their commands to the group)
 from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
 from fedort.core.errors import FedortError, InputError

@@ -89,6 +89,8 @@ def _show_bundle(console: Console, bundle: Facts) -> None:
         )
         for f in bundle["signature"]
     ]
+    why_not = bundle["not_portable"]
+    _table(console, "Engines", [("training", "yes"), ("portable", f"no: {why_not}" if why_not else "yes")])
     _table(console, "Data", fields)
     _table(
         console,

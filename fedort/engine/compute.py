@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fedort.core.errors import InputError, suggestion
 from fedort.engine import cuda
-from fedort.engine.runtime import has_training, why_no_training
+from fedort.engine.runtime import has_training, require_training
 from fedort.store.bundle import ENGINE_FILES
 
 
@@ -34,8 +34,8 @@ class Compute(msgspec.Struct, frozen=True):
 
     def resolved(self) -> Self:
         """Without `auto` or an alias. What was asked for by name is refused if it cannot be had."""
-        if self.engine == "training" and not has_training():
-            raise InputError(f"--engine training: {why_no_training()}. The portable engine works here")
+        if self.engine == "training":
+            require_training("--engine training", "The portable engine works here")
         engine = self.engine if self.engine != "auto" else "training" if has_training() else "portable"
         gpu = self.gpu
         if gpu is not None and (obstacle := cuda.obstacle(gpu)):

@@ -9,34 +9,27 @@ from fedort.store.bundle import HIDDEN_OUTPUT
 
 
 class Fragment:
-    """Builds nodes that change tensors in place, once every value in `after` has been computed.
+    """Builds standard nodes. A tensor's next value becomes an output, for the caller to put in its place."""
 
-    Waiting matters in a fused graph, whose backward pass must have finished reading the weights.
-    """
-
-    def __init__(self, graph: onnx.GraphProto, after: list[str]) -> None:
-        self.states: dict[str, tuple[int, ...]] = {}
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self.inputs: dict[str, tuple[int, ...]] = {}  # all that were added, with their shapes
+        self.states: list[str] = []
         self.references: dict[str, str] = {}  # by the name of the weight
-        self.scalars: list[str] = []
+        self.results: dict[str, str] = {}  # for each output, the tensor whose next value it is
         self._graph = graph
         self._count = 0
-        self._true = self._node("Group", after, "com.microsoft")
-        self._false = self.op("Not", self._true)
 
     def op(self, op_type: str, *inputs: str | float) -> str:
         return self._node(op_type, [x if isinstance(x, str) else self._constant(x) for x in inputs])
 
     def scalar(self, name: str) -> str:
         """An input that is set before each step."""
-        if name not in self.scalars:
-            self.scalars.append(name)
-            self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, []))
-        return name
+        return name if name in self.inputs else self._input((), name)
 
     def state(self, shape: tuple[int, ...]) -> str:
         """An input that starts at zero and lasts from step to step."""
-        self.states[name := self._input(shape)] = shape
-        return name
+        self.states.append(self._input(shape))
+        return self.states[-1]
 
     def reference(self, weight: Parameter) -> str:
         """An input like the weight, which is set before each round."""
@@ -44,18 +37,17 @@ class Fragment:
         return self.references[weight.name]
 
     def add_to(self, tensor: str, change: str) -> None:
-        self._write(tensor, change, overwrite=self._false)
+        self.store(tensor, self.op("Add", tensor, change))
 
     def store(self, tensor: str, value: str) -> str:
-        self._write(tensor, value, overwrite=self._true)
+        """Whatever else reads the tensor must come before `value`, which may be written straight over it."""
+        self.results[value] = tensor
+        self._graph.output.append(helper.make_tensor_value_info(value, TensorProto.FLOAT, None))
         return value
 
-    def _write(self, tensor: str, value: str, overwrite: str) -> None:
-        done = self._node("InPlaceAccumulatorV2", [tensor, value, overwrite], "com.microsoft", HIDDEN_OUTPUT)
-        self._graph.output.append(helper.make_tensor_value_info(done, TensorProto.BOOL, None))
-
-    def _input(self, shape: tuple[int, ...]) -> str:
-        name = self._name()
+    def _input(self, shape: tuple[int, ...], name: str = "") -> str:
+        name = name or self._name()
+        self.inputs[name] = shape
         self._graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
         return name
 
@@ -72,3 +64,26 @@ class Fragment:
     def _name(self) -> str:
         self._count += 1
         return f"fedort/rule/{self._count}"
+
+
+class InPlaceFragment(Fragment):
+    """Changes tensors with the training engine's own operator, once every value in `after` has been computed.
+
+    Waiting matters in a fused graph, whose backward pass must have finished reading the weights.
+    """
+
+    def __init__(self, graph: onnx.GraphProto, after: list[str]) -> None:
+        super().__init__(graph)
+        self._true = self._node("Group", after, "com.microsoft")
+        self._false = self.op("Not", self._true)
+
+    def add_to(self, tensor: str, change: str) -> None:
+        self._write(tensor, change, overwrite=self._false)
+
+    def store(self, tensor: str, value: str) -> str:
+        self._write(tensor, value, overwrite=self._true)
+        return value
+
+    def _write(self, tensor: str, value: str, overwrite: str) -> None:
+        done = self._node("InPlaceAccumulatorV2", [tensor, value, overwrite], "com.microsoft", HIDDEN_OUTPUT)
+        self._graph.output.append(helper.make_tensor_value_info(done, TensorProto.BOOL, None))

@@ -2,11 +2,13 @@
 
 from fedort.engine.compute import Compute
 from fedort.engine.module import TrainingModule
+from fedort.engine.portable import PortableModule
 from fedort.engine.rules import Rule
+from fedort.engine.training import OrtModule
 from fedort.store.bundle import Bundle
 
 
 def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> TrainingModule:
     compute = compute.resolved()
     bundle.check_engine(compute.engine)
-    return TrainingModule(bundle, rule, fused=fused, threads=compute.threads)
+    return (OrtModule if compute.engine == "training" else PortableModule)(bundle, rule, compute, fused=fused)

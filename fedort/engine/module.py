@@ -1,121 +1,103 @@
-"""A bundle loaded into `onnxruntime.training.api.Module`, with a local rule."""
+"""What the two engines share: a bundle loaded on a device, with a local rule."""
 
-import tempfile
-from pathlib import Path
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
-import onnx
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.manifest import Manifest
 from fedort.data.dataset import Dataset
-from fedort.engine import step_graphs
+from fedort.engine import step_graphs, tensors
+from fedort.engine.binding import BoundGraph
+from fedort.engine.compute import Compute
+from fedort.engine.fragment import Fragment
 from fedort.engine.rules import Rule
-from fedort.engine.runtime import cpu_session, data_error, ort, session_options, training_module
-from fedort.store.bundle import CHECKPOINT, CONSTANTS, GRADIENT_BUFFER, RANDOM_KEY, TRAINING_GRAPH, Bundle
-
-_CPU = ort.OrtDevice.make("cpu", 0)._get_c_device()
-
-
-def _on_device(array: Array) -> Any:
-    """`OrtValue.ortvalue_from_numpy`, without its look-up of the device, which shows in a small step."""
-    return ort.OrtValue(ort.capi._pybind_state.OrtValue.ortvalue_from_numpy(array, _CPU), array)
+from fedort.engine.runtime import data_error, open_session, session_options
+from fedort.engine.tensors import Tensor
+from fedort.store.bundle import GRADIENT, RANDOM_KEY
 
 
-class TrainingModule:
-    """Call `set_weights` first: the bundle's checkpoint names the parameters, and holds no values.
+class TrainingModule(ABC):
+    """Call `set_weights` first. Weights and the rule's state then stay on the device from step to step.
 
     Fused, a step is one run of one graph. Unfused, it is `backward` and then `update`, and the loss's
     own gradients can be read and changed between the two.
     """
 
-    def __init__(self, bundle: Bundle, rule: Rule, *, fused: bool, threads: int) -> None:
-        api = training_module("api")
+    is_random: bool
+
+    def __init__(self, manifest: Manifest, rule: Rule, compute: Compute, fused: Fragment | None) -> None:
+        """`fused` is the rule's part of the engine's graph, if it has one."""
         self.rule = rule
         self.lr = 0.0
-        self.manifest = bundle.manifest
-        self._shape = (self.manifest.size,)
-        self._state = api.CheckpointState.load_checkpoint(bundle.folder / CHECKPOINT)
-        self._rule_session = None
-        options = session_options(threads, bundle.index.optimize)
-        if fused:
-            model = onnx.load_model(bundle.folder / TRAINING_GRAPH, load_external_data=False)
-            fragment = step_graphs.fuse(model, self.manifest, rule)
-            with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:  # a Module loads only from a path
-                Path(scratch, TRAINING_GRAPH).write_bytes(model.SerializeToString())
-                Path(scratch, CONSTANTS).symlink_to((bundle.folder / CONSTANTS).absolute())
-                self._module = api.Module(Path(scratch, TRAINING_GRAPH), self._state, session_options=options)
-        else:
-            model, fragment = step_graphs.separate(self.manifest, rule)
-            self._module = api.Module(bundle.folder / TRAINING_GRAPH, self._state, session_options=options)
-            self._rule_session = cpu_session(model.SerializeToString(), threads)
-
-        self._input_names: list[str] = self._module.input_names()
-        self.is_random = RANDOM_KEY in self._input_names
-        self._state_shapes = fragment.states
-        self._references = fragment.references
-        shapes = fragment.states | dict.fromkeys(fragment.scalars, ())
-        self._rule_inputs = {name: _on_device(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
+        self.manifest = manifest
+        self._shape = (manifest.size,)
+        self._rule_graph = None
+        if fused is None:
+            model, fused = step_graphs.separate(manifest, rule)
+            options = session_options(compute.threads)
+            self._rule_graph = BoundGraph(open_session(model.SerializeToString(), options, compute.gpu))
+        self._fragment = fused
+        self._tensors = {name: tensors.zeros(shape, compute.gpu) for name, shape in fused.inputs.items()}
         self._scalars: dict[str, float] = {}
         self._steps = 0
 
     def set_weights(self, weights: Weights) -> None:
         if weights.shape != self._shape:
             self.manifest.check_vector(weights)
-        buffer = _on_device(np.ascontiguousarray(weights, np.float32))
-        self._module.copy_buffer_to_parameters(buffer._ortvalue, trainable_only=False)
+        self._copy_in(np.ascontiguousarray(weights, np.float32))
 
-    def get_weights(self) -> Weights:
-        weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
-        return weights
+    @abstractmethod
+    def get_weights(self) -> Weights: ...
 
-    def parameter(self, name: str) -> Array:
-        """A live view."""
-        view: Array = self._state.parameters[name].data
-        return view
+    @abstractmethod
+    def parameter(self, name: str) -> Tensor:
+        """Where it lies until the next step."""
 
-    def gradient(self, name: str) -> Array:
-        """A live view of what the last `backward` computed."""
-        view: Array = self._state.parameters[name].grad
-        return view
+    @abstractmethod
+    def gradient(self, name: str) -> Tensor:
+        """What the last `backward` computed."""
 
     def reset_rule(self) -> None:
         """Forget momentum and moments."""
         self._steps = 0
-        for name, shape in self._state_shapes.items():
-            self._rule_inputs[name].update_inplace(np.zeros(shape, np.float32))
+        for name in self._fragment.states:
+            tensors.write(self._tensors[name], np.zeros(self._fragment.inputs[name], np.float32))
 
     def set_references(self, manifest: Manifest, vector: Weights) -> None:
-        """Give the rule its reference for each weight. The vector must stay as it is while training."""
+        """Give the rule its reference for each weight."""
         for p in manifest.trainable:
-            if p.name in self._references:
-                values = vector[p.offset : p.offset + p.size].reshape(p.shape)
-                self._rule_inputs[self._references[p.name]] = _on_device(values)
+            if name := self._fragment.references.get(p.name):
+                tensors.write(self._tensors[name], vector[p.offset : p.offset + p.size])
 
     def step(self, batch: Dataset, key: int) -> float:
         """Train on one batch, and return its loss. `key` decides the step's dropout and noise."""
-        if self._rule_session is None:
+        if self._rule_graph is None:
             self._advance()
-            return self._run(batch, key)
+            return self._loss(batch, key)
         loss = self.backward(batch, key)
         self.update()
         return loss
 
     def backward(self, batch: Dataset, key: int) -> float:
-        assert self._rule_session is not None
-        self._module.lazy_reset_grad()
-        return self._run(batch, key)
+        assert self._rule_graph is not None
+        return self._loss(batch, key)
 
     def update(self) -> None:
-        assert self._rule_session is not None
+        assert self._rule_graph is not None
         self._advance()
-        feeds = dict(self._rule_inputs)
-        for weight in self.manifest.trainable:
-            raw = self._state.parameters[weight.name]._parameter
-            feeds[weight.name] = ort.OrtValue(raw.data)
-            feeds[weight.name + GRADIENT_BUFFER] = ort.OrtValue(raw.grad)
-        self._rule_session.run_with_ort_values(None, feeds)
+        inputs = dict(self._tensors)
+        for p in self.manifest.trainable:
+            inputs |= {p.name: self.parameter(p.name), GRADIENT + p.name: self.gradient(p.name)}
+        self._rule_graph.run(inputs, {out: inputs[name] for out, name in self._fragment.results.items()}, {})
+
+    @abstractmethod
+    def _copy_in(self, weights: Weights) -> None: ...
+
+    @abstractmethod
+    def _run(self, batch: Mapping[str, Array]) -> float:
+        """Run the engine's graph, and return the loss."""
 
     def _advance(self) -> None:
         self._steps += 1
@@ -123,17 +105,15 @@ class TrainingModule:
         if scalars != self._scalars:
             self._scalars = scalars
             with np.errstate(over="ignore"):  # an infinite step is reported as divergence
-                for name in scalars.keys() & self._rule_inputs.keys():
-                    self._rule_inputs[name] = _on_device(np.array(scalars[name], np.float32))
+                for name in scalars.keys() & self._tensors.keys():
+                    tensors.write(self._tensors[name], np.array(scalars[name], np.float32))
 
-    def _run(self, batch: Dataset, key: int) -> float:
-        feeds: dict[str, Any] = {name: _on_device(array) for name, array in batch.arrays.items()}
-        feeds |= self._rule_inputs
-        if self.is_random:
-            feeds[RANDOM_KEY] = _on_device(random_key(key))
+    def _loss(self, batch: Dataset, key: int) -> float:
         try:
-            return float(self._module(*[feeds[name] for name in self._input_names]).numpy())
-        except RuntimeError as error:
+            return self._run(
+                {**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays
+            )
+        except Exception as error:  # ORT's errors share no narrower base
             raise data_error(batch.source, error) from None
 
 

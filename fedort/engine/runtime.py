@@ -7,7 +7,11 @@ import sys
 from typing import Any
 
 from fedort.core.errors import FedortError, InputError
+from fedort.engine import wheels
 from fedort.store.bundle import SHAPE_CHECK
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+NEEDS_TRAINING = "needs ONNX Runtime's training wheel"
 
 
 def _import_onnxruntime() -> Any:
@@ -16,6 +20,9 @@ def _import_onnxruntime() -> Any:
     sys.modules.setdefault(probe, None)  # type: ignore[arg-type]
     try:
         import onnxruntime
+        from onnxruntime import InferenceSession  # noqa: F401  (uninstalling one of two wheels leaves a husk)
+    except ImportError as error:
+        raise FedortError(f"onnxruntime cannot be imported ({error}). Run: {wheels.mend()}") from None
     finally:
         if sys.modules[probe] is None:
             del sys.modules[probe]
@@ -30,8 +37,9 @@ def has_training() -> bool:
     return hasattr(ort.capi._pybind_state, "CheckpointState")
 
 
-def why_no_training() -> str:
-    return "this onnxruntime cannot train"
+def require_training(purpose: str, way_out: str) -> None:
+    if not has_training():
+        raise InputError(f"{purpose} {NEEDS_TRAINING}, {wheels.why_no_training()}. {way_out}")
 
 
 def training_module(name: str) -> Any:
@@ -40,14 +48,11 @@ def training_module(name: str) -> Any:
     That `__init__` is put off until someone asks for a name that only it defines.
     """
     parent = "onnxruntime.training"
+    require_training(f"{parent}.{name}", "fedort doctor shows what works here")
     if parent not in sys.modules:
         spec = importlib.util.find_spec(parent)
         if spec is None or spec.loader is None:
-            raise FedortError(
-                "the installed onnxruntime cannot train: another onnxruntime wheel has replaced it. Run: pip "
-                "uninstall -y onnxruntime onnxruntime-gpu onnxruntime-training-cpu && "
-                "pip install onnxruntime-training-cpu==1.19.2"
-            )
+            raise FedortError(f"onnxruntime is incomplete: it lacks {parent}. Run: {wheels.mend()}")
         package, loader = importlib.util.module_from_spec(spec), spec.loader
 
         def finish_importing(attribute: str) -> Any:
@@ -76,7 +81,17 @@ def session_options(threads: int, optimize: bool = True) -> Any:
 
 
 def cpu_session(model: str | bytes, threads: int, optimize: bool = True) -> Any:
-    return ort.InferenceSession(model, session_options(threads, optimize), providers=["CPUExecutionProvider"])
+    return open_session(model, session_options(threads, optimize), None)
+
+
+def open_session(model: str | bytes, options: Any, gpu: int | None) -> Any:
+    """Unlike ORT's own, it fails where the GPU cannot be had."""
+    providers = [CPU] if gpu is None else [(CUDA, {"device_id": gpu}), CPU]
+    session = ort.InferenceSession(model, options, providers=providers)
+    session.disable_fallback()
+    if gpu is not None and CUDA not in session.get_providers():
+        raise FedortError(f"CUDA did not start on device {gpu}; fedort doctor may say why")
+    return session
 
 
 def gist(error: Exception) -> str:

@@ -17,6 +17,7 @@ from fedort.core.randomness import derive
 from fedort.core.settings import LocalSettings, Schema
 from fedort.data.loading import Loader
 from fedort.data.sources import Source
+from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.engine.loading import load_module
@@ -29,12 +30,12 @@ from fedort.store.export import export
 class Tensors(Mapping[str, Array]):
     """Tensors by name. Reading gives a copy, and assigning changes the model's own."""
 
-    def __init__(self, parameters: Iterable[Parameter], view: Callable[[str], Array]) -> None:
+    def __init__(self, parameters: Iterable[Parameter], find: Callable[[str], tensors.Tensor]) -> None:
         self._shapes = {parameter.name: parameter.shape for parameter in parameters}
-        self._view = view
+        self._find = find
 
     def __getitem__(self, name: str) -> Array:
-        return self._live(name).copy()
+        return tensors.read(self._live(name))
 
     def __setitem__(self, name: str, value: Any) -> None:
         target, array = self._live(name), np.asarray(value)
@@ -42,7 +43,7 @@ class Tensors(Mapping[str, Array]):
             raise InputError(
                 f"{name} has shape {shape_text(self._shapes[name])}, not {shape_text(array.shape)}"
             )
-        target[...] = array
+        tensors.write(target, np.broadcast_to(array, self._shapes[name]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._shapes)
@@ -50,10 +51,10 @@ class Tensors(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._shapes)
 
-    def _live(self, name: str) -> Array:
+    def _live(self, name: str) -> tensors.Tensor:
         if name not in self._shapes:
             raise KeyError(f"no tensor is named {name}; {suggestion(name, self._shapes)}")
-        return self._view(name)
+        return self._find(name)
 
 
 class Trainer:
@@ -61,7 +62,7 @@ class Trainer:
 
     Data is whatever a Client takes. The optimizer's arguments are those of an experiment's [local] table, and
     `schema` has the keys of its [data] table, which the first data completes. A `fused` trainer is faster,
-    and shows no gradients.
+    and shows no gradients. `engine` and `device` are as for a Client.
     """
 
     def __init__(

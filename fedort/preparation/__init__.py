@@ -13,8 +13,9 @@ from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment, PathLike, locate_model
 from fedort.core.files import PARTIAL
 from fedort.core.settings import ModelSettings
+from fedort.engine.wheels import WHERE_TRAINING_RUNS
 from fedort.preparation.identity import check_agreement, model_identity
-from fedort.store.bundle import INDEX, Bundle, is_bundle
+from fedort.store.bundle import INDEX, PORTABLE_GRAPH, Bundle, is_bundle
 
 __all__ = ["build_bundle", "model_identity", "prepare"]
 
@@ -61,12 +62,24 @@ def build_bundle(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
 
     from fedort.preparation.child import build_apart  # which must not be imported before it runs as the child
 
+    require_preparing()
     folder.mkdir()
     build_apart(settings, seed, folder)
     bundle = Bundle.open(folder)
     for guess in bundle.index.guesses:
         log.info("note: %s", guess)
+    if bundle.index.not_portable:
+        log.info("note: only the training engine can train this model: %s", bundle.index.not_portable)
     return bundle
+
+
+def require_preparing() -> None:
+    from fedort.engine.runtime import require_training
+
+    way_out = (
+        f"Run fedort prepare with {WHERE_TRAINING_RUNS}, and set model.path to the bundle that it writes"
+    )
+    require_training("preparing a model", way_out)
 
 
 def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
@@ -79,6 +92,8 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
         names = build_bundle(settings, seed, staged).index.files
         for name in (*names, INDEX):
             (staged / name).replace(folder / name)
+        if PORTABLE_GRAPH not in names:  # an earlier bundle's
+            (folder / PORTABLE_GRAPH).unlink(missing_ok=True)
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)
         for path in made:

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from fedort.core.errors import InputError
 from fedort.core.settings import Loss, ModelSettings
-from fedort.preparation import artifacts, lowering
+from fedort.preparation import artifacts, lowering, require_preparing
 from fedort.preparation.checks.forward import check_forward
-from fedort.preparation.checks.gradient import check_gradients
+from fedort.preparation.checks.gradient import check_gradients, sample_batches
+from fedort.preparation.checks.portable import check_portable
 from fedort.preparation.graph.serialization import to_proto
 from fedort.preparation.graph.structure import Refusal, keeping, prune
 from fedort.preparation.graph.trace import announce
@@ -25,6 +26,7 @@ from fedort.preparation.passes.batch import WAY_OUT
 from fedort.preparation.passes.modes import choose_batch_norm
 from fedort.preparation.passes.precision import use_float32
 from fedort.preparation.passes.randomness import Noise
+from fedort.preparation.portable_graph import make_portable
 from fedort.preparation.template import make_template
 from fedort.preparation.training_graph import differentiate
 from fedort.preparation.weights.roles import take_inventory
@@ -34,6 +36,7 @@ from fedort.store.bundle import Bundle, Index
 
 def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
     """Fill an empty folder, or raise an InputError that says why the model cannot be trained."""
+    require_preparing()
     note = ""
     try:
         announce("reading the model")
@@ -98,7 +101,7 @@ class _Pipeline:
         lowering.make_differentiable(self.graph, self.varying, self.log)
 
     def write(self, folder: Path) -> Bundle:
-        """Make the transfer-learning edits, write both graphs, and check the gradients."""
+        """Make the transfer-learning edits, write the graphs, and check the gradients."""
         model, graph, parameters, log = self.model, self.graph, self.parameters, self.log
         parameters.edit(graph)
         noise = Noise(graph)
@@ -131,5 +134,13 @@ class _Pipeline:
             guesses=tuple(parameters.guesses()),
             optimize=self.optimize,
         )
-        optimize = check_gradients(Bundle(folder, index), halves, graph.inputs)
-        return Bundle.seal(folder, replace(index, optimize=optimize))
+        batches = sample_batches(Bundle(folder, index), graph.inputs)
+        index = replace(index, optimize=check_gradients(Bundle(folder, index), halves, batches))
+        try:
+            make_portable(model)
+            constants.save(artifacts.finished(model, graph.outputs), files.PORTABLE_GRAPH)
+            check_portable(Bundle(folder, index), batches)
+        except Refusal as refusal:  # the training engine can still have it
+            (folder / files.PORTABLE_GRAPH).unlink(missing_ok=True)
+            index = replace(index, not_portable=str(refusal))
+        return Bundle.seal(folder, index)

@@ -16,6 +16,8 @@ from fedort.preparation.graph.trace import announce
 from fedort.preparation.passes.modes import use_batch_statistics
 from fedort.store.bundle import GRADIENT_BUFFER, HIDDEN_OUTPUT, LOSS_GRADIENT
 
+RESET = "lazy_reset_grad"  # the input by which a Module has the buffers overwritten
+
 
 @dataclass(frozen=True)
 class Halves:
@@ -51,7 +53,7 @@ def _store(graph: ir.Graph, gradients: Mapping[Value, Value], statistics: Mappin
         done.name, done.dtype = name + HIDDEN_OUTPUT, BOOL
         graph.outputs.append(done)
 
-    reset = ir.val("lazy_reset_grad", BOOL, [1])
+    reset = ir.val(RESET, BOOL, [1])
     for weight, gradient in gradients.items():
         graph.inputs.append(buffer := ir.val(weight.name + GRADIENT_BUFFER, FLOAT, weight.shape))
         write(weight.name, buffer, gradient, reset)

@@ -38,6 +38,8 @@ LOSS_GRADIENT = "fedort/loss_gradient"  # the constant 1 from which the backward
 RANDOM_KEY = "fedort/random_key"  # two int32 values from which a step's randomness derives
 SHAPE_CHECK = "fedort/shape_check/"  # with a target's name: the node that fails if its shape is wrong
 EVAL_OUTPUTS = ("fedort/loss_sums", "fedort/loss_counts", "fedort/correct", "fedort/labels")
+GRADIENT = "fedort/gradient/"  # with a weight's name: an output of the portable graph,
+NEXT_VALUE = "fedort/next/"  # and with a statistic's, another
 GRADIENT_BUFFER = "_grad.accumulation.buffer"  # ORT finds a weight's gradient by this suffix,
 HIDDEN_OUTPUT = "_grad.accumulation.out"  # and leaves outputs with this one unfetched
 

@@ -9,10 +9,12 @@ from fedort.core.manifest import Manifest
 from fedort.core.messages import Task
 from fedort.core.settings import LocalSettings
 from fedort.data.loading import load
+from fedort.engine.compute import Compute
 from fedort.engine.runtime import ort, training_module
 from fedort.participant import Participant
 from fedort.store.bundle import Bundle
 from tests.support.bundles import BATCH, MODELS, PYTORCH, TWO_LAYER_WEIGHTS, prepared, randn, write_model
+from tests.support.prepared import TWO_LAYERS, obtain
 
 OPTIMIZERS = {
     "sgd": {"lr": 0.1},
@@ -26,13 +28,13 @@ OPTIMIZERS = {
 
 @pytest.fixture(scope="module")
 def two_layers(tmp_path_factory):
-    return prepared(tmp_path_factory.mktemp("trainer"))
+    return obtain(TWO_LAYERS, tmp_path_factory.mktemp("trainer"))
 
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizers_match_pytorch_and_start_afresh_when_reset(two_layers, name, fused):
-    trainer = fedort.Trainer(two_layers, fused=fused, **OPTIMIZERS[name])
+def test_optimizers_match_pytorch_and_start_afresh_when_reset(two_layers, name, fused, compute):
+    trainer = fedort.Trainer(two_layers, fused=fused, **compute, **OPTIMIZERS[name])
     start = trainer.get_vector()
     for _ in range(2):
         trainer.fit(BATCH, epochs=10, batch_size=8)
@@ -42,7 +44,7 @@ def test_optimizers_match_pytorch_and_start_afresh_when_reset(two_layers, name, 
 
 
 @pytest.mark.parametrize("name", ["momentum", "adamw"])
-def test_nothing_of_one_client_reaches_the_next(tmp_path, name):
+def test_nothing_of_one_client_reaches_the_next(tmp_path, name, compute):
     text = """(float[n, 4] x) => (float[n, 3] y) {
         a = BatchNormalization(x, scale, shift, mean, var)
         on = Constant<value = bool {1}>()
@@ -56,8 +58,8 @@ def test_nothing_of_one_client_reaches_the_next(tmp_path, name):
     task = Task("train", 1, 0, LocalSettings(batch_size=4, **OPTIMIZERS[name]))
     start, data = bundle.initial_weights(), load(BATCH, bundle.signature)
 
-    alone = Participant(bundle).work(task, {"weights": start}, "b", data, {})[0]
-    shared = Participant(bundle)
+    alone = Participant(bundle, Compute(**compute)).work(task, {"weights": start}, "b", data, {})[0]
+    shared = Participant(bundle, Compute(**compute))
     other = shared.work(task, {"weights": start}, "a", data, {})[0]
     np.testing.assert_array_equal(
         shared.work(task, {"weights": start}, "b", data, {})[0].vectors["delta"], alone.vectors["delta"]
@@ -66,10 +68,10 @@ def test_nothing_of_one_client_reaches_the_next(tmp_path, name):
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_every_manifest_entry_addresses_its_parameter(tmp_path, fused):
+def test_every_manifest_entry_addresses_its_parameter(tmp_path, fused, compute):
     """The model interleaves weights with statistics, and its names are not in sorted order."""
     bundle = prepared(tmp_path, MODELS / "resnet_op17" / "model.onnx", batch_norm="train")
-    trainer = fedort.Trainer(bundle, fused=fused)
+    trainer = fedort.Trainer(bundle, fused=fused, **compute)
     parameters = trainer.manifest.parameters
     assert {p.role for p in parameters} == {"weight", "statistic"}
     assert [p.name for p in parameters] != sorted(p.name for p in parameters)
@@ -96,8 +98,8 @@ def test_a_vector_for_another_model_is_refused_by_its_first_difference(two_layer
         trainer.set_vector(np.zeros(42))
 
 
-def test_gradients_are_the_loss_s_own_and_can_be_changed_before_the_step(two_layers):
-    trainer = fedort.Trainer(two_layers, lr=0.5, weight_decay=0.1)
+def test_gradients_are_the_loss_s_own_and_can_be_changed_before_the_step(two_layers, compute):
+    trainer = fedort.Trainer(two_layers, lr=0.5, weight_decay=0.1, **compute)
     w1, b1, w2, b2 = TWO_LAYER_WEIGHTS.values()
     scores = np.exp(np.tanh(BATCH[0] @ w1.T + b1) @ w2.T + b2)
     expected = (scores / scores.sum(1, keepdims=True) - np.eye(3)[BATCH[1]]).mean(0)
@@ -110,8 +112,8 @@ def test_gradients_are_the_loss_s_own_and_can_be_changed_before_the_step(two_lay
     np.testing.assert_allclose(trainer.weights["fc2.bias"], b2 - 0.5 * ([1, 0, -1] + 0.1 * b2), atol=1e-6)
 
 
-def test_a_callback_sees_each_step_and_can_change_the_rate_or_stop(two_layers):
-    trainer, seen = fedort.Trainer(two_layers, lr=0.1), []
+def test_a_callback_sees_each_step_and_can_change_the_rate_or_stop(two_layers, compute):
+    trainer, seen = fedort.Trainer(two_layers, lr=0.1, **compute), []
 
     def watch(progress):
         seen.append((progress.steps, progress.examples, trainer.get_vector()))
@@ -124,8 +126,8 @@ def test_a_callback_sees_each_step_and_can_change_the_rate_or_stop(two_layers):
     assert moved == [True, False, True]
 
 
-def test_mistakes_are_named(two_layers):
-    trainer = fedort.Trainer(two_layers)
+def test_mistakes_are_named(two_layers, engine):
+    trainer = fedort.Trainer(two_layers, engine=engine)
     with pytest.raises(KeyError, match=r"did you mean fc1\.weight"):
         trainer.weights["fc1.wieght"]
     with pytest.raises(fedort.InputError, match=r"fc1.bias has shape \(5\), not \(1, 5\)"):
@@ -137,7 +139,7 @@ def test_mistakes_are_named(two_layers):
     with pytest.raises(fedort.InputError, match="momentum belongs to sgd"):
         fedort.Trainer(two_layers, optimizer="adamw", momentum=0.9)
     with pytest.raises(fedort.DivergedError):
-        fedort.Trainer(two_layers, lr=1e38, weight_decay=10).fit(BATCH, epochs=5)
+        fedort.Trainer(two_layers, lr=1e38, weight_decay=10, engine=engine).fit(BATCH, epochs=5)
 
 
 def test_a_bundle_trains_with_onnx_runtime_s_own_classes(two_layers):

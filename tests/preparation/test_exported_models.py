@@ -2,26 +2,25 @@
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 
 import fedort
 from fedort.engine.runtime import ort, session_options
-from fedort.preparation.pipeline import build
 from tests.support.bundles import MODELS, exported, initializers, prepared
+from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
 
 
-@pytest.mark.parametrize("case", sorted(MODELS.glob("*/")), ids=lambda path: path.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
 def test_it_trains_as_in_its_own_framework(case, tmp_path):
-    experiment = fedort.Experiment.load(case / "experiment.toml")
-    (bundle := tmp_path / "bundle").mkdir()
-    build(experiment.model, 0, bundle)
-    trainer = fedort.Trainer(bundle, lr=experiment.local.lr, fused=True)
-    trainer.fit(experiment.data.train, epochs=experiment.local.epochs, batch_size=experiment.local.batch_size)
+    bundle = bundle_of(case, tmp_path)
+    for engine in "training", "portable":
+        path = train_case(case, bundle, tmp_path / f"{engine}.onnx", engine=engine)
+        assert_as_expected(case, path)
 
-    path = exported(trainer, tmp_path)
-    trained = initializers(path)
-    for name, expected in np.load(case / "expected.npz").items():
-        np.testing.assert_allclose(trained[name], expected, rtol=0, atol=1e-5, err_msg=name)
+    onnx.checker.check_model(path, full_check=True)
+    portable = onnx_ir.load(bundle / "portable_model.onnx").graph
+    assert all(onnx.defs.has(node.op_type, node.domain) for node in portable.all_nodes())
     before, after = onnx.load(case / "model.onnx"), onnx.load(path)
     assert after.ir_version == before.ir_version
     assert {o.domain: o.version for o in after.opset_import} == {
@@ -31,7 +30,7 @@ def test_it_trains_as_in_its_own_framework(case, tmp_path):
         assert [(v.name, v.type) for v in getattr(after.graph, side)] == [
             (v.name, v.type) for v in getattr(before.graph, side)
         ]
-    assert set(trained) >= set(initializers(case / "model.onnx"))
+    assert set(initializers(path)) >= set(initializers(case / "model.onnx"))
 
 
 @pytest.mark.parametrize("case", ["bn_train_op13", "bn_train_op17"])

@@ -33,11 +33,11 @@ def as_options(overrides):
 
 
 class Command:
-    def __init__(self, arguments, logs, environment, **options):
+    def __init__(self, arguments, logs, environment, interpreter=sys.executable, **options):
         self._out, self._err = logs.with_suffix(".out"), logs.with_suffix(".err")
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [interpreter, *map(str, arguments)],
                 env=os.environ | environment,
                 start_new_session=True,
                 **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err} | options,

@@ -127,7 +127,7 @@ class Case:
         return evaluator(parse(self.same_as, {"x": self.x}, self.weights) if self.same_as else self.model())
 
     def check(self, folder):
-        """Compare the loss and every element of every gradient. Returns the bundle."""
+        """Compare the loss and every element of every gradient, on both engines. Returns the bundle."""
         fixed_batch = isinstance(self.x[0], int)
         shapes = [(sizes[N], *(sizes.get(size, size) for size in self.x[1:])) for sizes in self.sizes]
         weights = draw(self.weights, np.random.default_rng(0))
@@ -138,15 +138,18 @@ class Case:
             body = _PROBE.format(size=size) + self.body
             model = parse(body, {"data": self.x}, trained, self.opset, functions=self.functions)
         bundle = prepare(model, folder, train=tuple(trained))
-        trainer, reference = fedort.Trainer(bundle.folder), self.reference()
+        trainers = [fedort.Trainer(bundle.folder, engine=engine) for engine in ("training", "portable")]
+        reference = self.reference()
         for seed, shape in enumerate(shapes):
             x = np.random.default_rng(seed + 1).uniform(-1, 1, shape).astype(np.float32)
             arrays = {name: array.astype(np.float64) for name, array in (weights | {"x": x}).items()}
-            loss = trainer.backward({"data" if probed else "x": x})
-            assert_close(loss, score(reference(arrays)), "loss")
-            found = dict(trainer.gradients)
-            if probed:
-                found["x"] = found["probe"][: x.size].reshape(shape)
-            for name in [*weights, *["x"] * probed]:
-                assert_close(found.get(name, 0), differences(reference, arrays, name), name)
+            expected = {name: differences(reference, arrays, name) for name in [*weights, *["x"] * probed]}
+            for trainer in trainers:
+                loss = trainer.backward({"data" if probed else "x": x})
+                assert_close(loss, score(reference(arrays)), "loss")
+                found = dict(trainer.gradients)
+                if probed:
+                    found["x"] = found["probe"][: x.size].reshape(shape)
+                for name, gradient in expected.items():
+                    assert_close(found.get(name, 0), gradient, name)
         return bundle

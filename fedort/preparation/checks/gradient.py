@@ -13,9 +13,12 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Field
 from fedort.data.dataset import Dataset
-from fedort.engine.module import TrainingModule, random_key
+from fedort.engine import tensors
+from fedort.engine.compute import Compute
+from fedort.engine.module import random_key
 from fedort.engine.rules import Sgd
 from fedort.engine.runtime import cpu_session, gist
+from fedort.engine.training import OrtModule
 from fedort.preparation.checks.differences import agrees, noise, typical_size
 from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linear_step
 from fedort.preparation.graph.ops import Value, describe
@@ -25,14 +28,16 @@ from fedort.preparation.inputs import sample
 from fedort.preparation.training_graph import Halves
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
+PLAIN, ALL_CORES = Sgd(0, 0), Compute(threads=0)
+
 _BATCHES = 3
 _JITTER = 0.02  # moves weights off special points, such as LoRA's zero factor, where gradients vanish
 _WAY_OUT = "Export the model without that node, or freeze every weight that comes before it"
 
 
-def check_gradients(bundle: Bundle, halves: Halves, inputs: Sequence[Value]) -> bool:
+def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) -> bool:
     """Raise unless the gradients are right. Returns whether they are under ORT's optimizer too."""
-    steps, batches = halves.backward, _batches(bundle, inputs)
+    steps = halves.backward
     if step := wrong_linear_step(steps):
         raise Refusal(f"{describe(step.node)}: its gradient disagrees with finite differences. {_WAY_OUT}")
     announce("running the training graph")
@@ -50,7 +55,7 @@ def check_gradients(bundle: Bundle, halves: Halves, inputs: Sequence[Value]) -> 
     )
 
 
-def _batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
+def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
     """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed."""
     random, traced = np.random.default_rng(3), {value.name: value for value in inputs}
     sizes = [math.prod(shape) for shape in shapes(inputs[0])]
@@ -65,6 +70,13 @@ def _batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
         Dataset({f.name: draw(f, turn) for f in bundle.signature}, "the self-check")
         for turn in range(_BATCHES)
     ]
+
+
+def jittered(bundle: Bundle, random: np.random.Generator) -> Array:
+    weights = bundle.manifest.split(flat := bundle.initial_weights())
+    for weight in bundle.manifest.trainable:
+        weights[weight.name] += _JITTER * typical_size(weights[weight.name]) * noise(random, weight.shape)
+    return flat
 
 
 @dataclass(frozen=True)
@@ -85,14 +97,12 @@ class _Loss:
 
 def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) -> list[str]:
     """A weight that fails on one batch, perhaps at a kink, is tried again on the next."""
-    module = TrainingModule(bundle, Sgd(0, 0), fused=False, threads=0)
+    module = OrtModule(bundle, PLAIN, ALL_CORES, fused=False)
     session = cpu_session(loss_graph, threads=0, optimize=bundle.index.optimize)
     suspects = [weight.name for weight in bundle.manifest.trainable]
     for attempt, batch in enumerate(batches):
-        random, flat = np.random.default_rng(attempt), bundle.initial_weights()
-        weights = bundle.manifest.split(flat)
-        for weight in bundle.manifest.trainable:
-            weights[weight.name] += _JITTER * typical_size(weights[weight.name]) * noise(random, weight.shape)
+        random = np.random.default_rng(attempt)
+        weights = bundle.manifest.split(flat := jittered(bundle, random))
         module.set_weights(flat)
         value = module.backward(batch, key=attempt)
         key = {RANDOM_KEY: random_key(attempt)} if module.is_random else {}
@@ -107,7 +117,12 @@ def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) 
             name
             for name in suspects
             if not agrees(
-                partial(loss.varying, name), weights[name], module.gradient(name), value, rounding, attempt
+                partial(loss.varying, name),
+                weights[name],
+                tensors.read(module.gradient(name)),
+                value,
+                rounding,
+                attempt,
             )
         ]
         if not suspects:

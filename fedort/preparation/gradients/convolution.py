@@ -1,5 +1,6 @@
 """Convolutions. ConvGrad is the one operator outside standard ONNX that the rules use."""
 
+import itertools
 import math
 from typing import Any
 
@@ -10,6 +11,9 @@ from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.graph.ops import Operand, Value, attributes, make_node, op
 from fedort.preparation.graph.shapes import join, reshape_like, shape_of
 from fedort.preparation.graph.trace import rank, setting, shapes
+
+_PRODUCT_WIDTH = 128  # a matrix product is slow if it is much narrower
+_TO_THE_END = 2**62
 
 
 def _geometry(node: ir.Node) -> dict[str, Any]:
@@ -30,12 +34,57 @@ def _conv_grad(gradient: Value, x: Value, weight: Value, node: ir.Node, of_input
 
 def spread_over(x: Value, gradient: Value, weight: Operand, geometry: dict[str, Any]) -> Value:
     """The adjoint of a convolution of something the size of x, whatever that size is at run time."""
+    if set(geometry.get("strides") or [1]) == {1}:
+        return op.ConvTranspose(gradient, weight, **geometry)
     axes = list(range(2, rank(x)))
     starts = (geometry.get("pads") or [0] * len(axes))[: len(axes)]
     spread = op.ConvTranspose(gradient, weight, **geometry | {"pads": None})
     # The windows may stop short of the input's end, by less than a stride.
     spread = op.Pad(spread, [0] * len(axes) + (geometry.get("strides") or [1] * len(axes)), None, axes)
     return op.Slice(spread, starts, shape_of(x, 2) + starts, axes)
+
+
+def standard_conv_grad(node: ir.Node) -> list[Value]:
+    """A ConvGrad's outputs in standard operators, for the portable graph. ConvGrad itself is faster."""
+    (gradient, x, weight), geometry = node.inputs, attributes(node)
+    of_input = spread_over(x, gradient, weight, geometry) if node.outputs[0].name else None
+    return [of_input, _of_kernel(gradient, x, weight, geometry)]
+
+
+def _of_kernel(gradient: Value, x: Value, weight: Value, geometry: dict[str, Any]) -> Value:
+    """Each place in the kernel saw one slice of x. Its gradient is that slice's product with the output's.
+
+    With the batch last, a slice is long runs to copy. Unlike all the windows at once, it is no larger than x.
+    """
+    kernel, groups = geometry["kernel_shape"], geometry.get("group", 1)
+    count, ones = len(kernel), [1] * len(kernel)
+    axes, dilations = list(range(2, 2 + count)), geometry.get("dilations", ones)
+
+    def by_group(value: Value) -> Value:
+        moved = op.Transpose(value, perm=[1, *axes, 0])
+        return op.Reshape(moved, join([groups, -1], op.Shape(moved, start=1)))
+
+    def seen_from(place: tuple[int, ...]) -> Value:
+        starts = [at * step for at, step in zip(place, dilations, strict=True)]
+        ends = [
+            (at + 1 - k) * step or _TO_THE_END for at, k, step in zip(place, kernel, dilations, strict=True)
+        ]
+        return op.Reshape(op.Slice(image, starts, ends, axes, geometry.get("strides", ones)), [0, 0, -1])
+
+    image = by_group(op.Pad(x, geometry["pads"], None, axes) if any(geometry.get("pads", ())) else x)
+    rows = op.Reshape(by_group(gradient), [0, 0, -1])
+    slices = [seen_from(place) for place in itertools.product(*map(range, kernel))]
+    together = -(-_PRODUCT_WIDTH // shapes(weight)[0][1])
+    products = [
+        op.MatMul(rows, op.Transpose(_joined(slices[at : at + together], 1), perm=[0, 2, 1]))
+        for at in range(0, len(slices), together)
+    ]
+    by_place = op.Reshape(_joined(products, 2), [0, 0, len(slices), -1])
+    return reshape_like(op.Transpose(by_place, perm=[0, 1, 3, 2]), weight)
+
+
+def _joined(parts: list[Value], axis: int) -> Value:
+    return op.Concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def _bias(s: Step) -> Value:

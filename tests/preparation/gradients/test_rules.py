@@ -204,6 +204,7 @@ CONVOLUTIONS = [
         )
     ),
     Case('y = Conv<auto_pad="SAME_UPPER", strides=[2, 3]>(x, w)', PLANE, {"w": (1, 2, 3, 2)}),
+    Case("y = Conv(x, w)", (N, 50, 4), {"w": (1, 50, 4)}),  # deep enough for two portable products
     # ConvGrad overruns its buffer on these.
     Case("y = Conv<group=2, strides=[2], pads=[1, 2]>(x, w)", (N, 4, "L"), {"w": (2, 2, 3)}),
     Case("y = Conv<group=4, dilations=[2]>(x, w)", (N, 4, 7), {"w": (4, 1, 2)}),

@@ -1,0 +1,96 @@
+"""`fedort doctor`: what this installation can train with. It must work where onnxruntime does not."""
+
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+import click
+
+from fedort.cli.commands import fedort
+from fedort.core.errors import FedortError
+from fedort.engine import wheels
+
+if TYPE_CHECKING:
+    from fedort.core.arrays import Array
+
+Finding = tuple[str, str, str]  # a verdict, what it is about, and the particulars
+
+_OK, _ABSENT, _BROKEN = "ok", "absent", "broken"
+_LIBRARIES = ("fedort", "onnx", "numpy", "grpcio")
+_TOLERANCE = 0.02  # of the largest change. A GPU may multiply with only ten bits of precision
+
+
+@fedort.command()
+def doctor() -> None:
+    """Check the installation, and train one step on each usable device."""
+    versions = ", ".join(f"{d.name} {d.version}" for n in _LIBRARIES for d in metadata.distributions(name=n))
+    click.echo(
+        f"Python {platform.python_version()} on {sys.platform} {platform.machine()}, with {versions}\n"
+    )
+    broken = []
+    for verdict, subject, particulars in _examine():
+        click.echo(f"{verdict:8}{subject:21}{particulars}")
+        broken += [subject] * (verdict == _BROKEN)
+    if broken:
+        raise FedortError(f"something is broken: {', '.join(broken)}")
+
+
+def _examine() -> Iterator[Finding]:
+    installed = wheels.installed()
+    names = ", ".join(f"{name} {version}" for name, version in installed.items())
+    if len(installed) > 1:
+        yield _BROKEN, "wheels", f"{names} overwrite each other's files. Run: {wheels.mend()}"
+    elif installed:
+        yield _OK, "wheel", names
+    try:
+        from fedort.engine import cuda, runtime
+    except FedortError as error:
+        yield _BROKEN, "onnxruntime", str(error)
+        return
+    providers = (name.removesuffix("ExecutionProvider") for name in runtime.ort.get_available_providers())
+    yield _OK, "onnxruntime", f"{runtime.ort.__version__}, with the providers {', '.join(providers)}"
+
+    engines = ["training", "portable"] if runtime.has_training() else ["portable"]
+    if "training" not in engines:
+        yield (
+            _ABSENT,
+            "training engine",
+            f"it and prepare need the training wheel, {wheels.why_no_training()}",
+        )
+    obstacle = cuda.obstacle(0)
+    gpus = [] if obstacle else [f"cuda:{number}" for number in range(cuda.gpu_count())]
+    yield from _steps(engines, ["cpu", *gpus])
+    if obstacle:
+        yield _ABSENT, "cuda", obstacle
+
+
+def _steps(engines: list[str], devices: list[str]) -> Iterator[Finding]:
+    """Each step must lower the loss, and change the weights as the first did."""
+    first = None
+    for device in devices:
+        for engine in engines:
+            subject = f"{engine} on {device}"
+            try:
+                before, after, change = _step(engine, device)
+            except Exception as error:  # ORT's errors share no narrower base
+                yield _BROKEN, subject, f"{' '.join(str(error).split())}. To reinstall, run: {wheels.mend()}"
+                continue
+            first = change if first is None else first
+            result = f"one step took the loss from {before:.4f} to {after:.4f}"
+            if after < before and abs(change - first).max() <= _TOLERANCE * abs(first).max():
+                yield _OK, subject, result
+            else:
+                yield _BROKEN, subject, f"{result}, which is wrong. Train with another engine or device"
+
+
+def _step(engine: str, device: str) -> "tuple[float, float, Array]":
+    from fedort.demo.digits import BUNDLE, load_digits
+    from fedort.engine.trainer import Trainer
+
+    images, labels = load_digits()
+    batch = images[:64], labels[:64]
+    trainer = Trainer(BUNDLE, lr=0.1, momentum=0.9, engine=engine, device=device, fused=True)
+    start, before = trainer.get_vector(), trainer.step(batch)
+    return before, trainer.evaluate(batch)["loss"], trainer.get_vector() - start

@@ -1,0 +1,24 @@
+"""Float tensors that stay on their device, as ORT's values."""
+
+from typing import Any
+
+import numpy as np
+
+from fedort.core.arrays import Array
+from fedort.engine.runtime import ort
+
+Tensor = Any  # an OrtValue
+
+
+def zeros(shape: tuple[int, ...], gpu: int | None) -> Tensor:
+    place = ("cpu", 0) if gpu is None else ("cuda", gpu)
+    return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *place)
+
+
+def read(tensor: Tensor) -> Array:
+    """A copy."""
+    return np.array(tensor.numpy())
+
+
+def write(tensor: Tensor, values: Array) -> None:
+    tensor.update_inplace(np.ascontiguousarray(values, np.float32))

@@ -1,0 +1,58 @@
+"""The training engine: `onnxruntime.training.api.Module`, which changes its parameters in place."""
+
+from collections.abc import Mapping
+
+from fedort.core.arrays import Array, Weights
+from fedort.engine import step_graphs
+from fedort.engine.compute import Compute
+from fedort.engine.cuda_graphs import shield
+from fedort.engine.graph_files import beside_constants, read_graph
+from fedort.engine.module import TrainingModule
+from fedort.engine.rules import Rule
+from fedort.engine.runtime import ort, session_options, training_module
+from fedort.engine.tensors import Tensor
+from fedort.store.bundle import CHECKPOINT, RANDOM_KEY, TRAINING_GRAPH, Bundle
+
+
+class OrtModule(TrainingModule):
+    def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
+        api, manifest = training_module("api"), bundle.manifest
+        model = read_graph(bundle, TRAINING_GRAPH, compute)
+        if compute.gpu is not None:
+            shield(model.graph, [p.name for p in manifest.parameters])
+        fragment = step_graphs.fuse_training(model.graph, manifest, rule) if fused else None
+        super().__init__(manifest, rule, compute, fragment)
+
+        # The checkpoint names the parameters, and holds no values.
+        self._state = api.CheckpointState.load_checkpoint(bundle.folder / CHECKPOINT)
+        options = session_options(compute.threads, bundle.index.optimize)
+        with beside_constants(model, bundle) as path:  # a Module loads only from a path
+            self._module = api.Module(path, self._state, device=compute.device, session_options=options)
+        self._input_names: list[str] = self._module.input_names()
+        self.is_random = RANDOM_KEY in self._input_names
+        self._fused = fused
+        self._cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
+
+    def get_weights(self) -> Weights:
+        weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
+        return weights
+
+    def parameter(self, name: str) -> Tensor:
+        return ort.OrtValue(self._state.parameters[name]._parameter.data)
+
+    def gradient(self, name: str) -> Tensor:
+        return ort.OrtValue(self._state.parameters[name]._parameter.grad)
+
+    def _copy_in(self, weights: Weights) -> None:
+        buffer = ort.capi._pybind_state.OrtValue.ortvalue_from_numpy(weights, self._module._device)
+        self._module.copy_buffer_to_parameters(buffer, trainable_only=False)
+
+    def _run(self, batch: Mapping[str, Array]) -> float:
+        if not self._fused:
+            self._module.lazy_reset_grad()
+        feeds = self._tensors | {name: self._wrapped(array) for name, array in batch.items()}
+        return float(self._module(*[feeds[name] for name in self._input_names]).numpy())
+
+    def _wrapped(self, array: Array) -> Tensor:
+        """`OrtValue.ortvalue_from_numpy`, without its look-up of the device, which shows in a small step."""
+        return ort.OrtValue(ort.capi._pybind_state.OrtValue.ortvalue_from_numpy(array, self._cpu), array)

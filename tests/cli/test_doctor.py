@@ -1,0 +1,52 @@
+import os
+import re
+
+import pytest
+
+from fedort.engine import wheels
+from fedort.engine.runtime import has_training, ort
+
+
+def before_the_rest(folder):
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
+
+
+def steps(report):
+    found = re.findall(
+        r"^ok +(\w+ on \S+) +one step took the loss from (\S+) to (\S+)$", report, re.MULTILINE
+    )
+    return {subject: (float(before), float(after)) for subject, before, after in found}
+
+
+def test_it_trains_a_step_with_each_engine(cli):
+    report = cli("doctor", environment={"CUDA_VISIBLE_DEVICES": ""}).exits(0).stdout
+    assert set(steps(report)) == {"portable on cpu", *["training on cpu"] * has_training()}
+    assert all(after < before for before, after in steps(report).values())
+    assert re.search(rf"^ok +onnxruntime +{ort.__version__}, with the providers .*CPU", report, re.MULTILINE)
+    assert re.search("^absent +cuda .*NVIDIA", report, re.MULTILINE)
+
+
+@pytest.mark.gpu
+def test_it_trains_a_step_on_the_gpu(cli):
+    report = cli("doctor").exits(0).stdout
+    assert set(steps(report)) >= {"portable on cuda:0", *["training on cuda:0"] * has_training()}
+
+
+def test_it_names_clashing_wheels_and_the_command_that_mends_them(cli, tmp_path):
+    (present,) = wheels.installed()
+    other = "onnxruntime" if present == "onnxruntime-gpu" else "onnxruntime-gpu"
+    (record := tmp_path / f"{other.replace('-', '_')}-1.22.0.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {other}\nVersion: 1.22.0\n")
+    report = cli("doctor", environment=before_the_rest(tmp_path)).exits(1).stdout
+    mend = re.search(r"^broken +wheels .* uninstall -y (.*) && .* install (\S+)$", report, re.MULTILINE)
+    assert set(mend[1].split()) == {present, other}
+    assert mend[2] == "onnxruntime-gpu"
+
+
+def test_what_an_uninstall_leaves_of_onnxruntime_is_explained(cli, experiment_file, tmp_path):
+    (husk := tmp_path / "site" / "onnxruntime").mkdir(parents=True)
+    (husk / "__init__.py").touch()
+    environment = before_the_rest(husk.parent)
+    report = cli("doctor", environment=environment).exits(1).stdout
+    assert re.search("^broken +onnxruntime .* -m pip install onnxruntime", report, re.MULTILINE)
+    cli.simulate(experiment_file, tmp_path / "run", environment=environment).fails("pip install", status=1)
