@@ -1,5 +1,6 @@
 """What a client does with a task. The simulator and the device SDK both use this, and nothing else."""
 
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -18,15 +19,23 @@ from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
 from fedort.engine.module import TrainingModule
 from fedort.engine.rules import make_rule
+from fedort.privacy.noise import Noise, secret_noise
 from fedort.store.bundle import Bundle
+from fedort.strategies.stages import Stages
+
+log = logging.getLogger(__name__)
 
 
 class Participant:
     """Serves any number of clients in turn with one Module. Nothing of one client reaches the next."""
 
     def __init__(
-        self, bundle: Bundle, compute: Compute = DEFAULT, on_step: Callable[[Progress], None] | None = None
+        self,
+        bundle: Bundle,
+        compute: Compute = DEFAULT,
+        on_step: Callable[[Progress], None] | None = None,
     ) -> None:
+        self.noise: Noise = secret_noise  # a simulation puts a seeded source here
         self._on_step = on_step
         self._bundle = bundle
         self._compute = compute
@@ -62,6 +71,24 @@ class Participant:
     def _train(
         self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
     ) -> tuple[Update, State]:
+        try:
+            vectors, loss, kept = self._fit(task, weights, given, client, data, state)
+        except DivergedError as error:
+            if not task.clipping:
+                raise
+            # To fail would tell of the data, and outside the accounts.
+            log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
+            vectors, loss, kept = {"delta": np.zeros(self._split.shared.size, np.float32)}, 0, dict(state)
+        scalars = task.counts(len(data)) | ({} if task.clipping else {"loss": loss})
+        update, left_out = Stages(task, self._split).outgoing(client, vectors, scalars, state, self.noise)
+        if "control" in vectors:  # by what the server will add, so that c stays the mean of the cᵢ
+            kept["control"] = state.get("control", np.float32(0)) + update.vectors["control"]
+        return update, kept | left_out
+
+    def _fit(
+        self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
+    ) -> tuple[dict[str, Array], float, State]:
+        """The vectors to send, the summed loss, and the personal parameters."""
         split, module = self._split, self._module_for(task)
         module.set_weights(weights)
         module.reset_rule()
@@ -79,14 +106,11 @@ class Participant:
             delta -= given["weights"][split.trainable]
             if isinstance(task.rule, ControlVariates):
                 vectors["control"] = -given["control"] - delta / np.float32(result.steps * task.local.lr)
-                kept["control"] = state.get("control", np.float32(0)) + vectors["control"]
             elif isinstance(task.rule, NormalizedSteps):
                 delta /= task.rule.effective(result.steps, task.local.momentum)
         if not all(np.isfinite(vector).all() for vector in (*vectors.values(), *kept.values())):
             raise DivergedError("training diverged: a weight became NaN or infinite")
-        nbytes = sum(vector.nbytes for vector in vectors.values())
-        scalars = task.counts(len(data)) | {"loss": result.loss * result.examples, "bytes_up": nbytes}
-        return Update((client,), scalars, vectors, scalars["weight"]), kept
+        return vectors, result.loss * result.examples, kept
 
     def _split_for(self, task: Task) -> None:
         if task.personal != self._split.personal_names:

@@ -24,7 +24,7 @@ def coordinator_for(cohort, population=5, **overrides):
     experiment = Experiment.from_dict({"rounds": 3, "model": {"name": "mlp"}})
     experiment = experiment.override(overrides | {"round.clients": cohort, "data.clients": population})
     strategy = make_strategy(experiment.strategy)
-    aggregator = Aggregator(strategy, Split(MANIFEST), population, io.BytesIO)
+    aggregator = Aggregator(strategy, Split(MANIFEST), experiment, io.BytesIO)
     return Coordinator(
         experiment, aggregator, plan(strategy, experiment), Checkpoint(0, np.zeros(2, np.float32))
     )

@@ -11,6 +11,7 @@ class Tally(NamedTuple):
     invited: int  # in this attempt at it
     working: int
     arrived: int
+    begun: bool
 
 
 @dataclass(frozen=True)
@@ -56,4 +57,21 @@ class Asynchronous:
         return tally.arrived >= self.goal
 
 
-Schedule = Synchronous | Asynchronous
+@dataclass(frozen=True)
+class Poisson:
+    """Draw each client independently, `goal` of them on average, and take whatever comes, even nothing."""
+
+    goal: int
+    deadline: float = math.inf
+    max_staleness: float = 0
+    least_to_start: int = 0
+    quorum: int = 0
+
+    def open_seats(self, tally: Tally) -> int:
+        return 0 if tally.begun else self.goal
+
+    def is_complete(self, tally: Tally) -> bool:
+        return tally.begun and not tally.working
+
+
+Schedule = Synchronous | Asynchronous | Poisson

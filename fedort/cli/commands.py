@@ -105,6 +105,9 @@ def server(
               help="How long to keep trying the server. Default: 300 at first, then a day.")  # fmt: skip
 @click.option("--max-bytes", type=click.IntRange(min=1), metavar="N", default=2**32,
               help="The largest model to accept. Default: 4 GiB.")  # fmt: skip
+@click.option("--secure-only", is_flag=True, help="Refuse to send anything without secure aggregation.")
+@click.option("--min-cohort", type=click.IntRange(min=2), metavar="N",
+              help="Join no secure sum of fewer clients. Implies --secure-only.")  # fmt: skip
 @flags.credential
 @flags.insecure
 @flags.engine

@@ -10,7 +10,7 @@ from typing import Any
 import fedort as api
 
 Metrics = dict[str, Any]
-_SHOWN = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy")
+_SHOWN = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy", "epsilon")
 _BY_INTEREST = ("test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss")  # the bar has room for one
 
 
@@ -76,7 +76,7 @@ def round_progress(rounds: int) -> Iterator[Callable[[Metrics], None]]:
             bar.start()
         latest.update(metrics)
         best = next((key for key in _BY_INTEREST if key in latest), "train_loss")
-        brief = {key: latest[key] for key in ("train_loss", best)}
+        brief = {key: latest.get(key) for key in ("train_loss", best, "epsilon")}
         bar.update(task, completed=metrics["round"], description=scores(brief))
 
     try:

@@ -163,6 +163,10 @@ class Connection:
         request.caller.CopyFrom(self._caller)
         return self._call("Report", request, pb.ReportReply)
 
+    def exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
+        request.caller.CopyFrom(self._caller)
+        return self._call("Exchange", request, pb.ExchangeReply)
+
     @contextmanager
     def heartbeats(self, version: int, seconds: float) -> Iterator[threading.Event]:
         """Keeps a lease alive. The event is set once the server has no more use for the work."""

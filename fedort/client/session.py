@@ -1,6 +1,7 @@
 """The check-in loop, for one bundle and schema."""
 
 import logging
+import math
 import threading
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,10 @@ from msgspec.structs import replace
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.control import Control
 from fedort.client.local_data import LocalData
+from fedort.client.noised import NoisedUpdate
+from fedort.client.sending import Declined, Refused, Sender, Terms
 from fedort.client.vectors import Vectors
+from fedort.codecs.fixed_point import FixedPoint, OutOfRange
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.core.local_rules import ControlVariates
 from fedort.core.messages import State, Task, Update
@@ -21,6 +25,7 @@ from fedort.core.split import Split
 from fedort.data.partitions import held_out_count
 from fedort.engine.compute import Compute
 from fedort.engine.loop import Progress
+from fedort.masking.phases import Abort
 from fedort.participant import Participant
 from fedort.store.bundle import Bundle
 from fedort.store.client_states import ClientStates
@@ -29,6 +34,13 @@ from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 
 log = logging.getLogger(__name__)
+
+_FAILURES: dict[type, pb.Failure] = {
+    DivergedError: pb.FAILURE_DIVERGED,
+    OutOfRange: pb.FAILURE_OUT_OF_RANGE,
+    Abort: pb.FAILURE_DECLINED,
+    Declined: pb.FAILURE_DECLINED,
+}
 
 
 class Session:
@@ -43,7 +55,9 @@ class Session:
         states: ClientStates,
         compute: Compute,
         model_path: Path | None,
+        terms: Terms,
     ) -> None:
+        self._terms = terms
         self._id, self._connection, self._control = client, connection, control
         self._bundle, self._schema, self._data, self._states = bundle, schema, data, states
         self._manifest_digest = bundle.manifest.digest
@@ -53,6 +67,7 @@ class Session:
         self._model_kept: tuple[str, int] | None = None
         self._unwanted = threading.Event()
         self._round = self._steps = 0
+        self._loss = math.nan  # under differential privacy, no update holds it
         # A restarted server, or a second attempt at a round, may ask for the same work again.
         self._last_work: tuple[object, Update] | None = None
 
@@ -88,23 +103,44 @@ class Session:
     def _serve(self, lease: pb.Lease, task: Task) -> None:
         if lease.manifest_sha256 != self._manifest_digest:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
-        self._round = task.round
+        self._round, sender = task.round, Sender(self._connection, self._control, lease, task)
+        try:
+            self._terms.check(task.masking is not None, "an update" if task.kind == "train" else "scores")
+            self._send(sender, task, self._update_for(lease, task))
+        except Refused as refusal:
+            self._last_work = None
+            log.warning("%s: round %d: the server refused the update: %s", self._id, task.round, refusal)
+        except (DivergedError, OutOfRange, Abort) as error:  # the server decides whether the run goes on
+            sender.fail(_FAILURES[type(error)])
+            log.warning("%s: round %d: %s", self._id, task.round, error)
+        except InputError as error:
+            sender.fail(_FAILURES.get(type(error), pb.FAILURE_UNSPECIFIED))
+            raise type(error)(f"round {task.round}: {error}") from error.__cause__
+        else:
+            if task.kind == "train":
+                log.info("%s: round %d, loss %.4f", self._id, task.round, self._loss)
+                self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
+
+    def _update_for(self, lease: pb.Lease, task: Task) -> Update:
         request = (lease.run_id, lease.weights.sha256, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
-            try:
-                self._last_work = request, self._work(lease, task)
-            except InputError as error:
-                return self._fail(lease, task, error)
-        update = self._last_work[1]
-        if refusal := self._send(lease, update):
-            self._last_work = None
-            log.warning("%s: round %d: the server refused the update: %s", self._id, task.round, refusal)
-        elif task.kind == "train":
-            loss = update.scalars["loss"] / update.scalars["seen"]
-            log.info("%s: round %d, loss %.4f", self._id, task.round, loss)
-            self._control.tell("reported", task.round, self._steps, self._steps, loss)
-        return None
+            if task.clipping and task.clipping.noise:
+                noised = NoisedUpdate(self._states, self._id, lease, task)
+                if (update := noised.recall()) is None:
+                    noised.keep(update := self._work(lease, task))
+            else:
+                update = self._work(lease, task)
+            self._last_work = request, update
+        return self._last_work[1]
+
+    def _send(self, sender: Sender, task: Task, update: Update) -> None:
+        if task.masking:
+            split = Split(self._bundle.manifest, task.personal)
+            fixed_point = FixedPoint(task, split.update_sizes(task.rule), split.shared.trainable_size)
+            sender.send_masked(update, fixed_point, self._terms.min_cohort)
+        else:
+            sender.send(update)
 
     def _work(self, lease: pb.Lease, task: Task) -> Update:
         training = task.kind == "train"
@@ -127,31 +163,6 @@ class Session:
             log.warning("%s: its state of round %d is not in %s", self._id, number, self._states.folder)
         return self._states.read(owner, number)
 
-    def _fail(self, lease: pb.Lease, task: Task, error: InputError) -> None:
-        failure = pb.FAILURE_DIVERGED if isinstance(error, DivergedError) else pb.FAILURE_UNSPECIFIED
-        with suppress(Outdated):
-            self._connection.report(pb.ReportRequest(lease_id=lease.id, failure=failure))
-        if not isinstance(error, DivergedError):  # for that, the server decides whether the run goes on
-            raise type(error)(f"round {task.round}: {error}") from error.__cause__
-        log.warning("%s: round %d: %s", self._id, task.round, error)
-
-    def _send(self, lease: pb.Lease, update: Update) -> str:
-        vectors = list(update.vectors.values()) or [np.empty(0)]
-        content = protocol.vector_bytes(vectors[0] if len(vectors) == 1 else np.concatenate(vectors))
-        if size := len(content):
-            self._connection.upload(
-                lease.id, content, lambda sent: self._control.tell("uploading", self._round, sent, size)
-            )
-        result = pb.Result(
-            scalars=update.scalars,
-            vectors=list(update.vectors),
-            upload=protocol.describe(content),
-            manifest_sha256=lease.manifest_sha256,
-        )
-        return protocol.printable(
-            self._connection.report(pb.ReportRequest(lease_id=lease.id, result=result)).refusal
-        )
-
     def _keep_model(self, model: pb.Model, path: Path) -> None:
         if self._model_kept != (model.run_id, model.round) and not self._schema.awaits_statistics:
             split, state = Split(self._bundle.manifest, model.personal), self._state(model)
@@ -165,5 +176,6 @@ class Session:
     def _on_step(self, progress: Progress) -> None:
         if self._unwanted.is_set():
             raise Outdated
+        self._loss = progress.loss
         self._control.check_eligible()
         self._control.tell("training", self._round, progress.steps, self._steps, progress.loss)

@@ -4,15 +4,14 @@ import io
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from fedort.client.connection import Connection
+from fedort.codecs.packing import Packing
 from fedort.core.arrays import Weights
-from fedort.core.errors import FedortError
+from fedort.core.errors import FedortError, InputError
 from fedort.core.messages import Broadcast, State
+from fedort.core.settings import Compression
 from fedort.core.split import Split
 from fedort.wire import federation_pb2 as pb
-from fedort.wire.protocol import FLOAT
 
 
 class Vectors:
@@ -37,12 +36,16 @@ class Vectors:
         blobs = {**offer.extras, "weights": offer.weights}
         for name, size in sizes.items():
             blob = blobs.get(name, pb.Blob())
-            if blob.size != size * FLOAT.itemsize:
+            if blob.encoding not in ("", "fp16"):
+                raise InputError("the server sent weights in a form that this fedort cannot read; upgrade it")
+            changes = min(size, split.shared.trainable_size) if blob.encoding else size
+            packing = Packing(Compression(kind=blob.encoding or "none"), {name: size}, changes)
+            if blob.size != packing.nbytes:
                 raise FedortError(
                     "the server's weights are for another manifest than the bundle that it sent"
                 )
             if name not in self._held or self._held[name][0] != blob.sha256:
                 self._held.pop(name, None)
                 self._connection.download(blob, file := io.BytesIO(), partial(on_bytes, blob.size))
-                self._held[name] = blob.sha256, np.frombuffer(file.getbuffer(), FLOAT)
+                self._held[name] = blob.sha256, packing.unpack(file.getbuffer())[name]
         return {name: self._held[name][1] for name in sizes}

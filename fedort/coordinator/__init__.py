@@ -5,43 +5,50 @@ A driver calls a method for each event, passing the time, and carries out the ef
     invite → Assign(train) → receive… → Commit → committed → [Assign(evaluate) → receive…] → Record
 
 A simulator can first say only who `arrive`s when. Once the round has closed, it computes what is `owed`.
+Secure aggregation does the same, and brings the owed updates as one sum, or has the coordinator `retry`.
 """
 
 import enum
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
 import numpy as np
-from msgspec.structs import replace
 
-from fedort.aggregation.schedules import Schedule
+from fedort.aggregation.schedules import Poisson, Schedule, Synchronous
 from fedort.coordinator.effects import Assign, Commit, Effect, Record, Revoke
 from fedort.coordinator.holdout import Holdout
 from fedort.coordinator.seats import Seats
+from fedort.coordinator.tasks import make_task
 from fedort.core.errors import DivergedError, listing
 from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Metrics, Task, Update
-from fedort.core.randomness import lazy_shuffle
+from fedort.core.randomness import generator, lazy_shuffle
 from fedort.strategies.aggregator import Aggregator
 
 
 class _Phase(enum.Enum):
     TRAINING = enum.auto()
-    CLOSED = enum.auto()  # the cohort is settled, and some of its updates are owed
+    CLOSED = enum.auto()
     COMMITTING = enum.auto()
     EVALUATING = enum.auto()
 
 
 class Coordinator:
-    """Runs a resolved experiment from `checkpoint` on."""
+    """Runs a resolved experiment from `checkpoint` on. `pinned` is as an earlier process left it."""
 
     def __init__(
-        self, experiment: Experiment, aggregator: Aggregator, schedule: Schedule, checkpoint: Checkpoint
+        self,
+        experiment: Experiment,
+        aggregator: Aggregator,
+        schedule: Schedule,
+        checkpoint: Checkpoint,
+        pinned: tuple[str, ...] = (),
     ) -> None:
         self.checkpoint = checkpoint
-        self.schedule = schedule
+        self.schedule = self._planned = schedule
         self._experiment = experiment
         self._aggregator = aggregator
         self._last_round = experiment.rounds
@@ -51,7 +58,7 @@ class Coordinator:
         self._holdout: Holdout | None = None
         for flight in checkpoint.timeline.flights:
             self._seats.working[flight.client] = self.task("train", flight.round)
-        self._begin_round()
+        self._begin_round(pinned)
 
     @property
     def finished(self) -> bool:
@@ -61,6 +68,11 @@ class Coordinator:
     def is_training(self) -> bool:
         """Whether an update that came now could count. At other times, a driver holds it back."""
         return self._phase is _Phase.TRAINING and not self.finished
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the cohort is settled, and some of its updates are owed."""
+        return self._phase is _Phase.CLOSED
 
     @property
     def open_seats(self) -> int:
@@ -81,7 +93,12 @@ class Coordinator:
     def owed(self) -> dict[str, Task]:
         """Once the round has closed, the updates that it still needs."""
         seats = self._seats
-        return {c: seats.arrived[c] for c in sorted(seats.owed)} if self._phase is _Phase.CLOSED else {}
+        return {c: seats.arrived[c] for c in sorted(seats.owed)} if self.is_closed else {}
+
+    @property
+    def least_survivors(self) -> int:
+        """How many of the owed updates a secure sum must hold, whatever its own tolerance for drop-outs."""
+        return len(self.pinned) or self._experiment.round.min_clients or 0
 
     def shortfall(self, connected: int) -> int:
         """How many more clients the round needs to reach its quorum."""
@@ -90,21 +107,7 @@ class Coordinator:
         return min(self.open_seats, max(0, self.schedule.quorum - seated))
 
     def task(self, kind: Literal["train", "evaluate"], round_number: int, attempt: int = 0) -> Task:
-        experiment, strategy = self._experiment, self._aggregator.strategy
-        local = experiment.local
-        if local.schedule:
-            local = replace(local, lr=local.lr * local.schedule.at(round_number), schedule=None)
-        return Task(
-            kind,
-            round_number,
-            experiment.seed,
-            local,
-            experiment.data.holdout,
-            attempt,
-            strategy.local_rule,
-            strategy.weighted,
-            self._aggregator.split.personal_names,
-        )
+        return make_task(self._experiment, self._aggregator, self.checkpoint, kind, round_number, attempt)
 
     def invite(
         self, candidates: Sequence[str], now: float, is_available: Callable[[str], bool] = bool
@@ -113,16 +116,27 @@ class Coordinator:
         if not (wanted := self.open_seats):
             return []
         seats, task = self._seats, self.task("train", self.checkpoint.round + 1, self.attempt)
+        resting = set(self.checkpoint.resting)
+        if self.pinned and not set(candidates).difference(seats.barred).issuperset(self.pinned):
+            others = len(set(candidates).difference(self.pinned, resting))
+            return self._give_up_round() if others >= self._planned.quorum else []
+        candidates = self.pinned or candidates
         order = lazy_shuffle(len(candidates), task.seed, "cohort", task.round, task.attempt, seats.invited)
+        if isinstance(self.schedule, Poisson):  # a binomial count of a shuffle is a coin for each client
+            wanted = generator(task.seed, "draw", task.round).binomial(
+                len(candidates), wanted / len(candidates)
+            )
+            order = islice(order, wanted)
         drawn = (candidates[at] for at in order)
-        clients = tuple(islice((c for c in drawn if seats.is_free(c) and is_available(c)), wanted))
+        free = (c for c in drawn if seats.is_free(c) and c not in resting and is_available(c))
+        clients = tuple(islice(free, wanted))
         if len(clients) < self.least_to_invite:
             return []
         seats.invite(task, clients)
         self._started = min(self._started, now)
         self._downloads += len(clients)
         self._candidates = len(candidates)
-        return [Assign(task, clients)]
+        return [Assign(task, clients), *self._settle()]
 
     def arrive(self, task: Task, client: str) -> list[Effect]:
         """A client has finished, and its update can be had if it is needed."""
@@ -145,12 +159,29 @@ class Coordinator:
         self._aggregator.add(update, staleness=self.checkpoint.round - task.version)
         return self._settle()
 
+    def pin(self, survivors: Sequence[str]) -> None:
+        """Their sum is about to be unmasked. Any other sum from these weights would expose the difference."""
+        self.pinned = tuple(survivors)
+
+    def receive_survivors(self, task: Task, update: Update) -> list[Effect]:
+        """Count the sum of some of the owed updates, and do without the others."""
+        for client in self._seats.owed.difference(update.clients):
+            self._seats.vacate(client)
+        return self.receive(task, update)
+
+    def retry(self) -> list[Effect]:
+        """The owed updates cannot be had. Whoever has failed stays out, or the next attempt would too."""
+        revoke, barred = self._dismiss_all(), self._seats.barred
+        self.attempt += 1
+        self._begin_attempt()
+        self._seats.barred = barred
+        return [revoke]
+
     def release(self, task: Task, client: str, cause: Literal["lost", "failed", "diverged"]) -> list[Effect]:
         """Give up on a client's task. Only a client that was merely lost may try this round again."""
         if self._holdout and task == self._holdout.task:
             self._holdout.waiting.discard(client)
-        elif self._seats.working.get(client) == task:
-            del self._seats.working[client]
+        elif self._seats.unseat(task, client, self.is_training):
             if cause != "lost":
                 self._seats.barred.add(client)
             if cause == "diverged":
@@ -169,11 +200,12 @@ class Coordinator:
         if self._holdout:
             late, self._holdout.waiting = tuple(sorted(self._holdout.waiting)), set()
             return [Revoke(late), *self._settle()]
-        revoke = Revoke(self._seats.revoke(math.inf))
+        late = self._seats.revoke(math.inf)
         if not self.schedule.is_complete(self._seats.tally):
+            late += tuple(sorted(self._seats.owed))
             self.attempt += 1
             self._begin_attempt()
-        return [revoke, *self._settle()]
+        return [Revoke(late), *self._settle()]
 
     def committed(self, checkpoint: Checkpoint, now: float) -> list[Effect]:
         """The last Commit is durable, in this form. After a restart, this finishes an unrecorded round."""
@@ -192,13 +224,17 @@ class Coordinator:
     def divergence(self, where: str) -> DivergedError:
         return diverged(self.checkpoint.round + 1, where)
 
-    def _begin_round(self) -> None:
-        self._phase, self._holdout = _Phase.TRAINING, None
+    def _begin_round(self, pinned: tuple[str, ...] = ()) -> None:
+        self.pinned = pinned
+        self._holdout = None
         self.attempt = self._downloads = 0
         self._diverged: set[str] = set()
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
+        self._phase, self.schedule = _Phase.TRAINING, self._planned
+        if everyone := len(self.pinned):
+            self.schedule = Synchronous(everyone, everyone, everyone, self._planned.deadline)
         self._seats.clear()
         self._aggregator.clear()
         self._started = math.inf
@@ -217,30 +253,49 @@ class Coordinator:
             self._phase = _Phase.CLOSED
             if stale := self._seats.revoke(self.checkpoint.round + 2 - self.schedule.max_staleness):
                 effects.append(Revoke(stale))
-        if self._phase is _Phase.CLOSED and not self._seats.owed:
+        if self.is_closed and not self._seats.owed:
             effects.append(self._aggregate())
         return effects
 
+    def _dismiss_all(self) -> Revoke:
+        return Revoke((*self._seats.revoke(math.inf), *self._seats.arrived))
+
+    def _give_up_round(self) -> list[Effect]:
+        """Its survivors cannot all be had again. Others train the same weights in the next."""
+        last, mechanism, revoke = self.checkpoint, self._aggregator.mechanism, self._dismiss_all()
+        self._seats.clear()
+        ledger, resting = mechanism.write_off(last) if mechanism else None, (*last.resting, *self.pinned)
+        unchanged = Checkpoint(last.round + 1, last.weights, last.state, ledger=ledger, resting=resting)
+        return [revoke, self._commit(unchanged, {})]
+
     def _aggregate(self) -> Commit:
-        weights, state, sums = self._aggregator.finish(self.checkpoint)
-        if not all(np.isfinite(array).all() for array in (weights, *state.values())):
+        reached, sums = self._aggregator.finish(self.checkpoint)
+        if not all(np.isfinite(array).all() for array in (reached.weights, *reached.state.values())):
             raise self.divergence("on the server")
-        number, tasks = self.checkpoint.round + 1, self._seats.arrived
-        metrics = {
-            "round": number,
+        return self._commit(reached, sums)
+
+    def _commit(self, reached: Checkpoint, sums: dict[str, float]) -> Commit:
+        aggregator, tasks = self._aggregator, self._seats.arrived
+        metrics: Metrics = {
+            "round": reached.round,
             "clients": len(tasks),
-            "train_loss": sums["loss"] / sums["seen"],
-            "bytes_up": int(sums["bytes_up"]),
-            "bytes_down": self._downloads * 4 * sum(self._aggregator.vectors.values()),
+            "train_loss": sums["loss"] / sums["seen"] if "loss" in sums else None,
+            "bytes_up": int(sums.get("bytes_up", 0)),
+            "bytes_down": self._downloads * aggregator.download_bytes + int(sums.get("bytes_down", 0)),
         }
+        if aggregator.mechanism and reached.ledger:
+            spent = aggregator.mechanism.epsilon(reached.ledger)
+            metrics["epsilon"] = spent if spent < math.inf else None
+            if (clipping := aggregator.mechanism.clipping(self.checkpoint)).adaptive:
+                metrics["clip"] = clipping.norm
         if self._experiment.local.schedule:
-            metrics["lr"] = self.task("train", number).local.lr
-        if self._aggregator.strategy.buffered:
+            metrics["lr"] = self.task("train", reached.round).local.lr
+        if aggregator.strategy.buffered:
             metrics["staleness"] = sums["staleness"] / len(tasks)
         if self.attempt:
             metrics["attempts"] = self.attempt + 1
         self._phase = _Phase.COMMITTING
-        return Commit(Checkpoint(number, weights, state, tuple(sorted(tasks)), metrics), tasks)
+        return Commit(replace(reached, cohort=tuple(sorted(tasks)), metrics=metrics), tasks)
 
     @property
     def _evaluation_is_due(self) -> bool:

@@ -13,11 +13,11 @@ class Seats:
 
     @property
     def tally(self) -> Tally:
-        return Tally(self.invited, len(self.working), len(self.arrived))
+        return Tally(self.invited, len(self.working), len(self.arrived), self.begun)
 
     def clear(self) -> None:
         """Begin another round, or another attempt at this one."""
-        self.invited = 0
+        self.invited, self.begun = 0, False
         self.arrived: dict[str, Task] = {}
         self.owed: set[str] = set()  # those who have arrived, and whose updates are not summed yet
         self.barred: set[str] = set()
@@ -26,13 +26,28 @@ class Seats:
         return client not in self.working and client not in self.arrived and client not in self.barred
 
     def invite(self, task: Task, clients: tuple[str, ...]) -> None:
-        self.invited += len(clients)
+        self.invited, self.begun = self.invited + len(clients), True
         self.working |= dict.fromkeys(clients, task)
 
     def arrive(self, clients: Iterable[str]) -> None:
         for client in clients:
             self.arrived[client] = self.working.pop(client)
             self.owed.add(client)
+
+    def unseat(self, task: Task, client: str, is_open: bool) -> bool:
+        """Whether the client still owed this task. Once the round has closed, it keeps its seat."""
+        if self.working.get(client) == task:
+            del self.working[client]
+        elif client not in self.owed or self.arrived[client] != task:
+            return False
+        elif is_open:
+            self.vacate(client)
+        return True
+
+    def vacate(self, client: str) -> None:
+        """A client that has arrived will not be summed after all."""
+        self.owed.remove(client)
+        del self.arrived[client]
 
     def revoke(self, before_round: float) -> tuple[str, ...]:
         clients = tuple(client for client, task in self.working.items() if task.round < before_round)

@@ -16,12 +16,14 @@ from fedort.core.references import is_reference, locate_reference
 from fedort.core.settings import (
     BUILTIN_DATA,
     LOSS_KINDS,
+    CompressionSettings,
     Count,
     DataSettings,
     FleetSettings,
     LocalSettings,
     ModelSettings,
     Names,
+    PrivacySettings,
     RoundSettings,
     ServerSettings,
     Stopping,
@@ -49,6 +51,8 @@ class Experiment(Table, frozen=True, kw_only=True):
     round: RoundSettings = RoundSettings()
     local: LocalSettings = LocalSettings()
     strategy: StrategySettings = StrategySettings()
+    privacy: PrivacySettings = PrivacySettings()
+    compression: CompressionSettings = CompressionSettings()
     stopping: Stopping = Stopping()
     fleet: FleetSettings = FleetSettings()
     server: ServerSettings = ServerSettings()

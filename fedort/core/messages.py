@@ -8,13 +8,31 @@ import msgspec
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.local_rules import ControlVariates, LocalRule, NormalizedSteps
-from fedort.core.settings import Fraction, LocalSettings, Names
+from fedort.core.settings import UNCOMPRESSED, Compression, LocalSettings, Names
+from fedort.core.settings.base import Amount, Fraction, Positive
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
 
 # What a client starts from: the shared "weights", SCAFFOLD's "control", and first "personal" values.
 Broadcast = Mapping[str, Weights]
+
+
+class Clipping(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A client's part in differential privacy."""
+
+    norm: Positive
+    adaptive: bool = False  # whether to say if Δ was within the norm
+    noise: Amount = 0.0  # the deviations of any noise that the client adds itself: to Δ, and to what it says
+    count_noise: Amount = 0.0
+
+
+class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A client's part in secure aggregation."""
+
+    range: Positive  # no change to a weight may be larger
+    max_dropout: Fraction
+    max_colluding: Fraction
 
 
 class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -29,6 +47,9 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     rule: LocalRule | None = None
     weighted: bool = True  # by example count, or else equally
     personal: Names = ()
+    compression: Compression = UNCOMPRESSED
+    clipping: Clipping | None = None
+    masking: Masking | None = None
 
     @property
     def version(self) -> int:
@@ -37,10 +58,19 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.personal) or isinstance(self.rule, ControlVariates)
+        return bool(self.personal or self.compression.error_feedback) or isinstance(
+            self.rule, ControlVariates
+        )
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The scalars of a training update that depend on what its examples hold."""
+        return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",)
 
     def counts(self, examples: int) -> dict[str, float]:
         """The scalars of a training update that follow from its examples. A server need not believe more."""
+        if self.clipping:
+            return {"weight": 1}
         weight, local = examples if self.weighted else 1, self.local
         counts: dict[str, float] = {
             "examples": examples,
@@ -65,6 +95,7 @@ class Update:
     scalars: dict[str, float]
     vectors: dict[str, Array] = field(default_factory=dict)
     scale: float = 1.0
+    packed: tuple[Array, ...] = ()  # one client's vectors in the form in which they travel
 
 
 class Flight(msgspec.Struct, frozen=True, array_like=True, order=True):
@@ -85,6 +116,15 @@ class Timeline(msgspec.Struct, frozen=True):
     flights: tuple[Flight, ...] = ()
 
 
+class Ledger(msgspec.Struct, frozen=True):
+    """What differential privacy has spent, and the norm to clip to next."""
+
+    releases: int
+    noise_multiplier: float
+    sampling_rate: float
+    norm: float
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """All that is needed to go on from the end of a round. Round 0 is the untrained model."""
@@ -97,3 +137,6 @@ class Checkpoint:
     timeline: Timeline = field(default_factory=Timeline)
     # For each device that keeps state, the round of the last task of its that counted.
     counted: dict[str, int] = field(default_factory=dict)
+    ledger: Ledger | None = None
+    # Clients whose secure sum from these weights may have been seen. They sit out until the weights change.
+    resting: tuple[str, ...] = ()

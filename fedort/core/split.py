@@ -7,6 +7,7 @@ import numpy as np
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, suggestion
+from fedort.core.local_rules import ControlVariates, LocalRule
 from fedort.core.manifest import Manifest
 
 
@@ -23,6 +24,11 @@ class Split:
         self.personal_names = tuple(p.name for p in self.personal.parameters)
         self.trainable = slice(self.shared.trainable_size)  # within the shared vector
         self.statistics = slice(self.shared.trainable_size, None)
+
+    def update_sizes(self, rule: LocalRule | None) -> dict[str, int]:
+        """The size of each vector that a client sends under this rule. It receives as many values."""
+        control = {"control": self.shared.trainable_size} if isinstance(rule, ControlVariates) else {}
+        return {"delta": self.shared.size} | control
 
     def apart(self, vector: Weights) -> tuple[Weights, Weights]:
         """The shared and the personal values. With nothing personal, the first is `vector` itself."""

@@ -29,14 +29,16 @@ from fedort.data.sources import read
 from fedort.data.statistics import Moments, standardized
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.wheels import WHEELS
+from fedort.host.budget import announce, resolve_noise
 from fedort.host.callbacks import Callback, Callbacks
 from fedort.host.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
 from fedort.host.recorder import OnRound, Recorder, check_stopping
 from fedort.preparation import build_bundle, model_identity
+from fedort.privacy.noise import SeededNoise, secret_noise
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import BUNDLE, Header, read_checkpoint
-from fedort.strategies import Strategy, soundness
+from fedort.strategies import Strategy, protection, soundness
 from fedort.strategies.aggregator import Aggregator
 from fedort.strategies.named import make_strategy
 
@@ -91,7 +93,7 @@ class Host:
         if hooks.strategy is not None:
             _check_not_overruled(experiment.strategy)
         self.experiment = experiment = resolve_defaults(experiment, journal)
-        self.run_id = journal.header.id if journal.header and journal.committed else secrets.token_hex(16)
+        self.run_id = journal.header.id if journal.header else secrets.token_hex(16)
         self.compute = hooks.compute
         self._driver = driver
         self._hooks = hooks
@@ -114,6 +116,7 @@ class Host:
         check_resumable(journal, driver, experiment.rounds, self._identity, whole=False)
         manifest = self.bundle.manifest
         self._split = Split(manifest, personal_names(manifest, experiment.strategy.personal))
+        protection.check_statistics(experiment, self._split)
 
         data = experiment.data
         self.test_examples = read(data.test, "test", data.root) if data.test else None
@@ -132,12 +135,15 @@ class Host:
         if population and cohort > population:
             raise InputError(f"round.clients is {cohort}, but data.train holds only {population} clients")
         sizes = {"data.clients": population, "round.clients": cohort}
-        self.experiment = experiment = self.experiment.override(sizes)
+        self.experiment = experiment = resolve_noise(self.experiment.override(sizes), journal)
+        self._identity["privacy.noise_multiplier"] = experiment.privacy.noise_multiplier
         self._identity |= {key: digest and f"sha256:{digest}" for key, digest in digests.items()} | sizes
         check_resumable(journal, self._driver, experiment.rounds, self._identity, whole=True)
         if journal.header and journal.header.identity == self._identity:
             self.schema = journal.header.schema  # statistics are gathered once
         schedule = soundness.plan(self._strategy, experiment)
+        noise = SeededNoise(experiment.seed) if self._driver == "simulate" else secret_noise
+        self.aggregator = Aggregator(self._strategy, self._split, experiment, self._spool, noise)
         self._recorder = Recorder(
             experiment,
             journal,
@@ -146,17 +152,23 @@ class Host:
             self._preprocessed_test(),
             self._callbacks,
             self._hooks.on_round,
+            self.aggregator.mechanism,
         )
         if journal.committed:
             checkpoint = read_checkpoint(journal.folder, journal.committed)
         else:
             checkpoint = Checkpoint(0, self.bundle.initial_weights())
+        self._recorder.check_budget(checkpoint)
+        if self._recorder.stopped and not checkpoint.round:
+            raise InputError(f"{self._recorder.stopped}; raise that, or privacy.noise_multiplier")
+        pinned = journal.pinned() if experiment.privacy.secure_aggregation else ()
 
         self._recorder.prune(checkpoint)  # first, in case the disk is full
         journal.start(self._header(self.schema))
         self.bundle = Bundle.open(journal.folder / BUNDLE)
-        self.aggregator = Aggregator(self._strategy, self._split, population, self._spool)
-        self.coordinator = Coordinator(experiment, self.aggregator, schedule, checkpoint)
+        self.coordinator = Coordinator(experiment, self.aggregator, schedule, checkpoint, pinned)
+        if experiment.privacy.clip:
+            announce(experiment, is_simulated=self._driver == "simulate")
         self._idle_since = time.monotonic()
         if self._recorder.stopped and journal.committed == journal.recorded:
             self.coordinator.stop()

@@ -21,6 +21,11 @@ _FREE = (
     "server",
     "model",
     "fleet.trace",
+    "privacy.epsilon",
+    "privacy.noise_multiplier",
+    "privacy.range",
+    "privacy.max_dropout",
+    "privacy.max_colluding",
 )
 _FREE_DATA = ("data.root", "data.train", "data.test", "data.clients", "round.clients")
 INFERRED = ("data.target", "data.features", "data.classes")
@@ -37,7 +42,10 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     overrides: dict[str, Any] = {
         "strategy": plain(experiment.strategy.resolved()),
         "data.partition": plain(experiment.data.partition.resolved()),
+        "compression.upload": plain(experiment.compression.upload.resolved()),
     }
+    if experiment.privacy.clip:
+        overrides["privacy.clip"] = plain(experiment.privacy.clip.resolved())
     if experiment.local.schedule:
         overrides["local.schedule"] = schedule = plain(experiment.local.schedule.resolved())
         if schedule["final"] is not None and schedule["rounds"] is None:

@@ -14,6 +14,7 @@ from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.host.callbacks import STOPPED_BY_CALLBACK, Callbacks
+from fedort.privacy.mechanism import Mechanism
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import read_metrics
@@ -50,7 +51,9 @@ class Recorder:
         test: Dataset | None,
         callbacks: Callbacks,
         on_round: OnRound | None,
+        mechanism: Mechanism | None,
     ) -> None:
+        self._mechanism = mechanism
         self._experiment = experiment
         self._journal = journal
         self._manifest = bundle.manifest
@@ -76,6 +79,7 @@ class Recorder:
         if record.evaluate and self._watch.best_round is None and (metric := experiment.stopping.metric):
             raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
         self.stopped = metrics.get("stopped") or self._watch.reason_to_stop
+        self.check_budget(checkpoint)
         if self.stopped:
             metrics |= ({} if record.evaluate else self._score(checkpoint)) | {"stopped": self.stopped}
 
@@ -85,6 +89,10 @@ class Recorder:
             self._on_round(metrics)
         if self.stopped:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
+
+    def check_budget(self, last: Checkpoint) -> None:
+        if self._mechanism and last.round < self._experiment.rounds:
+            self.stopped = self.stopped or self._mechanism.overdraft(last)
 
     def prune(self, latest: Checkpoint) -> None:
         experiment = self._experiment

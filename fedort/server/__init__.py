@@ -64,6 +64,11 @@ class Server:
         self._experiment = as_experiment(experiment)
         if not (self._experiment.round.clients or self._experiment.data.clients):
             raise InputError("a server needs round.clients or data.clients, to know how many to wait for")
+        if self._experiment.privacy.sampling != "none":
+            raise InputError(
+                'privacy.sampling = "poisson" is for simulations: real devices choose when to check in, so a '
+                "server can claim no amplification"
+            )
         self._output = Path(output)
         self._credential = None if credential is None else Credential.load(Path(credential)).check_dates()
         self._address = Address.parse(listen, anywhere=insecure or credential is not None)

@@ -15,10 +15,12 @@ from functools import partial
 from typing import Literal
 
 from fedort.coordinator.effects import Assign, Commit, Effect, Revoke
+from fedort.core.errors import listing
 from fedort.host import Host
 from fedort.server.leases import BlowUp, Expectations, Lease, Refusal
 from fedort.server.monitor import Monitor
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim, Roster
+from fedort.server.secure import SecureSums
 from fedort.server.survey import Survey
 from fedort.server.transfers import Published
 from fedort.server.waiting import Doorbell
@@ -28,6 +30,12 @@ log = logging.getLogger(__name__)
 
 Event = Callable[[], list[Effect]]
 Cause = Literal["lost", "failed", "diverged"]
+
+_FAILURES: dict[int, tuple[Cause, str]] = {
+    pb.FAILURE_DIVERGED: ("diverged", "diverged"),
+    pb.FAILURE_OUT_OF_RANGE: ("failed", "has an update beyond privacy.range; raise that, and restart"),
+    pb.FAILURE_DECLINED: ("failed", "declined the terms of secure aggregation; its own log says why"),
+}
 
 _GATHERING_SECONDS = 30.0  # how long a quorum waits for a whole cohort at the start, if there is no deadline
 _BAR_SECONDS = 30.0  # after which a client whose update was refused may try the round again
@@ -53,11 +61,12 @@ class Dispatcher:
         self.stall = ""  # what the round is waiting for, while it cannot go on
         self._expected = Expectations(
             host.bundle.manifest.digest,
-            host.aggregator.split.shared.trainable_size,
+            host.aggregator.upload,
             sum(field.most_values for field in host.bundle.signature if field.target),
             host.experiment.server,
             host.folder,
         )
+        self._secure = SecureSums(host)
         self._is_recovering = True
         self._next_complaint = math.inf
         self._events: deque[Event] = deque()
@@ -81,6 +90,9 @@ class Dispatcher:
             self._sweep(now)
             if self._next_queue():
                 await self._carry_out(await asyncio.to_thread(self._work_off))
+            elif now >= self._secure.deadline:
+                await self._carry_out(await asyncio.to_thread(self._secure.advance, now))
+                self._news.ring_all()
             elif now >= coordinator.deadline:
                 await self._carry_out(await asyncio.to_thread(self._pass_deadline, now))
             elif self.survey.is_open and self._has_gathered(now):
@@ -93,7 +105,9 @@ class Dispatcher:
                 await self._carry_out(offer)
             else:
                 self._note_stall(now)
-                await self._work.wait(min(self._next_sweep, coordinator.deadline) - now)
+                await self._work.wait(
+                    min(self._next_sweep, coordinator.deadline, self._secure.deadline) - now
+                )
 
     async def farewell(self, error: str = "") -> None:
         """Tell every live client that the run is over, and let them fetch the last model."""
@@ -142,9 +156,35 @@ class Dispatcher:
 
     async def next_lease(self, client: str, hold: float) -> Lease | None:
         """The client's unfinished lease, waiting a little for one."""
+        if (last := self.leases.get(client)) and last.keys:  # it has left that attempt's secrets behind
+            self._lose(last, "gave up")
         if not self.open_lease(client) and self.end is None:
             await self._news.wait(hold, client)
         return self.open_lease(client)
+
+    async def next_prompt(self, lease: Lease, hold: float) -> pb.Prompt | None:
+        """What opens the phase after the one that the client has answered, waiting a little for it."""
+        if not lease.is_asked(lease.answered + 1):
+            await self._news.wait(hold, lease.client)
+        return lease.prompt if lease.is_asked(lease.answered + 1) else None
+
+    def exchange(self, lease: Lease, request: pb.ExchangeRequest) -> str:
+        """Take a phase's answer. As with `report`, this says why it is refused, and a repeat does no harm."""
+        if lease.verdict or request.phase <= lease.answered:
+            return lease.verdict or ""
+        try:
+            if request.phase == pb.PHASE_KEYS:
+                lease.take_keys(request)
+                self._updates.append(partial(self._secure.enter, lease))
+            elif lease.is_asked(request.phase) and request.phase != pb.PHASE_VECTOR:
+                self._events.append(partial(self._secure.take, lease, dict(request.items)))
+            else:
+                raise Refusal("the answer came out of turn")
+        except Refusal as refusal:
+            return self._refuse(lease, refusal)
+        lease.answered = request.phase
+        self._work.ring()
+        return ""
 
     def report(self, lease: Lease, request: pb.ReportRequest) -> str:
         """Why the update is refused, if it is. A repeated report gets the same answer."""
@@ -152,31 +192,44 @@ class Dispatcher:
             return lease.verdict
         lease.verdict = ""
         if request.WhichOneof("outcome") != "result":
-            cause: Cause = "diverged" if request.failure == pb.FAILURE_DIVERGED else "failed"
-            self._give_up(lease, cause, cause, cause)
+            cause, what = _FAILURES.get(request.failure, ("failed", "failed"))
+            self._give_up(lease, cause, cause, what)
             return ""
         try:
             scalars = lease.check(request.result)
         except Refusal as refusal:
-            lease.verdict = str(refusal)
-            cause = "diverged" if isinstance(refusal, BlowUp) else "failed"
-            self._give_up(lease, cause, "update", f"was refused: {refusal}")
+            return self._refuse(lease, refusal)
+        if lease.task.masking:
+            lease.answered = pb.PHASE_VECTOR
+            self._queue(partial(self._secure.add, lease))
         else:
             queue = self._updates if lease.task.kind == "train" else self._events
             queue.append(partial(self._fold, lease, scalars))
             self._work.ring()
-        return lease.verdict
+        return ""
 
     def drop(self, client: str, why: str) -> None:
         if self.end is None:
             log.info("client %s %s", client, why)
-        if lease := self.open_lease(client):
-            lease.close()
-            self.monitor.note_refusal("lost", f"{why} during round {lease.task.round}", client)
-            self._queue(partial(self.host.coordinator.release, lease.task, client, "lost"))
-            del self.leases[client]
+        if (lease := self.leases.get(client)) and (lease.verdict is None or lease.keys):
+            self._lose(lease, why)
         self.roster.remove(client)
         self.survey.forget(client)
+
+    def _lose(self, lease: Lease, why: str) -> None:
+        if lease.verdict is None:  # or else its upload is waiting to be summed
+            lease.close()
+            self.monitor.note_refusal("lost", f"{why} during round {lease.task.round}", lease.client)
+        self._release(lease, "lost")
+        del self.leases[lease.client]
+
+    def _release(self, lease: Lease, cause: Cause) -> None:
+        def release() -> list[Effect]:
+            lease.revoked = True  # its keys may still be waiting their turn
+            self._secure.lose(lease.task, lease.client)
+            return self.host.coordinator.release(lease.task, lease.client, cause)
+
+        self._queue(release)
 
     def _queue(self, event: Event) -> None:
         self._events.append(event)
@@ -209,13 +262,16 @@ class Dispatcher:
 
     def _note_stall(self, now: float) -> None:
         coordinator = self.host.coordinator
-        missing = coordinator.shortfall(len(self.roster))
-        self.stall = f"round {coordinator.checkpoint.round + 1} needs {missing} more of its clients" * bool(
-            missing
-        )
-        self._next_complaint = min(self._next_complaint, now + _COMPLAINT_SECONDS) if missing else math.inf
+        number, advice = coordinator.checkpoint.round + 1, "a lower round.min_clients would let it go on"
+        resting = sum(client in self.roster for client in coordinator.checkpoint.resting)
+        missing = coordinator.shortfall(len(self.roster) - resting)
+        self.stall = f"round {number} needs {missing} more of its clients" * bool(missing)
+        if coordinator.is_training and (absent := [c for c in coordinator.pinned if c not in self.roster]):
+            self.stall = f"round {number} needs {listing(absent)} again"
+            advice = "its unmasking had begun, so a sum without them would expose their updates"
+        self._next_complaint = min(self._next_complaint, now + _COMPLAINT_SECONDS) if self.stall else math.inf
         if now > self._next_complaint:
-            log.warning("%s; a lower round.min_clients would let it go on", self.stall)
+            log.warning("%s; %s", self.stall, advice)
             self._next_complaint = now + 20 * _COMPLAINT_SECONDS
 
     def _has_gathered(self, now: float) -> bool:
@@ -257,7 +313,9 @@ class Dispatcher:
         checkpoint = self.host.coordinator.checkpoint
 
         def describe() -> dict[str, Published]:
-            return {name: Published.of(v) for name, v in self.host.aggregator.broadcast(checkpoint).items()}
+            aggregator = self.host.aggregator
+            vectors, packings = aggregator.broadcast(checkpoint), {"weights": aggregator.download}
+            return {name: Published.of(vector, packings.get(name)) for name, vector in vectors.items()}
 
         if checkpoint is not self.newest or not self.published:
             self.published, self.newest = await asyncio.to_thread(describe), checkpoint
@@ -267,16 +325,16 @@ class Dispatcher:
             if lease := self.leases.pop(client, None):
                 lease.revoked = True
                 lease.close()
+                self._news.ring(client)
 
     def _grant(self, assignment: Assign) -> None:
         task, now = assignment.task, time.monotonic()
-        vectors = self.host.aggregator.vectors if task.kind == "train" else {}
         for client in assignment.clients:
             if client not in self.roster and not self._is_recovering:  # it has left since it reported
                 self._queue(partial(self.host.coordinator.release, task, client, "lost"))
                 continue
             counted = self.newest.counted.get(client, 0)
-            self.leases[client] = Lease(client, task, self.published, counted, vectors, self._expected)
+            self.leases[client] = Lease(client, task, self.published, counted, self._expected)
             self.roster.expect(client, now)
             self._news.ring(client)
 
@@ -287,10 +345,16 @@ class Dispatcher:
         lease.close()
         return self.host.coordinator.receive(lease.task, update)
 
+    def _refuse(self, lease: Lease, refusal: Refusal) -> str:
+        lease.verdict = str(refusal)
+        cause: Cause = "diverged" if isinstance(refusal, BlowUp) else "failed"
+        self._give_up(lease, cause, "update", f"was refused: {refusal}")
+        return lease.verdict
+
     def _give_up(self, lease: Lease, cause: Cause, reason: str, what: str) -> None:
         coordinator, task, client = self.host.coordinator, lease.task, lease.client
         lease.close()
         log.warning("round %d: client %s %s", task.round, client, what)
         self.monitor.note_refusal(reason, f"round {task.round}: {what}", client)
-        self._queue(partial(coordinator.release, task, client, cause))
+        self._release(lease, cause)
         asyncio.get_running_loop().call_later(_BAR_SECONDS, self._queue, partial(coordinator.readmit, client))

@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedort.codecs.fixed_point import FixedPoint
+from fedort.codecs.packing import Packing
 from fedort.core.errors import listing
 from fedort.core.messages import Task, Update
-from fedort.core.settings import ServerSettings
+from fedort.core.settings import UNCOMPRESSED, ServerSettings
+from fedort.masking.unmasker import are_usable
+from fedort.privacy.mechanism import enforced
 from fedort.server.transfers import Published, Upload
 from fedort.wire import federation_pb2 as pb
-from fedort.wire.protocol import FLOAT
 
+_NOTHING = Packing(UNCOMPRESSED, {}, 0)  # what an evaluation uploads
 _MAX_SCALAR = 1e100  # far above any honest value, and low enough that no sum overflows
 
 
@@ -29,7 +33,7 @@ class Expectations:
     """What any update of a run must agree with."""
 
     manifest_digest: str
-    changes: int  # the values at the start of a training update that are changes to weights
+    packing: Packing
     labels_per_example: int
     limits: ServerSettings
     spool: Path
@@ -42,7 +46,6 @@ class Lease:
         task: Task,
         downloads: Mapping[str, Published],
         counted_round: int,
-        vectors: Mapping[str, int],
         expected: Expectations,
     ) -> None:
         self.id = secrets.token_hex(16)
@@ -50,62 +53,88 @@ class Lease:
         self.task = task
         self.downloads = downloads
         self.counted_round = counted_round
-        self.upload = Upload(sum(vectors.values()) * FLOAT.itemsize, expected.changes, expected.spool)
         self.verdict: str | None = None  # once it is reported: why it was refused, or empty
         self.revoked = False
-        self._vectors = vectors
         self._expected = expected
+        self._packing = packing = expected.packing if task.kind == "train" else _NOTHING
+        self.fixed_point = FixedPoint(task, packing.sizes, packing.changes) if task.masking else None
+        self.upload = Upload((self.fixed_point or packing).nbytes, expected.spool)
+        # Under secure aggregation:
+        self.keys, self.min_cohort = b"", 0
+        self.counts: dict[str, float] = {}
+        self.prompt: pb.Prompt | None = None  # the last that it was given
+        self.answered = -1  # the last phase that it has
 
     def check(self, result: pb.Result) -> dict[str, float]:
-        """The update's scalars, if every part of it is sound."""
+        """The update's scalars, if every part of it is sound. A masked one has none to show."""
         upload, expected, limits = self.upload, self._expected, self._expected.limits
         if result.manifest_sha256 != expected.manifest_digest:
             raise Refusal("the update is for another manifest")
-        if list(result.vectors) != list(self._vectors):
-            raise Refusal(f"the update's vectors are not those expected: {listing(self._vectors)}")
+        if list(result.vectors) != list(self._packing.sizes):
+            raise Refusal(f"the update's vectors are not those expected: {listing(self._packing.sizes)}")
         if upload.received != upload.size:
             raise Refusal(f"the update has {upload.received} bytes, not the {upload.size} expected")
         if result.upload.sha256 != upload.digest.hexdigest():
             raise Refusal("the update does not match its digest")
-        if not upload.is_finite:
-            raise Refusal("the update holds NaN or infinity")
-        if (change := upload.largest_change) > limits.max_change:
+        if self.task.masking:
+            if not self.is_asked(pb.PHASE_VECTOR):
+                raise Refusal("the masked update came out of turn")
+            return {}
+        if not math.isfinite(change := self._packing.largest_change(upload.content())):
+            raise Refusal("the update holds NaN or infinity, or cannot be decoded")
+        if change > limits.max_change:
             raise BlowUp(
                 f"the update changes a weight by {change:.3g}, and server.max_change is {limits.max_change:g}"
             )
 
-        def claimed(name: str, low: float, high: float) -> float:
+        def claimed(name: str, low: float = -_MAX_SCALAR, high: float = _MAX_SCALAR) -> float:
             if not low <= (value := result.scalars.get(name, math.nan)) <= high:
                 raise Refusal(f"the update's {name} is {value:g}")
             return value
 
-        loss, training = claimed("loss", -_MAX_SCALAR, _MAX_SCALAR), self.task.kind == "train"
-        if (examples := claimed("examples", int(training), _MAX_SCALAR)) > limits.max_examples:
-            raise Refusal(
-                f"the update claims {examples:g} examples, and server.max_examples is {limits.max_examples}"
-            )
-        if training:
-            return self.task.counts(int(examples)) | {"loss": loss, "bytes_up": upload.size}
+        if self.task.kind == "train":
+            measured = {name: claimed(name) for name in self.task.measured}
+            counts = self._counts(0 if self.task.clipping else claimed("examples", 1))
+            return counts | measured | {"bytes_up": upload.size}
+        loss, examples = claimed("loss"), self._within_limit(claimed("examples", 0))
         labels = int(claimed("labels", 0, examples * expected.labels_per_example))
         return {
-            "examples": int(examples),
+            "examples": examples,
             "loss": loss,
             "labels": labels,
             "correct": claimed("correct", 0, labels),
         }
 
     def update(self, scalars: dict[str, float]) -> Update:
-        vectors, start = {}, 0
-        for name, size in self._vectors.items():
-            vectors[name] = self.upload.read(start, size)
-            start += size
-        return Update((self.client,), scalars, vectors, scalars.get("weight", 1))
+        vectors = self._packing.unpack(self.upload.content())
+        return enforced(
+            Update((self.client,), scalars, vectors, scalars.get("weight", 1)), self.task.clipping
+        )
+
+    def take_keys(self, request: pb.ExchangeRequest) -> None:
+        if not are_usable(request.keys):
+            raise Refusal("the keys are unusable")
+        if not (request.examples or self.task.clipping):
+            raise Refusal("the update's examples is 0")
+        self.counts = self._counts(request.examples)
+        self.keys, self.min_cohort = request.keys, request.min_cohort
+
+    def is_asked(self, phase: int) -> bool:
+        return self.prompt is not None and self.prompt.phase == phase
 
     def rewind(self) -> None:
         """Forget what has arrived."""
         self.upload.close()
-        self.upload = Upload(self.upload.size, self._expected.changes, self._expected.spool)
+        self.upload = Upload(self.upload.size, self._expected.spool)
 
     def close(self) -> None:
         self.upload.close()
         self.downloads = {}  # or each idle client would hold on to a round's weights
+
+    def _counts(self, examples: float) -> dict[str, float]:
+        return self.task.counts(self._within_limit(examples))
+
+    def _within_limit(self, examples: float) -> int:
+        if examples > (most := self._expected.limits.max_examples):
+            raise Refusal(f"the update claims {examples:g} examples, and server.max_examples is {most}")
+        return int(examples)

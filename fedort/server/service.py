@@ -80,6 +80,16 @@ class Service:
         lease = self._lease(request.caller, request.lease_id)
         return pb.ReportReply(refusal=self._dispatcher.report(lease, request))
 
+    async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
+        lease = self._lease(request.caller, request.lease_id)
+        if not lease.task.masking:
+            raise Denied(Code.INVALID_ARGUMENT, "malformed", "the task has no secure aggregation")
+        refusal = self._dispatcher.exchange(lease, request)
+        if refusal or request.phase == pb.PHASE_UNMASKING:
+            return pb.ExchangeReply(refusal=refusal)
+        prompt = await self._dispatcher.next_prompt(lease, min(self._pace, _LONGEST_HOLD_SECONDS))
+        return pb.ExchangeReply(prompt=prompt)
+
     def dismiss(self, caller: pb.Caller, why: str) -> None:
         if self._hear(caller):
             self._dispatcher.drop(caller.client_id, why)

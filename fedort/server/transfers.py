@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import io
+import mmap
 import random
 import tempfile
 from collections.abc import Iterator
@@ -11,13 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
-import numpy as np
-
+from fedort.codecs.packing import Packing, as_bytes
 from fedort.core.arrays import Array
 from fedort.server.gate import Code, Denied
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
-from fedort.wire.protocol import FLOAT
 
 IDLE_SECONDS = 60.0  # for one chunk, after which a transfer gives up its slot
 _IN_MEMORY_BYTES = 2**14
@@ -31,27 +30,24 @@ class Published:
     content: memoryview
 
     @classmethod
-    def of(cls, vector: Array) -> Self:
-        content = protocol.vector_bytes(vector)
-        return cls(protocol.describe(content), content)
+    def of(cls, vector: Array, packing: Packing | None = None) -> Self:
+        if packing is None or packing.is_exact:
+            content = as_bytes([vector])
+            return cls(protocol.describe(content), content)
+        blob = protocol.describe(content := as_bytes(packing.encode(vector)))
+        blob.encoding = packing.kind
+        return cls(blob, content)
 
 
 class Upload:
-    """It waits in a nameless file under `spool`, so that memory does not grow with the cohort.
+    """It waits in a nameless file under `spool`, so that memory does not grow with the cohort."""
 
-    It is hashed and checked as it comes, so a report can be answered at once.
-    """
-
-    def __init__(self, size: int, changes: int, spool: Path) -> None:
-        """Of its `size` bytes, the first `changes` values are changes to weights."""
-        self.size, self.changes = size, changes
-        self.largest_change = 0.0
+    def __init__(self, size: int, spool: Path) -> None:
+        self.size = size
         self.received = 0
-        self.is_finite = True
         self.digest = hashlib.sha256()
         self._spool = spool
         self._file: IO[bytes] = io.BytesIO()
-        self._split_value = b""  # a chunk may end in the middle of one
 
     def write(self, offset: int, data: bytes) -> None:
         """Take whatever part of a chunk is new, so that a repeated one does no harm."""
@@ -69,20 +65,13 @@ class Upload:
         self._file.write(new)
         self._file.flush()
         self.digest.update(new)
-        seen = self.received // FLOAT.itemsize
         self.received += len(new)
-        whole = self._split_value + new
-        values = np.frombuffer(whole, FLOAT, len(whole) // FLOAT.itemsize)
-        self._split_value = whole[values.nbytes :]
-        self.is_finite &= bool(np.isfinite(values).all())
-        changes = values[: max(0, self.changes - seen)]
-        self.largest_change = max(
-            self.largest_change, float(changes.max(initial=0)), -float(changes.min(initial=0))
-        )
 
-    def read(self, start: int, count: int) -> Array:
-        self._file.seek(start * FLOAT.itemsize)
-        return np.frombuffer(self._file.read(count * FLOAT.itemsize), FLOAT)
+    def content(self) -> bytes | mmap.mmap:
+        """It stays readable after `close`."""
+        if isinstance(self._file, io.BytesIO):
+            return self._file.getvalue()
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def close(self) -> None:
         with suppress(OSError):  # a full disk has been reported already

@@ -80,7 +80,7 @@ def set_up(host: Host, data: MakeData | None) -> tuple[Population, Fleet]:
     if host.schema.awaits_statistics:
         host.standardize(population.statistics())
     population.finish(host.schema)
-    if not host.journal.committed:
+    if not host.journal.committed and not settings.privacy.clip:
         host.journal.write_label_counts(label_counts(population, signature))
     return population, fleet
 

@@ -13,6 +13,13 @@ _LEAST_BLOCKS = 16  # enough to keep the workers evenly busy
 _LARGEST_BLOCK = 8
 
 
+class Cohort(msgspec.Struct, frozen=True):
+    """What secure aggregation tells a client of its round."""
+
+    size: int
+    weight: float
+
+
 class Block(msgspec.Struct, frozen=True):
     """Clients whose updates one worker sums, in this order."""
 
@@ -20,6 +27,7 @@ class Block(msgspec.Struct, frozen=True):
     clients: tuple[str, ...]
     faulty: frozenset[str]
     committed: int  # the last round that is; what the clients keep belongs to the next
+    cohort: Cohort | None = None
 
 
 class ClientDiverged(Exception):
@@ -37,7 +45,11 @@ class Backend(Protocol):
 
 
 def into_blocks(
-    tasks: Mapping[str, Task], presum: bool, committed: int, is_faulty: Callable[[str], bool]
+    tasks: Mapping[str, Task],
+    presum: bool,
+    committed: int,
+    is_faulty: Callable[[str], bool],
+    cohort: Cohort | None,
 ) -> list[Block]:
     """The blocks depend on the cohort alone, so sums round the same way on any machine."""
     groups = defaultdict(list)
@@ -49,5 +61,6 @@ def into_blocks(
         count = max(1, round(len(clients) / size))
         for start, end in itertools.pairwise(len(clients) * at // count for at in range(count + 1)):
             members = tuple(clients[start:end])
-            blocks.append(Block(tasks[members[0]], members, frozenset(filter(is_faulty, members)), committed))
+            faulty = frozenset(filter(is_faulty, members))
+            blocks.append(Block(tasks[members[0]], members, faulty, committed, cohort))
     return blocks

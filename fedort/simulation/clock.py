@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Sequence
 
-from fedort.coordinator.effects import Assign, Effect, Revoke
+from fedort.coordinator.effects import Assign, Commit, Effect, Revoke
 from fedort.core.errors import InputError
-from fedort.core.messages import Flight, Task, Timeline
+from fedort.core.messages import Flight, Timeline
 from fedort.data.population import Population
 from fedort.host import Host
 from fedort.simulation.fleet import Fleet
+from fedort.strategies.stages import Stages
 
 # A round that has used up this many tasks is taken to be hopeless.
 _SPARE_TASKS, _TASKS_PER_SEAT = 2000, 30
@@ -26,20 +27,25 @@ class Clock:
         self._coordinator = coordinator
         self._fleet = fleet
         self._clients = population.clients
-        self._nbytes = 4 * sum(host.aggregator.vectors.values())
+        stages = Stages(coordinator.task("train", 1), host.aggregator.split)
+        self._nbytes = host.aggregator.download_bytes, stages.nbytes
+        self._commits: list[Effect] = []
         self._vigil: _Vigil | None = None
 
     @property
     def timeline(self) -> Timeline:
         return Timeline(self.now, self._launched, tuple(sorted(flight for flight, _ in self._queue)))
 
-    def play_round(self) -> dict[str, Task]:
-        """Run on until the round closes, and return the tasks that count in it."""
+    def play_round(self) -> list[Effect]:
+        """Run on until the round closes. If no update is then owed, this returns its Commit."""
+        self._commits = []
         coordinator, last_event, self._vigil = self._coordinator, self.now, None
         schedule = coordinator.schedule
         limit = self._launched + _SPARE_TASKS + coordinator.open_seats + _TASKS_PER_SEAT * schedule.goal
-        while not (owed := coordinator.owed):
+        while coordinator.is_training:
             self._fill_seats()
+            if self._commits:
+                break
             landing = self._queue[0][0].ends if self._queue else math.inf
             self.now = min(
                 landing, coordinator.deadline, self._vigil.next_change if self._vigil else math.inf
@@ -60,14 +66,15 @@ class Clock:
                     f"keeps losing clients short of its quorum of {schedule.quorum}", "fleet.speed"
                 )
             if (
-                not self._queue
+                coordinator.is_training
+                and not self._queue
                 and coordinator.deadline == math.inf
                 and self.now - last_event > self._fleet.period
             ):
                 raise self._hopeless(
                     f"never has its quorum of {schedule.quorum} clients online", "fleet.availability"
                 )
-        return owed
+        return self._commits
 
     def _fill_seats(self) -> None:
         coordinator, vigil = self._coordinator, self._vigil
@@ -104,6 +111,8 @@ class Clock:
                     )
                     flight = Flight(ends, self._launched, client, effect.task.round, lost)
                     heapq.heappush(self._queue, (flight, effect.task))
+            elif isinstance(effect, Commit):
+                self._commits.append(effect)
             elif isinstance(effect, Revoke):
                 revoked = set(effect.clients)
                 self._queue = sorted(entry for entry in self._queue if entry[0].client not in revoked)

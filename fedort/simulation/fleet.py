@@ -42,11 +42,16 @@ class Fleet:
         start, end = (-math.inf, math.inf) if self.always_online else self._online_span(client, now)
         return start if start > now else end
 
-    def outcome(self, client: str, task: Task, nbytes: int, now: float, serial: int) -> tuple[float, bool]:
-        """When a task that starts now ends, and whether that is because the client is lost."""
+    def outcome(
+        self, client: str, task: Task, nbytes: tuple[int, int], now: float, serial: int
+    ) -> tuple[float, bool]:
+        """When a task that starts now ends, and whether that is because the client is lost.
+
+        `nbytes` is what it downloads, and what it uploads.
+        """
         if not self._settings.models_time:
             return now, False
-        seconds = nbytes / self._trait("download", client) + nbytes / self._trait("upload", client)
+        seconds = nbytes[0] / self._trait("download", client) + nbytes[1] / self._trait("upload", client)
         if (speed := self._trait("speed", client)) < math.inf:
             examples = self._population.size_of(client)
             seconds += task.local.examples_seen(examples - held_out_count(examples, task.holdout)) / speed

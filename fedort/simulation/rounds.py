@@ -7,7 +7,7 @@ from fedort.coordinator.effects import Assign, Commit, Effect
 from fedort.core.messages import Broadcast, Checkpoint, Task
 from fedort.data.population import Population
 from fedort.host import Host
-from fedort.simulation.blocks import Backend, ClientDiverged, into_blocks
+from fedort.simulation.blocks import Backend, ClientDiverged, Cohort, into_blocks
 from fedort.simulation.clock import Clock
 from fedort.simulation.fleet import Fleet
 from fedort.store.run import read_checkpoint
@@ -19,6 +19,7 @@ class Rounds:
         self._coordinator = host.coordinator
         self._backend = backend
         self._fleet = fleet
+        self._population = population
         self._clock = Clock(host, population, fleet)
         # By round: the latest, and those that clients under way started from.
         self._broadcasts: dict[int, Broadcast] = {}
@@ -28,7 +29,10 @@ class Rounds:
         while not self._coordinator.finished:
             self._host.note_work()
             self._publish()
-            self._perform(self._clock.play_round(), presum=self._host.aggregator.strategy.reducer is None)
+            if empty_round := self._clock.play_round():
+                self._carry_out(empty_round)
+            else:
+                self._perform(self._coordinator.owed, presum=self._host.aggregator.strategy.reducer is None)
 
     def _publish(self) -> None:
         latest, known = self._coordinator.checkpoint, self._broadcasts
@@ -36,12 +40,28 @@ class Rounds:
         for number in {latest.round, *(flight.round - 1 for flight in latest.timeline.flights)}:
             if number not in known:
                 checkpoint = latest if number == latest.round else read_checkpoint(self._host.folder, number)
-                known[number] = self._host.aggregator.broadcast(checkpoint)
+                known[number] = self._as_downloaded(checkpoint)
             self._broadcasts[number] = known[number]
+
+    def _as_downloaded(self, checkpoint: Checkpoint) -> Broadcast:
+        given, packing = self._host.aggregator.broadcast(checkpoint), self._host.aggregator.download
+        return (
+            given
+            if packing.is_exact
+            else {**given, "weights": packing.decode(packing.encode(given["weights"]))}
+        )
+
+    def _cohort(self, tasks: Mapping[str, Task]) -> Cohort | None:
+        if not self._host.experiment.privacy.secure_aggregation:
+            return None
+        weights = (task.counts(self._population.size_of(client))["weight"] for client, task in tasks.items())
+        return Cohort(len(tasks), sum(weights))
 
     def _perform(self, tasks: Mapping[str, Task], presum: bool) -> None:
         coordinator, effects = self._coordinator, []
-        blocks = into_blocks(tasks, presum, coordinator.checkpoint.round, self._fleet.is_faulty)
+        blocks = into_blocks(
+            tasks, presum, coordinator.checkpoint.round, self._fleet.is_faulty, self._cohort(tasks)
+        )
         try:
             for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
                 effects += coordinator.receive(block.task, update)

@@ -1,20 +1,26 @@
 """What a worker does with a block, whichever backend it belongs to."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from fedort.aggregation.sums import Sum
 from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError
-from fedort.core.messages import Broadcast, State, Update
+from fedort.core.messages import Broadcast, State, Task, Update
 from fedort.core.settings import Faulty
 from fedort.core.split import Split
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
+from fedort.masking.graph import design
+from fedort.masking.phases import traffic
 from fedort.participant import Participant
-from fedort.simulation.blocks import Block, ClientDiverged
+from fedort.privacy.mechanism import enforced
+from fedort.privacy.noise import SeededNoise
+from fedort.simulation.blocks import Block, ClientDiverged, Cohort
 from fedort.simulation.faults import corrupt_data, corrupt_delta
 from fedort.store.bundle import Bundle
+from fedort.strategies.stages import Stages
 
 
 class States(Protocol):
@@ -40,6 +46,7 @@ class Worker:
         buffers: Mapping[str, Array] | None = None,
     ) -> Update:
         task, total = block.task, Sum(buffers)
+        self.participant.noise = SeededNoise(task.seed)
         for client, data in zip(block.clients, datasets, strict=True):
             state = states.read(client, block.committed) if task.keeps_state else {}
             fault = self._fault if client in block.faulty and task.kind == "train" else None
@@ -58,7 +65,20 @@ class Worker:
                 trainable = Split(self._bundle.manifest, task.personal).trainable
                 steps = update.scalars.get("weighted_steps", update.scale) / update.scale
                 corrupt_delta(fault, update.vectors["delta"][trainable], task, client, steps)
+                update = update if task.masking else enforced(update, task.clipping)  # as a server would
+            if block.cohort:
+                update = self._as_unmasked(update, task, block.cohort)
             if state:
                 states.write(client, block.committed + 1, state, block.committed)
             total.add(update)
         return total.result()
+
+    def _as_unmasked(self, update: Update, task: Task, cohort: Cohort) -> Update:
+        """Masks cancel exactly, so only the rounding and the bytes of secure aggregation are simulated."""
+        fixed_point = Stages(task, Split(self._bundle.manifest, task.personal)).fixed_point
+        assert fixed_point and task.masking
+        up, down = traffic(design(cohort.size, task.masking.max_dropout, task.masking.max_colluding))
+        update = fixed_point.quantize(update, fixed_point.step(cohort.size, cohort.weight))
+        return replace(
+            update, scalars=update.scalars | {"bytes_up": fixed_point.nbytes + up, "bytes_down": down}
+        )

@@ -1,10 +1,10 @@
-"""One file for each round, which holds the weights and the strategy's state together."""
+"""One file for each round, which holds the weights, the strategy's state and the privacy ledger together."""
 
 from pathlib import Path
 
 import msgspec
 
-from fedort.core.messages import Checkpoint, Timeline
+from fedort.core.messages import Checkpoint, Ledger, Timeline
 from fedort.store.tensors import numbered, numbers_in, read_tensors, write_tensors
 
 _STATE = "state/"
@@ -24,6 +24,8 @@ class Checkpoints:
             "metrics": checkpoint.metrics,
             "timeline": msgspec.to_builtins(checkpoint.timeline),
             "counted": checkpoint.counted,
+            "ledger": msgspec.to_builtins(checkpoint.ledger),
+            "resting": checkpoint.resting,
         }
         write_tensors(numbered(self.folder, checkpoint.round), tensors, facts)
 
@@ -31,9 +33,16 @@ class Checkpoints:
         tensors, facts = read_tensors(numbered(self.folder, number), "checkpoint")
         weights = tensors.pop("weights")
         state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
-        timeline = msgspec.convert(facts["timeline"], Timeline)
         return Checkpoint(
-            number, weights, state, tuple(facts["cohort"]), facts["metrics"], timeline, facts["counted"]
+            number,
+            weights,
+            state,
+            tuple(facts["cohort"]),
+            facts["metrics"],
+            msgspec.convert(facts["timeline"], Timeline),
+            facts["counted"],
+            facts["ledger"] and msgspec.convert(facts["ledger"], Ledger),
+            tuple(facts["resting"]),
         )
 
     def remove(self, number: int) -> None:

@@ -12,18 +12,22 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL, replacing, sync
 from fedort.core.messages import Checkpoint, Metrics
 from fedort.store.checkpoints import Checkpoints
-from fedort.store.documents import write_document
+from fedort.store.documents import read_document, write_document
 from fedort.store.run import (
     BUNDLE,
     CLIENTS,
+    FORMAT,
     HEADER,
     LABELS,
     METRICS,
     ROUNDS,
+    UNMASKING,
     Header,
     is_run,
     read_header,
@@ -33,6 +37,12 @@ from fedort.store.run import (
 LOCK = "lock"
 _STAGED_BUNDLE = BUNDLE + PARTIAL
 _OWN_FILES = {LOCK, BUNDLE, _STAGED_BUNDLE, HEADER + PARTIAL}
+
+
+class _Unmasking(msgspec.Struct):
+    round: int
+    survivors: tuple[str, ...]
+    format: int = FORMAT
 
 
 class Journal:
@@ -84,6 +94,16 @@ class Journal:
             file.truncate(file.read().rfind(b"\n") + 1)
         sync(self.folder)
 
+    def pin(self, survivors: Collection[str]) -> None:
+        """Note whose secure sum the next round is, before any share is asked for."""
+        write_document(self.folder / UNMASKING, _Unmasking(self.committed + 1, tuple(survivors)))
+
+    def pinned(self) -> tuple[str, ...]:
+        if not (path := self.folder / UNMASKING).exists():
+            return ()
+        last = read_document(path, _Unmasking, FORMAT, "run")
+        return last.survivors if last.round > self.committed else ()
+
     def commit(self, checkpoint: Checkpoint) -> None:
         self._checkpoints.write(checkpoint)
         self._kept.append(checkpoint.round)
@@ -126,7 +146,9 @@ class Journal:
         if folder.is_dir() and not is_run(folder):
             names = {path.name for path in folder.iterdir()}
             # With our lock among them, these are what a crash during set-up left.
-            if names and not (LOCK in names and names <= _OWN_FILES | {ROUNDS, METRICS, CLIENTS, LABELS}):
+            if names and not (
+                LOCK in names and names <= _OWN_FILES | {ROUNDS, METRICS, CLIENTS, LABELS, UNMASKING}
+            ):
                 raise InputError(f"{folder}: the folder holds other files and is not a run; name another")
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / LOCK, os.O_CREAT | os.O_RDWR, 0o644)

@@ -30,6 +30,7 @@ BUNDLE = "bundle"
 ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
+UNMASKING = "unmasking.json"
 
 RoundChoice = int | Literal["best"] | None
 
@@ -93,7 +94,7 @@ class Run:
     ) -> Path:
         """Write the user's own graph with the same values that `weights` gives."""
         target = Path(path)
-        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS):
+        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, UNMASKING):
             if target.resolve().is_relative_to((self.folder / name).resolve()):
                 raise InputError(f"{target}: that would alter the run's {name}; export somewhere else")
         weights = self._weights(round, client)

@@ -11,12 +11,17 @@ from threadpoolctl import threadpool_limits
 from fedort.aggregation.server_rules import Aggregate
 from fedort.aggregation.sums import Sum
 from fedort.aggregation.updates import Updates
-from fedort.core.arrays import Array, Weights
+from fedort.codecs.packing import Packing
+from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
+from fedort.core.experiment import Experiment
 from fedort.core.local_rules import ControlVariates, NormalizedSteps
 from fedort.core.messages import Broadcast, Checkpoint, State, Update
 from fedort.core.references import users_code
+from fedort.core.settings import Compression
 from fedort.core.split import Split
+from fedort.privacy.mechanism import Mechanism
+from fedort.privacy.noise import Noise, secret_noise
 from fedort.strategies.recipe import Strategy
 
 _CONTROL = "fedort/control"  # SCAFFOLD's c, kept beside the server rule's own state
@@ -27,21 +32,27 @@ class Aggregator:
     """`spool` gives an empty file, for a reducer that needs every update."""
 
     def __init__(
-        self, strategy: Strategy, split: Split, population: int | None, spool: Callable[[], IO[bytes]]
+        self,
+        strategy: Strategy,
+        split: Split,
+        experiment: Experiment,
+        spool: Callable[[], IO[bytes]],
+        noise: Noise = secret_noise,
     ) -> None:
         self.strategy = strategy
         self.split = split
-        self._population = population or 0
+        self.mechanism = Mechanism(experiment, noise) if experiment.privacy.clip else None
+        self.vectors, changes = split.update_sizes(strategy.local_rule), split.shared.trainable_size
+        self.upload = Packing(experiment.compression.upload, self.vectors, changes)
+        self.download = Packing(
+            Compression(kind=experiment.compression.download), {"weights": split.shared.size}, changes
+        )
+        self.download_bytes = self.download.nbytes + 4 * self.vectors.get("control", 0)
+        self._population = experiment.data.clients or 0
         self._spool = spool
         self._updates: Updates | None = None
         self._has_control = isinstance(strategy.local_rule, ControlVariates)
         self.clear()
-
-    @property
-    def vectors(self) -> dict[str, int]:
-        """The size of each vector that a client sends. It receives as much."""
-        control = {"control": self.split.shared.trainable_size} if self._has_control else {}
-        return {"delta": self.split.shared.size} | control
 
     def broadcast(self, checkpoint: Checkpoint) -> Broadcast:
         shared, personal = self.split.apart(checkpoint.weights)
@@ -69,18 +80,21 @@ class Aggregator:
         }
         self._sum.add(replace(update, scalars=update.scalars | ages, scale=discount * update.scale))
 
-    def finish(self, last: Checkpoint) -> tuple[Weights, State, dict[str, float]]:
-        """The next weights and state, and the round's summed scalars."""
+    def finish(self, last: Checkpoint) -> tuple[Checkpoint, dict[str, float]]:
+        """The next weights, state and ledger, and the round's summed scalars."""
         total, split, state = self._sum.result(), self.split, dict(last.state)
         shared, personal = split.apart(last.weights)
-        shared = shared.view()
+        shared, ledger = shared.view(), None
         shared.flags.writeable = False
         weights = shared[split.trainable]
         own = {
             name.removeprefix(_REDUCER): state.pop(name) for name in last.state if name.startswith(_REDUCER)
         }
         with np.errstate(over="ignore", invalid="ignore"):  # the caller looks for non-finite weights
-            if (updates := self._updates) is None:
+            if self.mechanism:
+                vector = total.vectors.get("delta", np.zeros(len(weights))) * total.scale
+                ledger = self.mechanism.release(vector, total.scalars.get("unclipped", 0), last)
+            elif (updates := self._updates) is None:
                 vector = self._mean(total)
             else:
                 updates.round, updates.manifest = last.round + 1, split.shared
@@ -96,7 +110,9 @@ class Aggregator:
                 state[_CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
-            return split.together(vector, personal), state, total.scalars
+            return Checkpoint(
+                last.round + 1, split.together(vector, personal), state, ledger=ledger
+            ), total.scalars
 
     def _mean(self, total: Update) -> Array:
         vector, sums = total.vectors["delta"], total.scalars

@@ -5,13 +5,14 @@ import math
 from typing import Any
 
 from fedort.aggregation.reducers import Krum, TrimmedMean
-from fedort.aggregation.schedules import Asynchronous, Schedule, Synchronous
+from fedort.aggregation.schedules import Asynchronous, Poisson, Schedule, Synchronous
 from fedort.aggregation.server_rules import ServerAdagrad, ServerAdam, ServerMomentum, ServerSgd, ServerYogi
 from fedort.core import tables
 from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.core.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
 from fedort.core.settings import RoundSettings, StrategySettings
+from fedort.strategies import protection
 from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
 _NAMED_BY: dict[type, str] = {
@@ -27,6 +28,7 @@ _NAMED_BY |= dict.fromkeys((ServerAdam, ServerYogi, ServerAdagrad), "fedadam")
 def check(strategy: Strategy, experiment: Experiment) -> None:
     """Refuse what is unsound. Sizes that the experiment leaves unset are not judged."""
     _check_parts(strategy)
+    protection.check(strategy, experiment)
     rule, rounds = strategy.local_rule, experiment.round
     if isinstance(rule, ControlVariates | NormalizedSteps):
         name = "SCAFFOLD" if isinstance(rule, ControlVariates) else "FedNova"
@@ -67,6 +69,8 @@ def plan(strategy: Strategy, experiment: Experiment) -> Schedule:
     def at_most_everyone(count: int) -> int:
         return min(count, population or count)
 
+    if experiment.privacy.sampling == "poisson":
+        return Poisson(rounds.clients, rounds.deadline or math.inf)
     if buffered := strategy.buffered:
         if population and (buffered.concurrency or 0) > population:
             raise InputError(

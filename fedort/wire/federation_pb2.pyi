@@ -10,8 +10,23 @@ class Failure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FAILURE_UNSPECIFIED: _ClassVar[Failure]
     FAILURE_DIVERGED: _ClassVar[Failure]
+    FAILURE_OUT_OF_RANGE: _ClassVar[Failure]
+    FAILURE_DECLINED: _ClassVar[Failure]
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PHASE_KEYS: _ClassVar[Phase]
+    PHASE_SHARES: _ClassVar[Phase]
+    PHASE_VECTOR: _ClassVar[Phase]
+    PHASE_UNMASKING: _ClassVar[Phase]
 FAILURE_UNSPECIFIED: Failure
 FAILURE_DIVERGED: Failure
+FAILURE_OUT_OF_RANGE: Failure
+FAILURE_DECLINED: Failure
+PHASE_KEYS: Phase
+PHASE_SHARES: Phase
+PHASE_VECTOR: Phase
+PHASE_UNMASKING: Phase
 
 class Caller(_message.Message):
     __slots__ = ("protocol_version", "client_id", "instance")
@@ -28,12 +43,14 @@ class Acknowledgement(_message.Message):
     def __init__(self) -> None: ...
 
 class Blob(_message.Message):
-    __slots__ = ("sha256", "size")
+    __slots__ = ("sha256", "size", "encoding")
     SHA256_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
     sha256: str
     size: int
-    def __init__(self, sha256: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    encoding: str
+    def __init__(self, sha256: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("files", "schema_json")
@@ -242,3 +259,57 @@ class ReportReply(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     def __init__(self, refusal: _Optional[str] = ...) -> None: ...
+
+class ExchangeRequest(_message.Message):
+    __slots__ = ("caller", "lease_id", "phase", "keys", "examples", "min_cohort", "items")
+    class ItemsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    MIN_COHORT_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    lease_id: str
+    phase: Phase
+    keys: bytes
+    examples: int
+    min_cohort: int
+    items: _containers.ScalarMap[int, bytes]
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., lease_id: _Optional[str] = ..., phase: _Optional[_Union[Phase, str]] = ..., keys: _Optional[bytes] = ..., examples: _Optional[int] = ..., min_cohort: _Optional[int] = ..., items: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
+class ExchangeReply(_message.Message):
+    __slots__ = ("prompt", "refusal")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    refusal: str
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("phase", "seat", "clients", "items", "total_weight")
+    class ItemsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    SEAT_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    phase: Phase
+    seat: int
+    clients: int
+    items: _containers.ScalarMap[int, bytes]
+    total_weight: float
+    def __init__(self, phase: _Optional[_Union[Phase, str]] = ..., seat: _Optional[int] = ..., clients: _Optional[int] = ..., items: _Optional[_Mapping[int, bytes]] = ..., total_weight: _Optional[float] = ...) -> None: ...

@@ -64,6 +64,11 @@ class FederationStub(object):
                 request_serializer=fedort_dot_wire_dot_federation__pb2.ReportRequest.SerializeToString,
                 response_deserializer=fedort_dot_wire_dot_federation__pb2.ReportReply.FromString,
                 _registered_method=True)
+        self.Exchange = channel.unary_unary(
+                '/fedort.v1.Federation/Exchange',
+                request_serializer=fedort_dot_wire_dot_federation__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=fedort_dot_wire_dot_federation__pb2.ExchangeReply.FromString,
+                _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/fedort.v1.Federation/Leave',
                 request_serializer=fedort_dot_wire_dot_federation__pb2.Caller.SerializeToString,
@@ -116,6 +121,13 @@ class FederationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exchange(self, request, context):
+        """Secure aggregation: give one phase's answer, and wait a little for the next phase's prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Leave(self, request, context):
         """Give up the id, and any lease, at once.
         """
@@ -155,6 +167,11 @@ def add_FederationServicer_to_server(servicer, server):
                     servicer.Report,
                     request_deserializer=fedort_dot_wire_dot_federation__pb2.ReportRequest.FromString,
                     response_serializer=fedort_dot_wire_dot_federation__pb2.ReportReply.SerializeToString,
+            ),
+            'Exchange': grpc.unary_unary_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=fedort_dot_wire_dot_federation__pb2.ExchangeRequest.FromString,
+                    response_serializer=fedort_dot_wire_dot_federation__pb2.ExchangeReply.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
@@ -324,6 +341,33 @@ class Federation(object):
             '/fedort.v1.Federation/Report',
             fedort_dot_wire_dot_federation__pb2.ReportRequest.SerializeToString,
             fedort_dot_wire_dot_federation__pb2.ReportReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedort.v1.Federation/Exchange',
+            fedort_dot_wire_dot_federation__pb2.ExchangeRequest.SerializeToString,
+            fedort_dot_wire_dot_federation__pb2.ExchangeReply.FromString,
             options,
             channel_credentials,
             insecure,

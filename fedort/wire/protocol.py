@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.messages import Task
 from fedort.core.settings import Schema
@@ -20,10 +19,6 @@ RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
 FLOAT = np.dtype("<f4")
-
-
-def vector_bytes(vector: Array) -> memoryview:
-    return np.ascontiguousarray(vector, FLOAT).view(np.uint8).data
 
 
 def describe(content: memoryview) -> pb.Blob:

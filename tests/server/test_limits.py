@@ -13,6 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedort
+from fedort.codecs.packing import Packing
+from fedort.core.settings import UNCOMPRESSED
 from fedort.server.transfers import Upload
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
@@ -124,15 +126,16 @@ def test_generated_messages(serve, caplog):
 
 
 @given(st.integers(0, 19), st.lists(st.integers(0, 80), max_size=6))
-def test_a_nan_is_seen_wherever_the_chunks_end(tmp_path_factory, place, cuts):
+def test_a_nan_is_seen_wherever_it_is_and_wherever_the_chunks_end(tmp_path_factory, place, cuts):
+    packing = Packing(UNCOMPRESSED, {"delta": 20}, changes=10)
     for value in 1e38, np.nan:
-        vector, upload = np.full(20, -1e-40, "<f4"), Upload(80, 10, tmp_path_factory.getbasetemp())
+        vector, upload = np.full(20, -1e-40, "<f4"), Upload(80, tmp_path_factory.getbasetemp())
         vector[place] = value
         for end in [*sorted(cuts), 80]:
             upload.write(start := max(0, upload.received - 3), vector.tobytes()[start:end])
-        assert upload.is_finite == np.isfinite(value)
-        assert (upload.largest_change > 1) == (place < 10) or np.isnan(value)
-        np.testing.assert_array_equal(upload.read(0, 20), vector)
+        largest = packing.largest_change(upload.content())
+        assert np.isnan(largest) if np.isnan(value) else (largest > 1) == (place < 10)
+        np.testing.assert_array_equal(packing.unpack(upload.content())["delta"], vector)
 
 
 def test_a_deadline_moves_on_without_a_straggler_and_a_round_below_quorum_is_repeated(serve, caplog):

@@ -1,0 +1,82 @@
+"""Updates as whole numbers, which is what secure aggregation can add up."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedort.codecs.forms import magnitude
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.core.messages import Task, Update
+
+_WIDER = 2**30  # how much larger than a change a statistic or a scalar may be
+
+
+class OutOfRange(InputError):
+    """A value has no fixed-point form that is sure not to wrap."""
+
+
+class FixedPoint:
+    """Changes to weights take 32 bits each. BatchNorm's statistics and the scalars follow, in 64.
+
+    Each value is multiplied by its client's weight, and counted in steps that leave room for the cohort.
+    """
+
+    def __init__(self, task: Task, sizes: Mapping[str, int], changes: int) -> None:
+        assert task.masking is not None
+        self._task, self._range = task, task.masking.range
+        self._sizes, self._changes = sizes, changes
+        self.narrow = changes * len(sizes)
+        self.wide = sum(sizes.values()) - self.narrow + len(task.measured)
+        self.nbytes = 4 * self.narrow + 8 * self.wide
+
+    def step(self, clients: int, total_weight: float) -> float:
+        """Each client's rounding may add to the sum, so the range ends that much short of 2³¹."""
+        return self._range * total_weight / (2**31 - 1 - clients)
+
+    def check(self, update: Update) -> None:
+        changes = max(magnitude(vector[: self._changes]) for vector in update.vectors.values())
+        others = max(
+            magnitude(update.vectors["delta"][self._changes :]),
+            magnitude(np.array([update.scalars[name] for name in self._task.measured])) / update.scale,
+        )
+        if not (needed := max(changes, others / _WIDER)) <= self._range:
+            raise OutOfRange(
+                f"the update of client {update.clients[0]} needs a range of {needed:.3g}, and privacy.range "
+                f"is {self._range:g}; raise that, and the same command goes on"
+            )
+
+    def quantize(self, update: Update, step: float) -> Update:
+        """The same update in whole steps. A clipped one is rounded towards zero, so its norm cannot grow."""
+        whole = np.trunc if self._task.clipping else np.rint
+        vectors = {
+            name: whole(np.multiply(vector, update.scale / step, dtype=np.float64))
+            for name, vector in update.vectors.items()
+        }
+        measured = {name: float(whole(update.scalars[name] / step)) * step for name in self._task.measured}
+        return replace(update, scalars=update.scalars | measured, vectors=vectors, scale=step, packed=())
+
+    def encode(self, update: Update, step: float) -> Array:
+        """One client's bytes, before they are masked."""
+        self.check(update)
+        update, content = self.quantize(update, step), np.empty(self.nbytes, np.uint8)
+        narrow, wide = self._words(content)
+        for row, name in zip(narrow, self._sizes, strict=True):
+            row[...] = update.vectors[name][: self._changes]
+        scalars = [round(update.scalars[name] / step) for name in self._task.measured]
+        wide[...] = np.concatenate([update.vectors["delta"][self._changes :], scalars])
+        return content
+
+    def decode(self, content: Array, step: float) -> tuple[dict[str, Array], dict[str, float]]:
+        """A sum's vectors, in steps, and its scalars."""
+        narrow, wide = self._words(content)
+        statistics, scalars = np.split(wide, [self.wide - len(self._task.measured)])
+        vectors = dict(zip(self._sizes, narrow, strict=True))
+        vectors["delta"] = np.concatenate([vectors["delta"], statistics], dtype=np.float64)
+        return vectors, dict(zip(self._task.measured, (scalars * step).tolist(), strict=True))
+
+    def _words(self, content: Any) -> tuple[Array, Array]:
+        narrow, wide = content[: 4 * self.narrow].view("<i4"), content[4 * self.narrow :].view("<i8")
+        return narrow.reshape(len(self._sizes), self._changes), wide

@@ -1,0 +1,56 @@
+"""Named vectors as one run of bytes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedort.codecs.forms import Exact, Parts, magnitude, make_codec
+from fedort.core.arrays import Array
+from fedort.core.settings import Compression
+
+
+class Packing:
+    """In each vector, the first `changes` values go through the codec. BatchNorm's statistics do not."""
+
+    def __init__(self, compression: Compression, sizes: Mapping[str, int], changes: int) -> None:
+        self.kind, self.sizes, self.changes = compression.kind, sizes, changes
+        self._codec = make_codec(compression)
+        self.is_exact = isinstance(self._codec, Exact)
+        self._layouts = {
+            name: [*self._codec.layout(changes), ("<f4", size - changes)] for name, size in sizes.items()
+        }
+        self.nbytes = sum(np.dtype(kind).itemsize * n for each in self._layouts.values() for kind, n in each)
+
+    def encode(self, vector: Array, seed: int = 0) -> Parts:
+        return [*self._codec.encode(vector[: self.changes], seed), vector[self.changes :]]
+
+    def decode(self, parts: Parts) -> Array:
+        changes = self._codec.decode(parts[:-1], self.changes)
+        return np.concatenate([changes, parts[-1]]) if len(parts[-1]) else changes
+
+    def unpack(self, content: Any) -> dict[str, Array]:
+        return {name: self.decode(parts) for name, parts in self._parts(content)}
+
+    def largest_change(self, content: Any) -> float:
+        """In the first vector. It is NaN if any value cannot be decoded to a finite one."""
+        bounds = [
+            (self._codec.largest(parts[:-1], self.changes), magnitude(parts[-1]))
+            for _, parts in self._parts(content)
+        ]
+        return 0 if not bounds else bounds[0][0] if np.isfinite(bounds).all() else np.nan
+
+    def _parts(self, content: Any) -> Iterator[tuple[str, Parts]]:
+        offset = 0
+        for name, layout in self._layouts.items():
+            parts = []
+            for kind, count in layout:
+                parts.append(np.frombuffer(content, kind, count, offset))
+                offset += parts[-1].nbytes
+            yield name, parts
+
+
+def as_bytes(parts: Sequence[Array]) -> memoryview:
+    """One after another, little-endian. A single part is not copied."""
+    pieces = [np.ascontiguousarray(p, p.dtype.newbyteorder("<")).view(np.uint8) for p in parts if len(p)]
+    return (pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])).data

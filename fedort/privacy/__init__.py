@@ -1,0 +1,1 @@
+"""Client-level differential privacy. docs/privacy.md states what it guarantees."""

@@ -1,0 +1,95 @@
+"""Gaussian noise on a round's sum (McMahan et al. 2018), and adaptive clipping (Andrew et al. 2021)."""
+
+import math
+from dataclasses import replace
+
+from msgspec import structs
+
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.core.experiment import Experiment
+from fedort.core.messages import Checkpoint, Clipping, Ledger, Update
+from fedort.privacy import accounting
+from fedort.privacy.clipping import clipped
+from fedort.privacy.noise import Noise
+
+_NORMS = 1e-8, 1e12  # between which an adaptive norm stays, as a given one must
+
+
+class Mechanism:
+    """For a resolved experiment, with a clip and a noise multiplier."""
+
+    def __init__(self, experiment: Experiment, noise: Noise) -> None:
+        privacy, self._denominator = experiment.privacy, experiment.round.clients or 1
+        assert privacy.clip is not None and privacy.noise_multiplier is not None
+        self._privacy, self._clip, self._noise = privacy, privacy.clip, noise
+        self._adaptive = privacy.clip.kind == "adaptive"
+        self._multiplier, self._count_noise = privacy.noise_multiplier, 0.0
+        if self._adaptive:
+            self._share_noise(privacy.noise_multiplier)
+        assert privacy.clip.norm is not None
+        self._opening = Ledger(0, privacy.noise_multiplier, sampling_rate(experiment), privacy.clip.norm)
+
+    def clipping(self, last: Checkpoint) -> Clipping:
+        ledger = last.ledger or self._opening
+        if not self._privacy.local_noise:
+            return Clipping(ledger.norm, self._adaptive)
+        return Clipping(ledger.norm, self._adaptive, self._multiplier * ledger.norm, self._count_noise)
+
+    def release(self, total: Array, unclipped: float, last: Checkpoint) -> Ledger:
+        """Turn the sum of the clipped changes into their private mean, in place, and enter that."""
+        ledger = last.ledger or self._opening
+        if not self._privacy.local_noise:
+            total += self._multiplier * ledger.norm * self._noise(len(total), "sum", ledger.releases)
+            unclipped += self._count_noise * self._noise(1, "count", ledger.releases)[0]
+        total /= self._denominator
+        norm, clip = ledger.norm, self._clip
+        if clip.lr and clip.quantile:
+            share = min(1, max(0, 0.5 + unclipped / self._denominator))
+            norm = min(_NORMS[1], max(_NORMS[0], norm * math.exp(-clip.lr * (share - clip.quantile))))
+        return structs.replace(ledger, releases=ledger.releases + 1, norm=norm)
+
+    def write_off(self, last: Checkpoint) -> Ledger:
+        """Enter a round that was given up, since its clients have spent their share of it."""
+        ledger = last.ledger or self._opening
+        return structs.replace(ledger, releases=ledger.releases + 1)
+
+    def epsilon(self, ledger: Ledger) -> float:
+        return accounting.epsilon(
+            ledger.noise_multiplier, ledger.sampling_rate, ledger.releases, self._privacy.delta
+        )
+
+    def overdraft(self, last: Checkpoint) -> str | None:
+        """Why there can be no further round, if that would pass the budget."""
+        if (budget := self._privacy.epsilon) and (spent := self.epsilon(self.write_off(last))) > budget:
+            return f"round {last.round + 1} would bring ε to {spent:.4g}, and privacy.epsilon is {budget:g}"
+        return None
+
+    def _share_noise(self, multiplier: float) -> None:
+        """Between Δ and the count of unclipped clients, which together spend what Δ alone would."""
+        count_noise = self._clip.count_noise
+        if count_noise is None:
+            count_noise = multiplier and max(self._denominator / 20, 2 * multiplier)
+        if multiplier and 2 * count_noise <= multiplier:
+            raise InputError(
+                f"privacy.clip.count_noise would use up the whole budget; raise it above {multiplier / 2:g}"
+            )
+        self._count_noise = count_noise
+        self._multiplier = multiplier and (multiplier**-2 - (2 * count_noise) ** -2) ** -0.5
+
+
+def sampling_rate(experiment: Experiment) -> float:
+    """The chance of taking part that the accountant may count on."""
+    if experiment.privacy.sampling == "none":
+        return 1.0
+    assert experiment.round.clients and experiment.data.clients
+    return experiment.round.clients / experiment.data.clients
+
+
+def enforced(update: Update, clipping: Clipping | None) -> Update:
+    """One client's update, held to the bounds that the accountant assumes. An honest one is unchanged."""
+    if clipping is None or clipping.noise:
+        return update
+    count = {"unclipped": min(0.5, max(-0.5, update.scalars["unclipped"]))} if clipping.adaptive else {}
+    vectors = {"delta": clipped(update.vectors["delta"], clipping.norm)}
+    return replace(update, scalars=update.scalars | count, vectors=vectors)

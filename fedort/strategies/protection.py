@@ -1,0 +1,80 @@
+"""The start-up check's refusals under [privacy]: whatever would release more than is promised."""
+
+from collections.abc import Iterator
+
+from fedort.core.errors import InputError, listing
+from fedort.core.experiment import Experiment
+from fedort.core.local_rules import ControlVariates, NormalizedSteps
+from fedort.core.split import Split
+from fedort.privacy.accounting import accountant
+from fedort.strategies.recipe import Strategy
+
+
+def check(strategy: Strategy, experiment: Experiment) -> None:
+    privacy = experiment.privacy
+    for wanted, name, conflicts in (
+        (privacy.clip, "differential privacy", _against_noise),
+        (privacy.secure_aggregation, "secure aggregation", _against_masks),
+        (privacy.sampling == "poisson", 'privacy.sampling = "poisson"', _against_sampling),
+    ):
+        if wanted and (conflict := next(conflicts(strategy, experiment), None)):
+            raise InputError(f"{name} does not go with {conflict}")
+    if privacy.clip:
+        accountant()
+
+
+def check_statistics(experiment: Experiment, split: Split) -> None:
+    statistics = [parameter.name for parameter in split.shared.parameters if parameter.role == "statistic"]
+    if experiment.privacy.clip and statistics:
+        raise InputError(
+            f"differential privacy does not cover BatchNorm's statistics ({listing(statistics, 2)}); set "
+            'model.batch_norm = "frozen", or keep them on the devices with strategy.personal'
+        )
+
+
+def _per_client(experiment: Experiment) -> Iterator[str]:
+    if experiment.data.standardize:
+        yield "data.standardize, which releases each client's statistics; give data.mean and data.std"
+    if experiment.data.holdout:
+        yield "data.holdout, which releases each client's scores; evaluate on data.test"
+
+
+def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
+    yield from _per_client(experiment)
+    if strategy.reducer:
+        yield "a reducer such as the median: the noise is measured out for a sum"
+    if isinstance(strategy.local_rule, ControlVariates):
+        yield "SCAFFOLD: its control variates would be released without noise"
+    if isinstance(strategy.local_rule, NormalizedSteps):
+        yield "FedNova: its step counts would be released without noise"
+    if strategy.buffered and experiment.privacy.clip and experiment.privacy.clip.kind == "adaptive":
+        yield "both FedBuff and an adaptive clip: a stale update was clipped to another norm"
+    if experiment.compression.upload.resolved().error_feedback:
+        yield (
+            "error feedback, which carries a client's change into later rounds and past the norm; "
+            "set compression.upload.error_feedback = false"
+        )
+    if experiment.stopping.metric == "train_loss":
+        yield 'stopping.metric = "train_loss", which is withheld'
+
+
+def _against_masks(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
+    yield from _per_client(experiment)
+    if strategy.reducer:
+        yield "a reducer such as the median, which reads each client's update"
+    if strategy.buffered:
+        yield "FedBuff, which weighs each update by its own staleness"
+    if experiment.compression.upload.kind != "none":
+        yield "compression.upload: a masked vector is uniform noise, and each client's scales would show"
+    rounds = experiment.round
+    if (rounds.min_clients or rounds.clients or experiment.data.clients) == 1:
+        yield "a round of one client, whose update would be the sum"
+
+
+def _against_sampling(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
+    if experiment.round.min_clients or experiment.round.over_select != 1 or strategy.buffered:
+        yield "round.min_clients, round.over_select or FedBuff: each client must be drawn independently"
+    if experiment.privacy.local_noise:
+        yield "privacy.local_noise: the server sees who was drawn, so sampling hides nothing from it"
+    if experiment.privacy.secure_aggregation:
+        yield "secure aggregation: the draw may be of one client, whose update would be the sum"
