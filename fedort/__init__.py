@@ -64,8 +64,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "strategies":
-        return importlib.import_module("fedort.strategies")
+    if name in ("strategies", "flower"):  # the second needs an extra, so `import *` leaves it out
+        return importlib.import_module(f"fedort.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fedort' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fedort.{_HOMES[name]}"), name)

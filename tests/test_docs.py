@@ -103,7 +103,10 @@ def test_the_service_units_commands(demo_folder, tmp_path, cli):
     ).read_bytes()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "simulations").rglob("*.toml")), ids=lambda path: path.name)
+EXPERIMENTS = sorted(path for path in (ROOT / "simulations").rglob("*.toml") if path.name != "pyproject.toml")
+
+
+@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.name)
 def test_the_experiment_files_are_valid(path):
     assert fedort.Experiment.load(path).data.train
 

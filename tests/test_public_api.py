@@ -7,8 +7,9 @@ import fedort
 PINNED = """
 Activity(stage, round, done, total, loss=None)
 Activity.loss
-Client(server, data, *, id=None, credential=None, insecure=False, state_dir=None, model=None, engine='auto',
-    device='cpu', threads=1, wait=None, max_bytes=4294967296, eligible=None, on_progress=None)
+Client(server, data, *, id=None, credential=None, insecure=False, state_dir=None, model=None,
+    engine='auto', device='cpu', threads=1, wait=None, max_bytes=4294967296, secure_only=False,
+    min_cohort=None, eligible=None, on_progress=None)
 Client.__enter__()
 Client.check()
 Client.predictor()
@@ -19,6 +20,7 @@ Client.wait(timeout=None)
 DivergedError < InputError
 Experiment
 Experiment.callbacks
+Experiment.compression
 Experiment.data
 Experiment.eval_every
 Experiment.fleet
@@ -29,6 +31,7 @@ Experiment.load(path, overrides=None)
 Experiment.local
 Experiment.model
 Experiment.override(overrides)
+Experiment.privacy
 Experiment.round
 Experiment.rounds
 Experiment.seed
@@ -76,8 +79,8 @@ Trainer.update()
 Trainer.weights
 prepare(source, output, **model)
 report(sources, output, *, tensorboard=None)
-simulate(experiment, output, *, workers=None, backend='processes', address=None, engine='auto', device='cpu',
-    data=None, strategy=None, callbacks=(), on_round=None)
+simulate(experiment, output, *, workers=None, backend='processes', address=None, engine='auto',
+    device='cpu', data=None, strategy=None, callbacks=(), on_round=None)
 strategies.Aggregate(round, weights, delta)
 strategies.Buffered(concurrency=None, max_staleness=None)
 strategies.Buffered.concurrency
