@@ -88,7 +88,7 @@ def test_traits_follow_their_distributions(small_bundle):
     def outcomes(**traits):
         fleet = Fleet(FleetSettings(**traits), population, seed=0)
         return np.array(
-            [fleet.outcome(c, task, 1, 0, serial) for serial, c in enumerate(population.clients)]
+            [fleet.outcome(c, task, (1, 1), 0, serial) for serial, c in enumerate(population.clients)]
         ).T
 
     seconds = outcomes(download=Distribution(values=(1, 0.1), shares=(0.8, 0.2)))[0]
