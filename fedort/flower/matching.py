@@ -91,8 +91,8 @@ class Matcher:
                     free.pop(piece.name, None)
         missing = {n: s for n, s in self._shapes.items() if n not in links and n not in self._personal}
         spare = {
-            name: shape
-            for name, shape in free.items()
+            name: given[name]
+            for name in free
             if not _is_integer_buffer(name, given) and not _link_twin(name, given, links)
         }
         if missing or spare:
@@ -174,7 +174,7 @@ def _link_twin(name: str, given: Arrays, links: dict[str, list[Origin]]) -> bool
     return False
 
 
-def _mismatch(missing: Mapping[str, tuple[int, ...]], spare: Mapping[str, tuple[int, ...]]) -> str:
+def _mismatch(missing: Mapping[str, tuple[int, ...]], spare: Arrays) -> str:
     def listed(shapes: Mapping[str, tuple[int, ...]]) -> str:
         return listing((f"{name} {shape_text(shape)}" for name, shape in shapes.items()), 20)
 
@@ -182,9 +182,15 @@ def _mismatch(missing: Mapping[str, tuple[int, ...]], spare: Mapping[str, tuple[
     if missing:
         sentences.append(f"No array was found for {listed(missing)}")
     if spare:
-        sentences.append(f"The model has no place for {listed(spare)}")
+        sentences.append(
+            f"The model has no place for {listed({name: array.shape for name, array in spare.items()})}"
+        )
     if any(name.endswith("running_mean") for name in spare):
         sentences.append("If the exporter folded BatchNorm away, export the model in training mode")
+    elif any(array.size > 1 and array.min() == array.max() for array in spare.values()):
+        sentences.append(
+            "If the exporter merged an untrained model's equal weights, export with optimize=False"
+        )
     sentences.append(
         'Pair them with names={"array": "initializer" or "initializer.T"}, or pair an array with None'
     )

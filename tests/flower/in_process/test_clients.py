@@ -83,6 +83,12 @@ def test_a_function_gives_the_data_and_the_app_can_be_pickled(load):
     assert metrics == pytest.approx({"num-examples": 11, "eval_loss": loss, "eval_acc": accuracy})
 
 
+def test_the_engine_is_chosen_as_elsewhere(load):
+    assert_same_weights(ask(client_app(load(FULL), engine="portable"), START)[0], by_hand("ada")[0], 1e-6)
+    with pytest.raises(fedort.InputError, match="did you mean portable"):
+        NumPyClient(load(), 0, engine="portabel")
+
+
 def test_mods_wrap_it(load):
     def double_the_rate(message, node, call):
         message.content["config"]["learning-rate"] = 0.2

@@ -118,7 +118,7 @@ def test_a_folded_batch_norm_is_named(case):
 
 def test_a_weight_that_the_model_lacks_is_named_or_left_alone(case):
     text, extra = case("text_legacy"), {"aux.bias": np.zeros(6, np.float32)}
-    with pytest.raises(fedort.InputError, match=r"no place for aux\.bias \(6\)"):
+    with pytest.raises(fedort.InputError, match=r"no place for aux\.bias \(6\).* optimize=False"):
         text.train(text.before | extra)
     trained = text.train(text.before | extra, names={"aux.*": None})
     assert not trained.pop("aux.bias").any()
