@@ -123,6 +123,9 @@ def test_numpy_clients_under_flower_s_older_server(load, simulate, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
+        {"privacy": {"clip": 1.0, "noise_multiplier": 1.0}},
+        {"privacy.secure_aggregation": True},
+        {"compression.upload": "int8"},
         {"strategy.name": "fedadam"},
         {"strategy.name": "scaffold"},
         {"strategy.server_lr": 0.5},

@@ -134,6 +134,14 @@ def test_a_skipped_round_leaves_the_model_as_it_was(simulate, experiment_file):
     assert_same_weights(run.weights(), to_arrays(initial_arrays(experiment_file)))
 
 
+def test_it_takes_compressed_updates_but_no_secret_ones(simulate):
+    halved = {"compression.upload": "fp16"}
+    theirs = simulate(halved, strategy=strategy(flower.FedAvg()))
+    assert_same_weights(theirs.weights(1), simulate(halved, "ours").weights(1), 1e-6)
+    with pytest.raises(fedort.InputError, match="secure aggregation does not go with a reducer"):
+        simulate({"privacy.secure_aggregation": True}, "secure", strategy=strategy(flower.FedAvg()))
+
+
 def altered(configure=None, aggregate=None):
     class Altered(flower.FedAvg):
         def configure_train(self, server_round, arrays, config, grid):
