@@ -9,6 +9,7 @@ import pytest
 
 from fedort.core.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
+from simulations.bench.contenders.architectures import BUILT_IN
 from simulations.bench.contenders.plain_onnx import plain_model
 from simulations.bench.plan import entries, order
 from simulations.bench.results import ratios, ratios_table, sum_up
@@ -92,7 +93,7 @@ def test_scale_is_tenfold(larger):
     assert work(WORKLOADS[larger].job) / work(WORKLOADS["scale-base"].job) == pytest.approx(10, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["mlp", "lenet", "cnn"])
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_the_others_train_fedort_s_models(name):
     ours, theirs = builtin_model(ModelSettings(name=name), 0).graph, plain_model(name).graph
     assert [node.op_type for node in theirs.node] == [node.op_type for node in ours]

@@ -67,9 +67,12 @@ def compete(stage: Stage, rivals: list[Entry], repeats: int) -> list[Result]:
     turns, failed = defaultdict(list), set()
     for entry in order(rivals, repeats):
         if entry not in failed:
-            print(f"{entry.workload}: {entry.label}", file=sys.stderr)
             try:
-                turns[entry].append(stage.run(entry))
+                turns[entry].append(turn := stage.run(entry))
+                progress = (
+                    f"launch {turn.ends[0]:.1f} s, in all {turn.ends[-1]:.1f} s, {turn.megabytes:,.0f} MB"
+                )
+                print(f"{entry.workload}: {entry.label}: {progress}", file=sys.stderr)
             except Failed as failure:
                 print(f"FAILED {entry.workload}: {entry.label}: {failure}\n", flush=True)
                 failed.add(entry)

@@ -20,6 +20,7 @@ Launcher = Callable[[Job, Path, Path], Launch]  # also given its folder, and its
 class Contender:
     launch: Launcher
     is_peer: bool = False
+    settings: tuple[str, ...] = ()  # over the workload's, and under the command line's
 
 
 def _program(python: Path, name: str, *arguments: object) -> Command:
@@ -53,6 +54,8 @@ def _simulate(job: Job, folder: Path, python: Path, model: str, data: str) -> La
 
 
 def _fedort_by_name(job: Job, folder: Path, python: Path) -> Launch:
+    if job.examples != Job.examples:
+        raise Failed("from its name, fedort takes all of Fashion-MNIST")
     return _simulate(job, folder, python, f"name = '{job.model}'", "fashion-mnist")
 
 
@@ -110,8 +113,9 @@ SIMULATORS = {
 }
 SERVERS = {
     "fedort": Contender(_fedort_server),
-    "flower": Contender(_served("flower_grpc"), is_peer=True),
-    "superlink": Contender(_superlink, is_peer=True),
+    # Flower's rounds are long, so it has fewer. Its SuperExecs keep their own pace, since polls cost CPU.
+    "flower": Contender(_served("flower_grpc"), is_peer=True, settings=("rounds=3",)),
+    "superlink": Contender(_superlink, is_peer=True, settings=("rounds=2", "poll_seconds=1")),
     "bare": Contender(_served("bare_grpc")),
 }
 TRAINERS = {

@@ -36,7 +36,8 @@ def entries(workloads: list[str], only: list[str], settings: list[str]) -> list[
             for label in only or WORKLOADS[name].contenders:
                 contender, _, own = label.partition(":")
                 if contender in WORKLOADS[name].contenders:
-                    job = _changed(WORKLOADS[name].job, [*settings, *filter(None, own.split(","))])
+                    usual = WORKLOADS[name].contenders[contender].settings
+                    job = _changed(WORKLOADS[name].job, [*usual, *settings, *filter(None, own.split(","))])
                     chosen.append(Entry(name, label, job))
     if idle := set(only) - {entry.label for entry in chosen}:
         raise ValueError(f"{idle.pop()} is not a contender in {' or '.join(workloads)}")

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedort.core.settings import ModelSettings
 from fedort.data.fashion_mnist import read_fashion_mnist
+from fedort.preparation.builtin import builtin_model
+from simulations.bench.contenders.architectures import BUILT_IN
 from simulations.bench.contenders.job import Job
 from simulations.bench.plan import Entry
 from simulations.bench.turn import Turn, take_turn
@@ -41,7 +44,7 @@ class Stage:
             return take_turn(launch, job.rounds, Path(folder), environment)
 
     def _with_data(self, job: Job) -> Job:
-        """Fashion-MNIST, decoded, and repeated if the job wants more of it."""
+        """Fashion-MNIST, decoded, and repeated if the job wants more of it; and the model's first weights."""
         copies = -(-job.examples // Job.examples)
         job = replace(job, data=str(self._folder / f"data-{copies}"))
         if not Path(job.data).exists():
@@ -50,7 +53,10 @@ class Stage:
                 examples = read_fashion_mnist(split, None)
                 np.save(job.file(split, "x"), np.concatenate([examples["x"]] * count))
                 np.save(job.file(split, "y"), np.tile(examples["y"].astype(np.int64), count))
-            os.sync()  # or the first commit would wait for these
+        if job.model in BUILT_IN and not job.weights_file.exists():
+            tensors = builtin_model(ModelSettings(name=job.model), seed=0).graph.initializers.values()
+            np.savez(job.weights_file, *(tensor.const_value.numpy() for tensor in tensors))
+        os.sync()  # or the first commit would wait for these
         return job
 
 

@@ -84,7 +84,7 @@ WORKLOADS = {
         (Target("seconds", ("flower", "pfl"), 1.3, 2), Target("seconds", ("bare",))),
     ),
     "wire": Workload(
-        Job(rounds=3, clients=8),
+        Job(rounds=4, clients=8),
         SERVERS,
         (
             Target("seconds", ("flower", "superlink"), 5),

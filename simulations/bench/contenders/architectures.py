@@ -13,6 +13,7 @@ class Layer(NamedTuple):
 
 _TENFOLD = 1070  # the width at which the MLP has ten times its parameters
 
+BUILT_IN = ("mlp", "lenet", "cnn")
 CONVOLUTIONS = {"lenet": [Layer(1, 6), Layer(6, 16)], "cnn": [Layer(1, 32, 2), Layer(32, 64, 2)]}
 DENSE = {
     "mlp": [Layer(784, 200), Layer(200, 200), Layer(200, 10)],

@@ -12,8 +12,10 @@ from simulations.bench.contenders.plain_onnx import plain_model
 api, artifacts = training_module("api"), training_module("artifacts")
 
 
-def write_artifacts(name: str) -> None:
-    model = plain_model(name)
+def write_artifacts() -> None:
+    model = plain_model(job.model)
+    for tensor, values in zip(model.graph.initializer, job.initial_weights(), strict=True):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
     artifacts.generate_artifacts(
         model,
         [tensor.name for tensor in model.graph.initializer],
@@ -55,7 +57,7 @@ def accuracy(weights: np.ndarray, part: int) -> float:
 
 if __name__ == "__main__":
     job = Job.given()
-    write_artifacts(job.model)
+    write_artifacts()
     state = api.CheckpointState.load_checkpoint("checkpoint")
     module = api.Module("training_model.onnx", state, "eval_model.onnx", session_options=session_options(1))
     sgd = api.Optimizer("optimizer_model.onnx", module)

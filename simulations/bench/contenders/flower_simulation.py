@@ -1,11 +1,13 @@
 """Flower's simulation engine, on Ray."""
 
+import torch
 from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
 from simulations.bench.contenders.flower_rounds import run_rounds
 from simulations.bench.contenders.flower_training import client, net
+from simulations.bench.contenders.job import CORES
 from simulations.bench.contenders.pytorch import accuracy, job, shares
 
 server, [test] = ServerApp(), shares("test", 1)
@@ -13,11 +15,12 @@ server, [test] = ServerApp(), shares("test", 1)
 
 def score(arrays: ArrayRecord) -> float:
     net.load_state_dict(arrays.to_torch_state_dict())
-    return float(accuracy(net, *test))  # on every core, since the actors are idle
+    return float(accuracy(net, *test))
 
 
 @server.main()
 def main(grid: Grid, _: Context) -> None:
+    torch.set_num_threads(CORES)  # for scoring, while the actors are idle
     grid.pull_interval = job.poll_seconds
     run_rounds(job, grid, ArrayRecord(net.state_dict()), score)
 

@@ -34,7 +34,9 @@ class Job:
     compile: bool = False
     poll_seconds: float = 0.1  # Flower's wait between looks for replies, or for its SuperExec's tasks
 
-    data: str = field(default="", repr=False)  # the folder that the harness has written the examples to
+    data: str = field(
+        default="", repr=False
+    )  # the folder that the harness has written examples and weights to
 
     @classmethod
     def given(cls) -> Self:
@@ -55,6 +57,14 @@ class Job:
         x, y = (np.asarray(np.load(self.file(split, array), mmap_mode="c")) for array in ("x", "y"))
         size = self.examples if split == "train" else len(y)
         return list(zip(np.array_split(x[:size], count), np.array_split(y[:size], count), strict=True))
+
+    @property
+    def weights_file(self) -> Path:
+        return Path(self.data, f"{self.model}.npz")
+
+    def initial_weights(self) -> list[np.ndarray]:
+        """fedort's, layer by layer. After so few rounds, the accuracy depends much on them."""
+        return list(np.load(self.weights_file).values())
 
     def evaluates(self, number: int) -> bool:
         return number % self.eval_every == 0 or number == self.rounds

@@ -30,12 +30,13 @@ SGD = torch.optim.SGD if job.torch_optim else PlainSGD
 
 
 def network() -> nn.Module:
-    torch.manual_seed(0)  # every process starts from the same weights
     net = nn.Sequential()
     for inputs, outputs, padding in CONVOLUTIONS.get(job.model, []):
         net.extend([nn.Conv2d(inputs, outputs, 5, padding=padding), nn.ReLU(inplace=True), nn.MaxPool2d(2)])
     for at, layer in enumerate(DENSE[job.model]):
         net.extend([nn.ReLU(inplace=True) if at else nn.Flatten(), nn.Linear(layer.inputs, layer.outputs)])
+    for parameter, values in zip(net.parameters(), job.initial_weights(), strict=True):
+        parameter.data = torch.from_numpy(values)
     if job.channels_last:
         net.to(memory_format=torch.channels_last)
     if job.compile:
