@@ -40,7 +40,8 @@ def network() -> nn.Module:
     if job.channels_last:
         net.to(memory_format=torch.channels_last)
     if job.compile:
-        net.compile()
+        forward = net.forward
+        net.forward = torch.compile(lambda x: forward(x))  # `net.compile` passes over PyTorch's own classes
     return net
 
 
