@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedort.core.errors import InputError
-from fedort.core.settings import LrSchedule, Partition, StrategySettings
+from fedort.core.settings import Clip, Compression, LrSchedule, Partition, StrategySettings
 from fedort.core.settings.base import Choice
 
 # Setting one of these replaces the other, which an override could not otherwise remove.
@@ -14,6 +14,8 @@ _CHOICES: dict[str, type[Choice]] = {
     "strategy": StrategySettings,
     "data.partition": Partition,
     "local.schedule": LrSchedule,
+    "privacy.clip": Clip,
+    "compression.upload": Compression,
 }
 
 
@@ -26,8 +28,8 @@ def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             choice = _CHOICES.get(".".join(sections[:depth]))
             if inner.get(section) is None:
                 inner[section] = {}
-            elif choice and isinstance(inner[section], str):
-                inner[section] = {choice.__struct_fields__[0]: inner[section]}
+            elif choice and not isinstance(inner[section], dict):
+                inner[section] = {choice.bare_key(inner[section]): inner[section]}
             inner = inner[section]
             if not isinstance(inner, dict):
                 raise InputError(f"cannot set {dotted}: {section} is not a table, so set it whole")

@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import inspect
 
 from fedort.core.errors import InputError, suggestion
+from fedort.core.settings.base import Table
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
 def _tidy_table(value: Any, info: inspect.StructType, place: str, known: list[str]) -> dict[str, Any]:
     fields = {field.name: field for field in info.fields}
     if not isinstance(value, Mapping):
-        value = {getattr(info.cls, "BARE_KEY", info.fields[0].name): value}  # what a bare value stands for
+        value = {info.cls.bare_key(value) if issubclass(info.cls, Table) else info.fields[0].name: value}
     dotted = f"{place}." if place else ""
     for key in value:
         if key not in fields:

@@ -122,3 +122,18 @@ def test_any_setting_is_refused_in_one_line_or_survives_a_round_trip(overrides):
         assert len(str(error).splitlines()) == 1
     else:
         assert Experiment.from_dict(experiment.to_dict()) == experiment
+
+
+def test_a_key_can_be_set_within_a_shorthand():
+    tables = {"privacy": {"clip": 0.5, "epsilon": 1}, "compression": {"upload": "top-k"}}
+    experiment = Experiment._parse(
+        {"rounds": 1, "model": {"name": "mlp"}} | tables,
+        {"privacy.clip.kind": "adaptive", "compression.upload.fraction": 0.5},
+        Path(),
+    )
+    assert (experiment.privacy.clip.kind, experiment.privacy.clip.norm) == ("adaptive", 0.5)
+    assert experiment.compression.upload.fraction == 0.5
+    assert (
+        experiment.override({"privacy.clip": "adaptive", "compression.upload.kind": "int8"}).privacy.clip.norm
+        is None
+    )

@@ -22,6 +22,11 @@ REQUIRED = object()
 class Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A ValueError from `__post_init__` is reported against the table's place in the file."""
 
+    @classmethod
+    def bare_key(cls, value: object) -> str:
+        """The key that a single value stands for, where the table was expected."""
+        return cls.__struct_fields__[0]
+
 
 class Choice(Table, frozen=True, kw_only=True):
     """A table whose first key chooses a kind. Each kind has its own keys, which stay None until resolved."""

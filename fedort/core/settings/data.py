@@ -28,8 +28,6 @@ class Partition(Choice, frozen=True, kw_only=True):
 
 
 class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
-    BARE_KEY: ClassVar[str] = "train"
-
     train: str | None = None
     test: str | None = None
     root: str | None = None
@@ -41,6 +39,10 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
         super().__post_init__()
         if self.standardize and (self.mean or self.std):
             raise ValueError("standardize measures mean and std, so give either it or them")
+
+    @classmethod
+    def bare_key(cls, value: object) -> str:
+        return "train"
 
     @property
     def schema(self) -> Schema:

@@ -14,7 +14,6 @@ _SECURE = ("max_dropout", "max_colluding", "range")
 
 
 class Clip(Choice, frozen=True, kw_only=True):
-    BARE_KEY: ClassVar[str] = "norm"
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "fixed": {"norm": None},
         "adaptive": {"norm": 0.1, "quantile": 0.5, "lr": 0.2, "count_noise": None},
@@ -30,6 +29,10 @@ class Clip(Choice, frozen=True, kw_only=True):
         super().__post_init__()
         if self.kind == "fixed" and self.norm is None:
             raise ValueError('give a norm, or kind = "adaptive"')
+
+    @classmethod
+    def bare_key(cls, value: object) -> str:
+        return "kind" if isinstance(value, str) else "norm"
 
 
 class PrivacySettings(Table, frozen=True, kw_only=True):
@@ -48,7 +51,7 @@ class PrivacySettings(Table, frozen=True, kw_only=True):
         if self.clip and self.noise_multiplier is None and self.epsilon is None:
             raise ValueError("clip alone is not private; give noise_multiplier, or epsilon and delta")
         if not self.clip and (key := self._first_given(_DIFFERENTIAL)):
-            raise ValueError(f'{key} needs clip, the bound on an update: a norm, or {{ kind = "adaptive" }}')
+            raise ValueError(f'{key} needs clip, the bound on an update: a norm, or "adaptive"')
         if not self.secure_aggregation and (key := self._first_given(_SECURE)):
             raise ValueError(f"{key} needs secure_aggregation = true")
         if self.clip and self._first_given(("range",)):
