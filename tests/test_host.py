@@ -206,3 +206,13 @@ def test_an_export_warns_of_personal_parameters_or_takes_a_client_s(simulate, cl
     for client, number, cause in ("nobody", None, "has not trained"), ("bob", 1, "only its latest"):
         with pytest.raises(fedort.InputError, match=cause):
             run.weights(number, client)
+
+
+def test_a_run_from_before_a_key_existed_resumes_with_its_default(simulate):
+    path = simulate({"rounds": 1}).folder / "run.json"
+    header = json.loads(path.read_text())
+    header["identity"] = {k: v for k, v in header["identity"].items() if not k.startswith("compression.")}
+    path.write_text(json.dumps(header))
+    with pytest.raises(fedort.InputError, match=r'compression\.download was "none" and is now "fp16"'):
+        simulate({"compression.download": "fp16"})
+    assert len(simulate().metrics) == 3

@@ -74,7 +74,7 @@ def _size(bundle: Facts) -> str:
     manifest = bundle["manifest"]
     return (
         f"{manifest['trainable_size']:,} trainable values in {len(manifest['parameters'])} parameters; "
-        f"{4 * manifest['size']:,} bytes each way, for each client and round"
+        f"{4 * manifest['size']:,} bytes each way for each client and round, uncompressed"
     )
 
 

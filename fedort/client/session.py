@@ -1,7 +1,6 @@
 """The check-in loop, for one bundle and schema."""
 
 import logging
-import math
 import threading
 from contextlib import suppress
 from functools import partial
@@ -13,8 +12,8 @@ from msgspec.structs import replace
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.control import Control
 from fedort.client.local_data import LocalData
-from fedort.client.noised import NoisedUpdate
 from fedort.client.sending import Declined, Refused, Sender, Terms
+from fedort.client.sent import SentUpdate
 from fedort.client.vectors import Vectors
 from fedort.codecs.fixed_point import FixedPoint, OutOfRange
 from fedort.core.errors import DivergedError, FedortError, InputError
@@ -67,9 +66,10 @@ class Session:
         self._model_kept: tuple[str, int] | None = None
         self._unwanted = threading.Event()
         self._round = self._steps = 0
-        self._loss = math.nan  # under differential privacy, no update holds it
+        self._loss: float | None = None  # under differential privacy, no update holds it
         # A restarted server, or a second attempt at a round, may ask for the same work again.
         self._last_work: tuple[object, Update] | None = None
+        self._sent: SentUpdate | None = None
 
     def run(self, request: pb.CheckInRequest) -> None:
         """Until the run is complete."""
@@ -95,6 +95,8 @@ class Session:
                 raise FedortError(f"the server stopped the run: {protocol.printable(reply.end.error)}")
             case "end":
                 log.info("%s: the run is complete", self._id)
+                if self._sent:
+                    self._sent.forget()
                 return True
             case _:
                 raise Outdated
@@ -118,17 +120,18 @@ class Session:
             raise type(error)(f"round {task.round}: {error}") from error.__cause__
         else:
             if task.kind == "train":
-                log.info("%s: round %d, loss %.4f", self._id, task.round, self._loss)
+                how = "sent again" if self._loss is None else f"loss {self._loss:.4f}"
+                log.info("%s: round %d, %s", self._id, task.round, how)
                 self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
 
     def _update_for(self, lease: pb.Lease, task: Task) -> Update:
         request = (lease.run_id, lease.weights.sha256, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
-            if task.clipping and task.clipping.noise:
-                noised = NoisedUpdate(self._states, self._id, lease, task)
-                if (update := noised.recall()) is None:
-                    noised.keep(update := self._work(lease, task))
+            if SentUpdate.is_needed(task):
+                self._sent = SentUpdate(self._states, self._id, lease, task)
+                if (update := self._sent.recall()) is None:
+                    self._sent.keep(update := self._work(lease, task))
             else:
                 update = self._work(lease, task)
             self._last_work = request, update

@@ -28,6 +28,8 @@ from fedort.core.messages import Checkpoint, Metrics, Task, Update
 from fedort.core.randomness import generator, lazy_shuffle
 from fedort.strategies.aggregator import Aggregator
 
+_MOST_REPEATS = 5  # attempts, after which a pinned round is given up if others could go on
+
 
 class _Phase(enum.Enum):
     TRAINING = enum.auto()
@@ -117,9 +119,13 @@ class Coordinator:
             return []
         seats, task = self._seats, self.task("train", self.checkpoint.round + 1, self.attempt)
         resting = set(self.checkpoint.resting)
-        if self.pinned and not set(candidates).difference(seats.barred).issuperset(self.pinned):
+        if self.pinned:
+            can_repeat = set(candidates).difference(seats.barred).issuperset(self.pinned)
             others = len(set(candidates).difference(self.pinned, resting))
-            return self._give_up_round() if others >= self._planned.quorum else []
+            if others >= self._planned.quorum and (not can_repeat or self.attempt >= _MOST_REPEATS):
+                return self._give_up_round()
+            if not can_repeat:
+                return []
         candidates = self.pinned or candidates
         order = lazy_shuffle(len(candidates), task.seed, "cohort", task.round, task.attempt, seats.invited)
         if isinstance(self.schedule, Poisson):  # a binomial count of a shuffle is a coin for each client

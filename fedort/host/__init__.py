@@ -158,9 +158,12 @@ class Host:
             checkpoint = read_checkpoint(journal.folder, journal.committed)
         else:
             checkpoint = Checkpoint(0, self.bundle.initial_weights())
-        self._recorder.check_budget(checkpoint)
-        if self._recorder.stopped and not checkpoint.round:
-            raise InputError(f"{self._recorder.stopped}; raise that, or privacy.noise_multiplier")
+        if overdraft := self._recorder.check_budget(checkpoint):
+            if not (checkpoint.round and journal.header):
+                raise InputError(f"{overdraft}; raise that, or privacy.noise_multiplier")
+            self.experiment = experiment.override(
+                {"rounds": journal.header.experiment["rounds"]}
+            )  # not extended
         pinned = journal.pinned() if experiment.privacy.secure_aggregation else ()
 
         self._recorder.prune(checkpoint)  # first, in case the disk is full

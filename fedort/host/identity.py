@@ -101,8 +101,10 @@ def check_resumable(
         raise refuse(f"the run was made by fedort {header.driver}, not fedort {driver}")
     if rounds < done:
         raise refuse(f"rounds is {rounds}, and the run already has {done}")
+    # A run from before a key existed had what is now its default.
+    defaults = identity_of(Experiment.from_dict({"rounds": 1, "model": {"name": "mlp"}}), driver)
     for key in [*identity, *(header.identity if whole else ())]:
-        if (before := header.identity.get(key)) != identity.get(key):
+        if (before := header.identity.get(key, defaults.get(key))) != identity.get(key):
             raise refuse(f"{key} {_change(before, identity.get(key))}")
 
 

@@ -76,7 +76,8 @@ class Recorder:
         metrics = checkpoint.metrics | record.scores | (self._score(checkpoint) if record.evaluate else {})
         metrics = self._callbacks.call(metrics, self._manifest.split(checkpoint.weights), checkpoint.cohort)
         self._watch.observe(metrics)
-        if record.evaluate and self._watch.best_round is None and (metric := experiment.stopping.metric):
+        is_judged = record.evaluate and checkpoint.cohort  # a round without clients has no training loss
+        if is_judged and self._watch.best_round is None and (metric := experiment.stopping.metric):
             raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
         self.stopped = metrics.get("stopped") or self._watch.reason_to_stop
         self.check_budget(checkpoint)
@@ -90,9 +91,12 @@ class Recorder:
         if self.stopped:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
 
-    def check_budget(self, last: Checkpoint) -> None:
-        if self._mechanism and last.round < self._experiment.rounds:
-            self.stopped = self.stopped or self._mechanism.overdraft(last)
+    def check_budget(self, last: Checkpoint) -> str | None:
+        """Why the privacy budget stops the run here, if it does."""
+        is_due = last.round < self._experiment.rounds
+        overdraft = self._mechanism.overdraft(last) if self._mechanism and is_due else None
+        self.stopped = self.stopped or overdraft
+        return overdraft
 
     def prune(self, latest: Checkpoint) -> None:
         experiment = self._experiment

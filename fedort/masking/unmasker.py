@@ -99,8 +99,13 @@ class Unmasker:
     def advance(self) -> None:
         """Go on with those who have answered. Unmasking begins only if it can succeed and hides them all."""
         present, graph = self._answered, self.graph
-        if len(present) < (least := max([graph.least, *(self._least[seat] for seat in present)])):
-            raise Abort(f"only {len(present)} of {graph.size} clients stayed, and it needs {least}")
+        stayed, least = len(present), max(graph.least, min(self._least))
+        while self.phase is Phase.SHARES and (wary := {s for s in present if self._least[s] > len(present)}):
+            present -= wary
+        if self.phase is Phase.VECTOR:  # their vectors are in the sum by now
+            least = max([least, *(self._least[seat] for seat in present)])
+        if len(present) < least:
+            raise Abort(f"only {stayed} of {graph.size} clients stayed, too few for a sum")
         if self.phase is Phase.SHARES:
             self._sharers = present
         else:
@@ -128,7 +133,9 @@ class Unmasker:
         if self.phase is Phase.SHARES:
             items = {peer: self._keys[peer][: 2 * KEY_BYTES] for peer in neighbours}
         else:
-            items = self._mail.pop(seat, {}) if self.phase is Phase.VECTOR else dict.fromkeys(neighbours, b"")
+            items = {
+                peer: self._mail[seat].pop(peer, b"") for peer in neighbours
+            }  # which is empty after its use
         return Prompt(self.phase, seat, len(self._present), items)
 
     def _note(self, client: str, nbytes: int) -> None:
@@ -147,4 +154,4 @@ class Unmasker:
             for peer in self.graph.neighbours(owner) & self._present:
                 yield pair.agree(self._keys[peer][KEY_BYTES : 2 * KEY_BYTES], "mask"), owner < peer
         else:
-            raise Abort(f"the shares of a secret of client {self._clients[owner]} are false")
+            raise Abort("some device gave a false share")

@@ -158,9 +158,10 @@ class Server:
             page = stack.enter_context(closing(StatusServer(self._status))) if self._status else None
             host.start(self._experiment.data.clients, {})
             self._monitor = Monitor(read_metrics(host.folder))
-            dispatcher = stack.enter_context(closing(Dispatcher(host, self._monitor)))
+            dispatcher = Dispatcher(host, self._monitor)
+            stack.callback(dispatcher.desk.close)
             await dispatcher.start()
-            service = Service(dispatcher)
+            service = Service(dispatcher.desk)
             add_service(server, service, self._gate, self._monitor)
             health_pb2_grpc.add_HealthServicer_to_server(checker, server)
             await checker.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
@@ -183,9 +184,9 @@ async def _conduct(dispatcher: Dispatcher) -> None:
     try:
         await dispatcher.run()
     except InputError as error:  # a restart would not help, so clients should not wait for one
-        await dispatcher.farewell(str(error))
+        await dispatcher.desk.farewell(str(error))
         raise
-    await dispatcher.farewell()
+    await dispatcher.desk.farewell()
 
 
 async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:

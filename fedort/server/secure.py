@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -77,10 +78,9 @@ class SecureSums:
         self._entrants[lease.client] = lease
         return self._coordinator.arrive(lease.task, lease.client)
 
-    def take(self, lease: Lease, items: Items) -> list[Effect]:
+    def take(self, lease: Lease, items: Items, refuse: Callable[[], object]) -> list[Effect]:
         if (unmasker := self._unmasker_of(lease)) and not unmasker.take(lease.client, items):
-            log.warning("round %d: client %s sent malformed shares", lease.task.round, lease.client)
-            return self._coordinator.release(lease.task, lease.client, "failed")
+            refuse()
         return []
 
     def add(self, lease: Lease) -> list[Effect]:

@@ -1,10 +1,10 @@
-"""The RPC handlers. Their callers have passed the gate, and every decision is left to the dispatcher."""
+"""The RPC handlers. Their callers have passed the gate, and every decision is left to the desk."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from fedort.server.dispatcher import Dispatcher
+from fedort.server.desk import Desk
 from fedort.server.gate import Code, Denied
 from fedort.server.leases import Lease, Refusal
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim
@@ -17,8 +17,8 @@ _LONGEST_HOLD_SECONDS = 15.0  # of a check-in, since proxies cut connections tha
 
 
 class Service:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._roster, self._host = dispatcher, dispatcher.roster, dispatcher.host
+    def __init__(self, desk: Desk) -> None:
+        self._desk, self._roster, self._host = desk, desk.roster, desk.host
         bundle, self._limits = self._host.bundle, self._host.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
@@ -29,28 +29,28 @@ class Service:
 
     async def Describe(self, caller: pb.Caller) -> pb.Description:
         self._hear(caller)
-        return pb.Description(files=self._files, schema_json=self._dispatcher.survey.published[0])
+        return pb.Description(files=self._files, schema_json=self._desk.survey.published[0])
 
     async def CheckIn(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         if self._is_outdated(request):
             return pb.CheckInReply(bundle_changed=pb.Acknowledgement())
-        dispatcher, client = self._dispatcher, request.caller.client_id
-        reply = await self._offer(request) if dispatcher.end is None else pb.CheckInReply()
-        if dispatcher.end is not None:
-            reply.end.CopyFrom(dispatcher.end)
+        desk, client = self._desk, request.caller.client_id
+        reply = await self._offer(request) if desk.end is None else pb.CheckInReply()
+        if desk.end is not None:
+            reply.end.CopyFrom(desk.end)
         if request.wants_model:
-            newest, personal = dispatcher.newest, self._host.aggregator.split.personal_names
-            given = self._given(dispatcher.published, newest.counted.get(client, 0))
+            newest, personal = desk.newest, self._host.aggregator.split.personal_names
+            given = self._given(desk.published, newest.counted.get(client, 0))
             reply.newest.CopyFrom(pb.Model(round=newest.round, personal=personal, **given))
         return reply
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
         """Work that has lost its lease goes on while the weights are current: it may be asked for again."""
-        dispatcher = self._dispatcher
-        lease = dispatcher.open_lease(request.caller.client_id) if self._hear(request.caller) else None
-        wanted = request.version in (dispatcher.newest.round, lease and lease.task.version)
+        desk = self._desk
+        lease = desk.open_lease(request.caller.client_id) if self._hear(request.caller) else None
+        wanted = request.version in (desk.newest.round, lease and lease.task.version)
         return pb.HeartbeatReply(
-            abandon=dispatcher.end is not None or not wanted, next_seconds=self._pace, end=dispatcher.end
+            abandon=desk.end is not None or not wanted, next_seconds=self._pace, end=desk.end
         )
 
     async def Leave(self, caller: pb.Caller) -> pb.Acknowledgement:
@@ -64,7 +64,7 @@ class Service:
             for data in self._chunks(request):
                 self._hear(request.caller)
                 await send(pb.Chunk(data=data))
-                self._dispatcher.monitor.traffic["down"] += len(data)
+                self._desk.monitor.traffic["down"] += len(data)
 
     async def Upload(self, opening: pb.UploadChunk, rest: AsyncIterator[pb.UploadChunk]) -> pb.UploadReply:
         lease, chunk = self._lease(opening.caller, opening.lease_id), opening
@@ -78,44 +78,44 @@ class Service:
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         lease = self._lease(request.caller, request.lease_id)
-        return pb.ReportReply(refusal=self._dispatcher.report(lease, request))
+        return pb.ReportReply(refusal=self._desk.report(lease, request))
 
     async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         lease = self._lease(request.caller, request.lease_id)
         if not lease.task.masking:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", "the task has no secure aggregation")
-        refusal = self._dispatcher.exchange(lease, request)
+        refusal = self._desk.exchange(lease, request)
         if refusal or request.phase == pb.PHASE_UNMASKING:
             return pb.ExchangeReply(refusal=refusal)
-        prompt = await self._dispatcher.next_prompt(lease, min(self._pace, _LONGEST_HOLD_SECONDS))
+        prompt = await self._desk.next_prompt(lease, min(self._pace, _LONGEST_HOLD_SECONDS))
         return pb.ExchangeReply(prompt=prompt)
 
     def dismiss(self, caller: pb.Caller, why: str) -> None:
         if self._hear(caller):
-            self._dispatcher.drop(caller.client_id, why)
+            self._desk.drop(caller.client_id, why)
 
     @property
     def _pace(self) -> float:
         return HEARTBEAT_SECONDS + self._roster.slack
 
     async def _offer(self, request: pb.CheckInRequest) -> pb.CheckInReply:
-        dispatcher, client = self._dispatcher, request.caller.client_id
+        desk, client = self._desk, request.caller.client_id
         try:
-            statistics = dispatcher.survey.read(request.statistics)
+            statistics = desk.survey.read(request.statistics)
         except Refusal as refusal:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", str(refusal)) from None
         if client not in self._roster and len(self._roster) >= self._limits.max_clients:
             full = f"server.max_clients = {self._limits.max_clients} are connected"
             raise Denied(Code.RESOURCE_EXHAUSTED, "clients", full, retry_after=5 * self._pace)
-        claim = dispatcher.claim(request)
+        claim = desk.claim(request)
         if claim is Claim.TAKEN:
             twin = f"another live client has the id {client}; give each client its own --id or credential"
             raise Denied(Code.ALREADY_EXISTS, "twin", twin)
         if claim is Claim.UNDECIDED:
             return pb.CheckInReply(wait=pb.Wait(seconds=HEARTBEAT_SECONDS / 4))
-        dispatcher.survey.note(client, statistics)
+        desk.survey.note(client, statistics)
         pace = self._pace
-        lease = await dispatcher.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
+        lease = await desk.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
             return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold))
         granted = pb.Lease(
@@ -147,8 +147,8 @@ class Service:
                 file.seek(min(request.offset, 2**40))
                 yield from iter(lambda: file.read(size), b"")
             return
-        lease = self._dispatcher.leases.get(request.caller.client_id)
-        offered = (*self._dispatcher.published.values(), *(lease.downloads.values() if lease else ()))
+        lease = self._desk.leases.get(request.caller.client_id)
+        offered = (*self._desk.published.values(), *(lease.downloads.values() if lease else ()))
         content = next((vector.content for vector in offered if vector.blob.sha256 == request.sha256), None)
         if content is None:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")
@@ -160,12 +160,12 @@ class Service:
             lease.upload.write(chunk.offset, data)
         except OSError as error:
             lease.rewind()
-            self._dispatcher.fail(error)
+            self._desk.fail(error)
             raise Denied(Code.UNAVAILABLE, "disk", "the server cannot store the update") from None
-        self._dispatcher.monitor.traffic["up"] += len(data)
+        self._desk.monitor.traffic["up"] += len(data)
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
-        current = self._files[INDEX].sha256, self._dispatcher.survey.published[1]
+        current = self._files[INDEX].sha256, self._desk.survey.published[1]
         return (request.bundle_sha256, request.schema_sha256) != current
 
     def _hear(self, caller: pb.Caller) -> bool:
@@ -173,7 +173,7 @@ class Service:
         return self._roster.hear(caller.client_id, caller.instance, time.monotonic())
 
     def _lease(self, caller: pb.Caller, lease_id: str) -> Lease:
-        lease = self._dispatcher.leases.get(caller.client_id)
-        if not (self._hear(caller) and lease and lease.id == lease_id and self._dispatcher.end is None):
+        lease = self._desk.leases.get(caller.client_id)
+        if not (self._hear(caller) and lease and lease.id == lease_id and self._desk.end is None):
             raise Denied(Code.NOT_FOUND, "outdated", "that lease has ended; check in again")
         return lease

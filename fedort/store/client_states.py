@@ -5,6 +5,7 @@ is committed, so a reader says up to which round states are valid, and nothing i
 """
 
 import hashlib
+import shutil
 from pathlib import Path
 
 from fedort.core.files import sync
@@ -31,6 +32,9 @@ class ClientStates:
         for other in set(self.rounds(client)) - {valid}:
             numbered(home, other).unlink()
         write_tensors(numbered(home, number), state, {"client": client})
+
+    def remove(self, client: str) -> None:
+        shutil.rmtree(self._home(client), ignore_errors=True)
 
     def _newest(self, client: str, up_to: int) -> int:
         return max((number for number in self.rounds(client) if number <= up_to), default=0)

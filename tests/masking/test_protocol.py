@@ -139,7 +139,7 @@ def test_altered_shares_are_noticed_by_a_device_and_by_the_server():
     attempt = Attempt(3)
     device, prompt = attempt.up_to(Phase.UNMASKING)
     attempt.server.take("c0", {seat: bytes(len(share)) for seat, share in device.reveal(prompt).items()})
-    with pytest.raises(Abort, match="are false"):
+    with pytest.raises(Abort, match="false share"):
         attempt.play(silent=["c0"])
 
 

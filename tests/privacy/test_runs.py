@@ -72,7 +72,8 @@ def test_a_calibrated_run_spends_its_budget_and_an_extension_cannot_pass_it(simu
     noise = run.experiment["privacy"]["noise_multiplier"]
     assert 1.99 < run.metrics[-1]["epsilon"] <= 2 and "stopped" not in run.metrics[-1]
 
-    assert len(simulate(budget | {"rounds": 9}).metrics) == 3
+    extended = simulate(budget | {"rounds": 9})
+    assert len(extended.metrics) == extended.experiment["rounds"] == 3
     with pytest.raises(
         fedort.InputError, match=f"privacy.epsilon was 2.* privacy.noise_multiplier = {noise}"
     ):

@@ -1,5 +1,6 @@
 """Privacy and compression over gRPC."""
 
+import threading
 from contextlib import ExitStack, suppress
 
 import grpc
@@ -12,6 +13,7 @@ from fedort.codecs.fixed_point import FixedPoint
 from fedort.core.messages import Update
 from fedort.masking.masker import Masker
 from fedort.masking.phases import Prompt
+from fedort.server.secure import SecureSums
 from fedort.store.run import read_checkpoint
 from fedort.wire import federation_pb2 as pb
 from tests.support import federation
@@ -179,15 +181,19 @@ def test_a_round_is_unmasked_again_only_with_the_same_survivors(serve, restart):
     assert_is_the_mean(server.wait(PATIENCE), survivors, survivors)
 
 
-def test_if_the_survivors_are_gone_the_round_is_given_up_and_they_sit_out_the_next(serve):
-    server = interrupted_unmasking(serve, SECURE | {"round.clients": 4, "rounds": 2}, restart=True)
+def test_if_the_survivors_are_gone_the_round_is_given_up_and_they_sit_out_the_next(
+    serve, monkeypatch, caplog
+):
+    overrides = SECURE | {"round.clients": 4, "rounds": 2, "stopping.metric": "train_loss"}
+    server = interrupted_unmasking(serve, overrides, restart=True)
+    monkeypatch.setattr("fedort.server.dispatcher._GATHERING_SECONDS", 0.5)
     back, *others = (Masked(server, number) for number in (0, 3, 4, 5, 6))
     play(others, WHOLE)
     assert others[0].task.round == 2 and not back.check_in().HasField("lease")
     leave([back, *others])
 
     run = server.wait(PATIENCE)
-    assert run.metrics[0]["clients"] == 0
+    assert run.metrics[0]["clients"] == 0 and "round 1 is given up" in caplog.text
     assert_same_weights(run.weights(1), initial_weights())
     assert_is_the_mean(run, others, others, number=2)
     assert [read_checkpoint(run.folder, number).resting for number in (1, 2)] == [("c0", "c1", "c2"), ()]
@@ -230,6 +236,56 @@ def test_a_bad_message_costs_only_its_sender(serve, fault):
     play(good, [*PHASES[1:3], "unmasking" if fault in ("shares", "restart") else "enough"])
     leave(devices)
     assert_is_the_mean(server.wait(PATIENCE), good, devices[:4])
+
+
+def test_a_call_out_of_turn_right_after_the_vector_does_not_lose_that(serve, monkeypatch):
+    add, refused = SecureSums.add, threading.Event()
+    monkeypatch.setattr(SecureSums, "add", lambda *both: refused.wait(PATIENCE) and add(*both))  # a backlog
+    server = serve(SECURE | {"round.clients": 3})
+    hasty, *others = devices = [Masked(server, number) for number in range(3)]
+    play(devices, PHASES[:2])
+    hasty.vector()
+    assert "out of turn" in hasty.exchange(phase=pb.PHASE_UNMASKING).refusal
+    refused.set()
+    play(others, PHASES[2:])
+    leave(devices)
+    assert_is_the_mean(server.wait(PATIENCE), devices, devices)
+
+
+def test_a_device_that_wants_more_survivors_is_left_out_while_that_is_possible(serve):
+    server = serve(SECURE | {"round.clients": 6})
+    wary, leaving, *others = devices = [Masked(server, number) for number in range(6)]
+    wary.keys(min_cohort=6)
+    play(devices[1:], ["keys"])
+    play([wary, *others], ["shares"])
+    leaving.leave()
+    play(others, PHASES[2:])
+    leave(devices)
+    assert_is_the_mean(server.wait(PATIENCE), others, devices)
+
+
+def test_a_survivor_that_restarts_with_other_data_repeats_its_update(serve, simulate, tmp_path):
+    overrides, path = SECURE | {"round.clients": 2}, tmp_path / "clients/ada.npz"
+    for name in "bob", "cyd":
+        path.with_stem(name).unlink()
+    alone = simulate({"rounds": 1}, "alone").weights()
+
+    for phases in PHASES[:3], PHASES:
+        server = serve(overrides)
+        with fedort.Client(server.address, path, state_dir=tmp_path / "state") as client:
+            partner = Masked(server, 36)  # as many examples as the other has at first
+            partner.change[...] = 0
+            play([partner], phases)
+            if phases == PHASES:
+                partner.leave()
+                assert client.wait(PATIENCE)
+            else:
+                partner.prompt(phase=pb.PHASE_VECTOR)
+                server.stop()
+        federation.save(path, federation.examples(99, seed=5))
+    expected = {name: (value + initial_weights()[name]) / 2 for name, value in alone.items()}
+    assert_same_weights(server.wait(PATIENCE).weights(), expected, 1e-6)
+    assert not list((tmp_path / "state").rglob("0*.safetensors"))
 
 
 NO_NOISE = {"privacy.noise_multiplier": 0}
@@ -290,7 +346,7 @@ def test_the_server_clips_again_and_needs_no_scalar(serve):
 
 
 def test_a_restarted_device_adds_no_fresh_noise_to_the_same_round(serve, tmp_path):
-    overrides = PRIVATE | {"privacy.local_noise": True, "round.clients": 2}
+    overrides = PRIVATE | {"privacy.local_noise": True, "round.clients": 2, "compression.upload": "fp16"}
     kept, steps = StateFolder(tmp_path / "state").kept.folder, []
 
     def report_once():

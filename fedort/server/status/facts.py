@@ -17,9 +17,9 @@ _MAX_DEVICES = 200
 
 def gather(dispatcher: Dispatcher, service: Service) -> Facts:
     """Call this on the server's own thread."""
-    host, monitor, now = dispatcher.host, dispatcher.monitor, time.monotonic()
-    clients = dispatcher.roster.clients()
-    working = {client: lease for client in clients if (lease := dispatcher.open_lease(client))}
+    host, monitor, now = dispatcher.desk.host, dispatcher.desk.monitor, time.monotonic()
+    clients = dispatcher.desk.roster.clients()
+    working = {client: lease for client in clients if (lease := dispatcher.desk.open_lease(client))}
 
     def device(client: str) -> Facts:
         state = "waiting"
@@ -27,14 +27,18 @@ def gather(dispatcher: Dispatcher, service: Service) -> Facts:
             upload = lease.upload
             state = "training" if lease.task.kind == "train" else "evaluating"
             state = f"uploading, {upload.received / upload.size:.0%}" if upload.received else state
-        return {"id": client, "state": state, "silent_seconds": now - dispatcher.roster.heard(client)}
+        return {"id": client, "state": state, "silent_seconds": now - dispatcher.desk.roster.heard(client)}
 
     state = dispatcher.stall or ("training" if working else "waiting for clients")
     if not host.coordinator.is_training:
         state = "finishing the round"
     return {
         "run": host.folder.absolute().name,
-        "state": state if dispatcher.end is None else "stopped" if dispatcher.end.error else "complete",
+        "state": state
+        if dispatcher.desk.end is None
+        else "stopped"
+        if dispatcher.desk.end.error
+        else "complete",
         "round": host.journal.recorded,
         "rounds": host.experiment.rounds,
         "cohort": host.coordinator.schedule.goal,

@@ -65,6 +65,7 @@ function show(facts) {
     "Last round": facts.latest.seconds === undefined ? "-" : `${+facts.latest.seconds.toPrecision(3)} s`,
     "Received": bytes(facts.traffic.up),
     "Sent": bytes(facts.traffic.down),
+    ...(facts.latest.epsilon === undefined ? {} : { "Privacy spent": `ε = ${+facts.latest.epsilon.toPrecision(4)}` }),
   };
   part("figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
     make("div", {}, make("dt", {}, name), make("dd", {}, value))));
