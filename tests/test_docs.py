@@ -52,6 +52,7 @@ def test_the_readme_s_walk_through(demo_folder, tmp_path, cli):
     assert len(fedort.Run(tmp_path / "runs" / "deployed").metrics) == 20
 
 
+@pytest.mark.training
 def test_the_python_examples(demo_folder, tmp_path, cli):
     shutil.copytree(demo_folder, tmp_path / "demo")
     pull = "fedort.prepare('experiment.toml', 'pulled', loss=['cross-entropy', {'kind': 'pull.onnx'}])"

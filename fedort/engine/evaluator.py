@@ -8,7 +8,7 @@ from fedort.core.arrays import Weights
 from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
-from fedort.engine.graph_files import graph_session, read_graph
+from fedort.engine.graph_files import file_session
 from fedort.engine.module import random_key
 from fedort.engine.runtime import data_error
 from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, Bundle
@@ -32,7 +32,7 @@ class Score:
 class Evaluator:
     def __init__(self, bundle: Bundle, compute: Compute) -> None:
         self._manifest = bundle.manifest
-        self._session = graph_session(read_graph(bundle, EVAL_GRAPH, compute), bundle, compute)
+        self._session = file_session(bundle, EVAL_GRAPH, compute)
         self._is_random = any(value.name == RANDOM_KEY for value in self._session.get_inputs())
 
     def score(self, weights: Weights, data: Dataset) -> Score:

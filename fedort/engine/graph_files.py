@@ -10,7 +10,7 @@ import onnx
 
 from fedort.engine.compute import Compute
 from fedort.engine.cuda_graphs import use_oldest_opset
-from fedort.engine.runtime import open_session, ort, session_options
+from fedort.engine.runtime import cpu_session, open_session, ort, session_options
 from fedort.store.bundle import CONSTANTS, Bundle
 
 # From this version on, ORT can be told where the constants are. Later ones refuse a link to them.
@@ -31,6 +31,12 @@ def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
         (path := Path(scratch, "model.onnx")).write_bytes(model.SerializeToString())
         path.with_name(CONSTANTS).symlink_to((bundle.folder / CONSTANTS).absolute())
         yield path
+
+
+def file_session(bundle: Bundle, name: str, compute: Compute) -> Any:
+    if compute.gpu is not None:
+        return graph_session(read_graph(bundle, name, compute), bundle, compute)
+    return cpu_session(str(bundle.folder / name), compute.threads, bundle.index.optimize)
 
 
 def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute) -> Any:

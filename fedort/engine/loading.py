@@ -9,6 +9,7 @@ from fedort.store.bundle import Bundle
 
 
 def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> TrainingModule:
-    compute = compute.resolved()
+    if "auto" in (compute.engine, compute.device):  # a worker does not try its GPU all over again
+        compute = compute.resolved()
     bundle.check_engine(compute.engine)
     return (OrtModule if compute.engine == "training" else PortableModule)(bundle, rule, compute, fused=fused)

@@ -17,7 +17,7 @@ from fedort.core.signature import Field
 from fedort.data.conform import conform_array
 from fedort.data.preprocessing import apply
 from fedort.data.queries import read_query
-from fedort.engine.runtime import data_error, gist, ort, session_options
+from fedort.engine.runtime import CUDA, data_error, gist, load_cuda_libraries, ort, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.run import BUNDLE, Run, read_schema
@@ -57,6 +57,8 @@ class Predictor:
             model, self._name = _read(Path(source)), os.fspath(source)
         model.ir_version = min(model.ir_version, _NEWEST_IR)
         providers = [_provider(provider)]
+        if providers == [CUDA]:
+            load_cuda_libraries()
         try:
             self._session = ort.InferenceSession(
                 model.SerializeToString(), session_options(threads), providers

@@ -2,8 +2,12 @@
 
 import importlib
 import importlib.util
+import io
+import os
 import re
 import sys
+from contextlib import redirect_stdout
+from functools import cache
 from typing import Any
 
 from fedort.core.errors import FedortError, InputError
@@ -16,6 +20,7 @@ NEEDS_TRAINING = "needs ONNX Runtime's training wheel"
 
 def _import_onnxruntime() -> Any:
     """The training wheel tries ORTModule on import, which loads PyTorch wherever that is installed."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or newer stock wheels report to Microsoft
     probe = "onnxruntime.training.ortmodule"
     sys.modules.setdefault(probe, None)  # type: ignore[arg-type]
     try:
@@ -84,8 +89,18 @@ def cpu_session(model: str | bytes, threads: int, optimize: bool = True) -> Any:
     return open_session(model, session_options(threads, optimize), None)
 
 
+@cache
+def load_cuda_libraries() -> None:
+    """From 1.21 on, ORT can find them in NVIDIA's own wheels. It prints whatever it does not find."""
+    if hasattr(ort, "preload_dlls"):
+        with redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
+
+
 def open_session(model: str | bytes, options: Any, gpu: int | None) -> Any:
     """Unlike ORT's own, it fails where the GPU cannot be had."""
+    if gpu is not None:
+        load_cuda_libraries()
     providers = [CPU] if gpu is None else [(CUDA, {"device_id": gpu}), CPU]
     session = ort.InferenceSession(model, options, providers=providers)
     session.disable_fallback()

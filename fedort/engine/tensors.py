@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from fedort.core.arrays import Array
-from fedort.engine.runtime import ort
+from fedort.engine.runtime import load_cuda_libraries, ort
 
 Tensor = Any  # an OrtValue
 
 
 def zeros(shape: tuple[int, ...], gpu: int | None) -> Tensor:
+    if gpu is not None:
+        load_cuda_libraries()
     place = ("cpu", 0) if gpu is None else ("cuda", gpu)
     return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *place)
 

@@ -40,7 +40,7 @@ def test_it_names_clashing_wheels_and_the_command_that_mends_them(cli, tmp_path)
     report = cli("doctor", environment=before_the_rest(tmp_path)).exits(1).stdout
     mend = re.search(r"^broken +wheels .* uninstall -y (.*) && .* install (\S+)$", report, re.MULTILINE)
     assert set(mend[1].split()) == {present, other}
-    assert mend[2] == "onnxruntime-gpu"
+    assert mend[2] == "'onnxruntime-gpu[cuda,cudnn]'"
 
 
 def test_what_an_uninstall_leaves_of_onnxruntime_is_explained(cli, experiment_file, tmp_path):

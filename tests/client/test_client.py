@@ -41,6 +41,7 @@ def test_a_client_never_imports_torch(cli, server_for_one, with_torch, tmp_path)
     assert mark.exists()
 
 
+@pytest.mark.training
 def test_users_can_still_import_the_training_api(cli, small_bundle):
     script = (
         f"import fedort; fedort.Trainer({str(small_bundle)!r})\n"

@@ -8,6 +8,7 @@ import pytest
 import fedort
 from tests.support.cases import CASES, assert_as_expected, bundle_of
 from tests.support.federation import assert_same_weights
+from tests.support.isolation import isolated
 
 TRAIN = """
 import sys, pathlib, tests.support.cases as cases
@@ -41,6 +42,13 @@ def test_its_client_does_what_one_with_the_training_engine_does(experiment_file,
         return fedort.Run(tmp_path / name).weights()
 
     assert_same_weights(federate("mixed", "auto", **stock), federate("alike", "training"), 1e-5)
+
+
+def test_ort_s_telemetry_is_off(cli, stock, monkeypatch):
+    """Once it has started, it leaves a file among the temporary ones."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    cli.python(*isolated("-m", "fedort", "doctor"), **stock).exits(0)
+    assert not list(cli.scratch.iterdir())
 
 
 def test_it_says_where_to_prepare(cli, stock, small_model, experiment_file, tmp_path):

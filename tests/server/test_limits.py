@@ -160,7 +160,9 @@ def test_a_deadline_moves_on_without_a_straggler_and_a_round_below_quorum_is_rep
     assert line["clients"] == 1 and line["attempts"] > 1
 
 
-@pytest.mark.parametrize("features", [6, 600], ids=["in a commit", "in an upload"])
+@pytest.mark.parametrize(
+    "features", [6, pytest.param(600, marks=pytest.mark.training)], ids=["in a commit", "in an upload"]
+)
 def test_a_full_disk_stops_the_server_and_loses_nothing(cli, experiment_file, simulate, tmp_path, features):
     overrides = {"data.clients": 1, "rounds": ENDLESS, "data.train": "one", "data.test": "", "keep_rounds": 1}
     overrides |= {"model.name": "mlp", "model.input_shape": [features]} if features > 6 else {}

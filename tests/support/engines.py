@@ -19,7 +19,7 @@ def _skip_if_for_lack_of_training(report, text, place):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """A test that runs into fedort's own refusal is skipped, so none needs a mark for it."""
+    """A test that runs into fedort's own refusal is skipped, so few need the mark `training`."""
     report = yield
     if not report.failed or not call.excinfo:
         return report
@@ -35,6 +35,8 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("training") and not has_training():
+        pytest.skip(_REASON)
     if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle(0)):
         pytest.skip(f"no GPU: {obstacle}")
 
