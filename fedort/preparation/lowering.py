@@ -25,6 +25,7 @@ from fedort.preparation.passes.functions import expand_operators
 from fedort.preparation.passes.opset import convert_opset
 from fedort.preparation.passes.per_example import loop_over_examples
 from fedort.preparation.passes.pooled_conv import pooled_conv
+from fedort.preparation.passes.spectral_conv import spectral_conv
 
 Log = Counter[str]  # how often each rewrite was made
 
@@ -44,6 +45,7 @@ FOR_GRADIENT = [
     grid_sample.grid_sample,
     recurrent.recurrent,
     pooled_conv,
+    spectral_conv,
 ]
 
 _LARGE_SAMPLE = 20_000  # values in one example, from which smaller batches keep the checks quick

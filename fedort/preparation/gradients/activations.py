@@ -57,7 +57,7 @@ _SLOPES: dict[str, Callable[[Step], Value]] = {
     "Mish": lambda s: _mish(s.x),
     "Neg": lambda s: -1.0,
     "Reciprocal": lambda s: -_square(s.y),
-    "Relu": lambda s: op.Sign(s.y),
+    "Relu": lambda s: _above(s.y, 0.0),
     "Selu": _selu,
     "Shrink": lambda s: _above(op.Abs(s.x), s("lambd", 0.5)),
     "Sigmoid": lambda s: s.y * (1.0 - s.y),

@@ -12,60 +12,35 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.preparation.gradients.arithmetic import FIRST_WINS
-from fedort.preparation.graph.ops import Value, attribute, inputs_of, make_node, op
+from fedort.preparation.graph.ops import Value, op
 from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.trace import fixed_sizes, rank
+from fedort.preparation.passes.batch_last import Layer, largest
 
 # The larger window costs arithmetic, which pays only while the product is small.
-_MAX_CHANNELS = 16
+_MAX_KERNELS = 128
 _MAX_WINDOW_VALUES = 2**15  # for one example
-_NEUTRAL = {"auto_pad": "NOTSET", "ceil_mode": 0, "dilations": [1, 1], "group": 1}
 
 
 @rewrite("thin Conv and MaxPool fused", "MaxPool")
 def pooled_conv(pool: ir.Node) -> Value | None:
-    if not _has(pool, kernel_shape=[2, 2], pads=[0] * 4) or attribute(pool, "strides") != [2, 2]:
+    if (layer := Layer.ending_in(pool)) is None:
         return None
-    relu = _sole_source(pool, "Relu")
-    conv = _sole_source(relu or pool, "Conv")
-    if conv is None or not _has(conv, strides=[1, 1]) or rank(pool.inputs[0]) != 4:
-        return None
-    x, weight, bias = inputs_of(conv, 3)
-    sizes = [*fixed_sizes(x)[1:], *fixed_sizes(weight), *fixed_sizes(pool.outputs[0])[2:]]
-    if None in sizes or any(index.uses() or index.is_graph_output() for index in pool.outputs[1:]):
-        return None
-    depth, height, width, channels, _, tall, wide, rows, columns = map(int, filter(None, sizes))
-    window = (depth, tall + 1, wide + 1)
-    if channels > _MAX_CHANNELS or math.prod(window) * rows * columns > _MAX_WINDOW_VALUES:
+    (depth, height, width), (tall, wide), (channels, rows, columns) = layer.image, layer.kernel, layer.result
+    window, pads = (depth, tall + 1, wide + 1), layer.pads
+    if channels * depth > _MAX_KERNELS or math.prod(window) * rows * columns > _MAX_WINDOW_VALUES:
         return None
 
-    if any(pads := attribute(conv, "pads", [0] * 4)):
-        x = op.Pad(x, pads, None, [2, 3])
+    pixels = layer.columns()
     image = (depth, height + pads[0] + pads[2], width + pads[1] + pads[3])
-    pixels = op.Transpose(op.Reshape(x, [-1, math.prod(image)]), perm=[1, 0])
+    if any(pads):
+        padded = op.Pad(op.Reshape(pixels, [*layer.image, -1]), pads, None, [1, 2])
+        pixels = op.Reshape(padded, [math.prod(image), -1])
     windows = op.Reshape(
         op.Gather(pixels, _window_places(image, window, rows, columns)), [math.prod(window), -1]
     )
-    kernels = op.MatMul(op.Reshape(weight, [channels * depth, tall * wide]), _offsets(tall, wide))
+    kernels = op.MatMul(op.Reshape(layer.weight, [channels * depth, tall * wide]), _offsets(tall, wide))
     slabs = op.Gemm(op.Reshape(kernels, [4 * channels, math.prod(window)]), windows)
-    largest = make_node("Max", make_node("Split", [slabs], 4, axis=0, num_outputs=4).outputs)
-    largest.meta[FIRST_WINS] = True
-    # Adding a bias and ReLU keep the order of values, so they can wait until a quarter is left.
-    y = largest.outputs[0] if bias is None else op.Add(largest.outputs[0], op.Reshape(bias, [-1, 1]))
-    y = op.Transpose(op.Reshape(op.Relu(y) if relu else y, [channels * rows * columns, -1]), perm=[1, 0])
-    return op.Reshape(y, [-1, channels, rows, columns])
-
-
-def _has(node: ir.Node, **wanted: list[int]) -> bool:
-    return all(attribute(node, name, value) == value for name, value in (_NEUTRAL | wanted).items())
-
-
-def _sole_source(node: ir.Node, op_type: str) -> ir.Node | None:
-    value: Value = node.inputs[0]
-    source: ir.Node | None = value.producer()
-    private = len(value.uses()) == 1 and not value.is_graph_output()
-    return source if source and private and source.op_identifier() == ("", op_type, "") else None
+    return layer.finish(largest(slabs, 4))
 
 
 def _window_places(image: tuple[int, ...], window: tuple[int, ...], rows: int, columns: int) -> Array:
