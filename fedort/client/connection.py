@@ -1,6 +1,5 @@
 """Calls to the server, repeated through outages."""
 
-import hashlib
 import logging
 import random
 import secrets
@@ -8,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from mmap import mmap
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
@@ -35,11 +35,11 @@ _OUR_FAULT |= {Code.UNAUTHENTICATED, Code.PERMISSION_DENIED}
 _CALL_SECONDS = 60.0  # a transfer that takes longer goes on in a new call, from where it had got to
 _FIRST_PATIENCE, _LATER_PATIENCE = 300.0, 86_400.0
 _DOWNLOAD_TRIES = 3
-_CHUNK_BYTES = 2**18  # the server holds several copies of a chunk for each transfer
 _OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 2000,
     "grpc.max_receive_message_length": protocol.MAX_MESSAGE_BYTES,
+    "grpc.http2.max_frame_size": 2 * protocol.CHUNK_BYTES,
     "grpc.use_local_subchannel_pool": 1,  # or clients in one process would share a connection
     # Only a ping shows that a connection has died in silence.
     "grpc.keepalive_time_ms": protocol.KEEPALIVE_MS,
@@ -83,7 +83,7 @@ class Connection:
         self._caller = pb.Caller(
             protocol_version=protocol.VERSION, client_id=client_id, instance=self.instance
         )
-        self._chunk_bytes = _CHUNK_BYTES
+        self._chunk_bytes = protocol.CHUNK_BYTES
         self._has_answered = self._wants_model = False
         self._end: pb.End | None = None  # if a heartbeat has told of it
 
@@ -100,13 +100,15 @@ class Connection:
                 raise
             return pb.CheckInReply(end=self._end)
 
-    def download(self, blob: pb.Blob, file: IO[bytes], on_bytes: OnBytes = int) -> None:
-        """Fill an empty file with the blob, and raise unless it then matches its digest."""
-        digest = hashlib.sha256()
+    def download(
+        self, blob: pb.Blob, file: IO[bytes] | mmap, new_digest: Callable[[], Any], on_bytes: OnBytes
+    ) -> None:
+        """Write the blob from the file's start, and raise unless it then matches its digest."""
+        digest = new_digest()
 
         def fetch_rest() -> None:
             request = pb.DownloadRequest(
-                caller=self._caller, sha256=blob.sha256, offset=file.tell(), chunk_bytes=self._chunk_bytes
+                caller=self._caller, digest=blob.digest, offset=file.tell(), chunk_bytes=self._chunk_bytes
             )
             for chunk in self._stub.Download(request, _CALL_SECONDS):
                 data = chunk.data
@@ -118,10 +120,10 @@ class Connection:
 
         for _ in range(_DOWNLOAD_TRIES):
             self._persist(fetch_rest, progress=file.tell)
-            if digest.hexdigest() == blob.sha256 and file.tell() == blob.size:
+            if digest.hexdigest() == blob.digest and file.tell() == blob.size:
                 return
             file.seek(0)
-            digest = hashlib.sha256()
+            digest = new_digest()
         raise FedortError(f"a download from {self._address} does not match its digest")
 
     def upload(self, lease_id: str, content: memoryview, on_bytes: OnBytes = int) -> None:
@@ -213,7 +215,7 @@ class Connection:
                 reply = call()
                 self._has_answered = True
                 if progress and unbroken:
-                    self._chunk_bytes = min(_CHUNK_BYTES, 2 * self._chunk_bytes)
+                    self._chunk_bytes = min(protocol.CHUNK_BYTES, 2 * self._chunk_bytes)
                 return reply
             except (grpc.RpcError, ValueError) as error:
                 self._control.check()

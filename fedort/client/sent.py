@@ -22,7 +22,7 @@ class SentUpdate:
         self._states, self._client, self._task = states, client, task
         self._owner = f"{lease.run_id}/{client}/sent"
         form = task.rule, task.weighted, task.clipping, task.compression
-        asked = msgspec.json.encode([lease.weights.sha256, task.round, *form])
+        asked = msgspec.json.encode([lease.weights.digest, task.round, *form])
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
 
     @staticmethod

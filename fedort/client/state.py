@@ -1,6 +1,7 @@
 """A client's own folder: the bundle that the server sent, and what the client keeps between rounds."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import tempfile
@@ -80,9 +81,11 @@ class StateFolder:
 
         def fetch(name: str) -> None:
             path, blob = cache / name, files[name]
-            if not (path.is_file() and file_digest(path) == blob.sha256):
+            if not (path.is_file() and file_digest(path) == blob.digest):
                 with replacing(path) as file:
-                    connection.download(blob, file, partial(control.note_download, 0, blob.size))
+                    connection.download(
+                        blob, file, hashlib.sha256, partial(control.note_download, 0, blob.size)
+                    )
 
         fetch(INDEX)  # first, since it says whether the model can use this engine
         bundle = Bundle.open(cache)

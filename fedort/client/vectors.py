@@ -1,6 +1,6 @@
 """The vectors that a lease names, downloaded once each."""
 
-import io
+import mmap
 from collections.abc import Callable
 from functools import partial
 
@@ -12,12 +12,14 @@ from fedort.core.messages import Broadcast, State
 from fedort.core.settings import Compression
 from fedort.core.split import Split
 from fedort.wire import federation_pb2 as pb
+from fedort.wire.protocol import VectorDigest
 
 
 class Vectors:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._held: dict[str, tuple[str, Weights]] = {}  # an evaluation and the next round share weights
+        self._memory: dict[str, mmap.mmap] = {}
 
     def fetch(
         self,
@@ -27,7 +29,7 @@ class Vectors:
         with_control: bool,
         on_bytes: Callable[[int, int], object],
     ) -> Broadcast:
-        """`on_bytes` gets the total and the bytes so far."""
+        """`on_bytes` gets the total and the bytes so far. The arrays last until the next call."""
         sizes = {"weights": split.shared.size}
         if split.personal_names and "personal" not in state:
             sizes["personal"] = split.personal.size
@@ -44,8 +46,12 @@ class Vectors:
                 raise FedortError(
                     "the server's weights are for another manifest than the bundle that it sent"
                 )
-            if name not in self._held or self._held[name][0] != blob.sha256:
+            if name not in self._held or self._held[name][0] != blob.digest:
+                memory = self._memory.get(name)  # the last round's is used again, since new pages are slow
+                if memory is None or len(memory) != blob.size:
+                    memory = self._memory[name] = mmap.mmap(-1, blob.size or 1, mmap.MAP_PRIVATE)
                 self._held.pop(name, None)
-                self._connection.download(blob, file := io.BytesIO(), partial(on_bytes, blob.size))
-                self._held[name] = blob.sha256, packing.unpack(file.getbuffer())[name]
+                memory.seek(0)
+                self._connection.download(blob, memory, VectorDigest, partial(on_bytes, blob.size))
+                self._held[name] = blob.digest, packing.unpack(memory)[name]
         return {name: self._held[name][1] for name in sizes}

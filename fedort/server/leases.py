@@ -74,7 +74,7 @@ class Lease:
             raise Refusal(f"the update's vectors are not those expected: {listing(self._packing.sizes)}")
         if upload.received != upload.size:
             raise Refusal(f"the update has {upload.received} bytes, not the {upload.size} expected")
-        if result.upload.sha256 != upload.digest.hexdigest():
+        if result.upload.digest != upload.digest.hexdigest():
             raise Refusal("the update does not match its digest")
         if self.task.masking:
             if not self.is_asked(pb.PHASE_VECTOR):

@@ -25,6 +25,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or two servers could share a port
     "grpc.max_receive_message_length": protocol.MAX_MESSAGE_BYTES,
+    "grpc.http2.max_frame_size": 2 * protocol.CHUNK_BYTES,  # or each chunk is cut into 64
     "grpc.max_concurrent_streams": 1024,
     # A fixed window, so that what each upload holds in memory is bounded.
     "grpc.http2.bdp_probe": 0,

@@ -22,7 +22,7 @@ class Service:
         bundle, self._limits = self._host.bundle, self._host.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
-        self._files = {n: pb.Blob(sha256=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
+        self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
         self._manifest_digest = bundle.manifest.digest
         self.uploads = Slots(self._limits.max_uploads, "uploads")
         self.downloads = Slots(self._limits.max_downloads, "downloads")
@@ -142,14 +142,14 @@ class Service:
             max(request.chunk_bytes or protocol.CHUNK_BYTES, protocol.SMALLEST_CHUNK_BYTES),
             protocol.CHUNK_BYTES,
         )
-        if request.sha256 in self._paths:
-            with self._paths[request.sha256].open("rb") as file:
+        if request.digest in self._paths:
+            with self._paths[request.digest].open("rb") as file:
                 file.seek(min(request.offset, 2**40))
                 yield from iter(lambda: file.read(size), b"")
             return
         lease = self._desk.leases.get(request.caller.client_id)
         offered = (*self._desk.published.values(), *(lease.downloads.values() if lease else ()))
-        content = next((vector.content for vector in offered if vector.blob.sha256 == request.sha256), None)
+        content = next((vector.content for vector in offered if vector.blob.digest == request.digest), None)
         if content is None:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")
         yield from (data for _, data in protocol.chunks(content, request.offset, size))
@@ -165,7 +165,7 @@ class Service:
         self._desk.monitor.traffic["up"] += len(data)
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
-        current = self._files[INDEX].sha256, self._desk.survey.published[1]
+        current = self._files[INDEX].digest, self._desk.survey.published[1]
         return (request.bundle_sha256, request.schema_sha256) != current
 
     def _hear(self, caller: pb.Caller) -> bool:

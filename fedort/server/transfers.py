@@ -1,7 +1,6 @@
 """Bytes on their way: what devices can download, what they have uploaded, and how many may do so at once."""
 
 import asyncio
-import hashlib
 import io
 import mmap
 import random
@@ -45,7 +44,7 @@ class Upload:
     def __init__(self, size: int, spool: Path) -> None:
         self.size = size
         self.received = 0
-        self.digest = hashlib.sha256()
+        self.digest = protocol.VectorDigest()
         self._spool = spool
         self._file: IO[bytes] = io.BytesIO()
 

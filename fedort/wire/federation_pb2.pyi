@@ -43,14 +43,14 @@ class Acknowledgement(_message.Message):
     def __init__(self) -> None: ...
 
 class Blob(_message.Message):
-    __slots__ = ("sha256", "size", "encoding")
-    SHA256_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("digest", "size", "encoding")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
-    sha256: str
+    digest: str
     size: int
     encoding: str
-    def __init__(self, sha256: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
+    def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("files", "schema_json")
@@ -188,16 +188,16 @@ class End(_message.Message):
     def __init__(self, error: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("caller", "sha256", "offset", "chunk_bytes")
+    __slots__ = ("caller", "digest", "offset", "chunk_bytes")
     CALLER_FIELD_NUMBER: _ClassVar[int]
-    SHA256_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
-    sha256: str
+    digest: str
     offset: int
     chunk_bytes: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., sha256: _Optional[str] = ..., offset: _Optional[int] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., digest: _Optional[str] = ..., offset: _Optional[int] = ..., chunk_bytes: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)

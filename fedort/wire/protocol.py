@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 
 import msgspec
-import numpy as np
+import xxhash
 
 from fedort.core.errors import InputError
 from fedort.core.messages import Task
@@ -18,11 +18,13 @@ MAX_MESSAGE_BYTES = 8 * 2**20
 RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
-FLOAT = np.dtype("<f4")
+
+# It guards against accidents, since TLS does against attacks. SHA-256 would take a third of a round's time.
+VectorDigest = xxhash.xxh3_128
 
 
 def describe(content: memoryview) -> pb.Blob:
-    return pb.Blob(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
+    return pb.Blob(digest=VectorDigest(content).hexdigest(), size=len(content))
 
 
 def chunks(content: memoryview, start: int, size: int) -> Iterator[tuple[int, bytes]]:

@@ -6,7 +6,6 @@ It doubles as the shortest whole client, for whoever writes one in another langu
 """
 
 import asyncio
-import hashlib
 import resource
 import statistics
 import sys
@@ -14,6 +13,7 @@ import time
 
 import grpc
 import numpy as np
+import xxhash
 from harness import Trial, resident_megabytes, trial
 
 from fedort.wire import federation_pb2 as pb
@@ -37,7 +37,7 @@ class Device:
 
     async def join(self) -> None:
         files = (await self.stub.Describe(self.caller, wait_for_ready=True)).files
-        self.request = pb.CheckInRequest(caller=self.caller, bundle_sha256=files["bundle.json"].sha256)
+        self.request = pb.CheckInRequest(caller=self.caller, bundle_sha256=files["bundle.json"].digest)
 
     async def next_lease(self) -> pb.Lease | None:
         while (reply := await self.stub.CheckIn(self.request)).HasField("wait"):
@@ -56,16 +56,16 @@ class Device:
         await self.channel.close()
 
     async def serve(self, lease: pb.Lease) -> None:
-        stream = self.stub.Download(pb.DownloadRequest(caller=self.caller, sha256=lease.weights.sha256))
+        stream = self.stub.Download(pb.DownloadRequest(caller=self.caller, digest=lease.weights.digest))
         assert (
-            hashlib.sha256(b"".join([chunk.data async for chunk in stream])).hexdigest()
-            == lease.weights.sha256
+            xxhash.xxh3_128(b"".join([chunk.data async for chunk in stream])).hexdigest()
+            == lease.weights.digest
         )
         await self.stub.Upload([pb.UploadChunk(caller=self.caller, lease_id=lease.id, data=CHANGE)])
         result = pb.Result(
             scalars={"examples": 1, "loss": 0},
             vectors=["delta"],
-            upload=pb.Blob(sha256=hashlib.sha256(CHANGE).hexdigest(), size=len(CHANGE)),
+            upload=pb.Blob(digest=xxhash.xxh3_128(CHANGE).hexdigest(), size=len(CHANGE)),
             manifest_sha256=lease.manifest_sha256,
         )
         report = pb.ReportRequest(caller=self.caller, lease_id=lease.id, result=result)

@@ -68,7 +68,7 @@ def test_a_server_must_know_how_many_to_wait_for(experiment_file, tmp_path):
 def test_ctrl_c_is_quiet_while_calls_are_open(cli, experiment_file, tmp_path):
     server, address = cli.server(experiment_file, tmp_path / "run", {"data.clients": 99})
     devices = [Device(address, f"device-{number}") for number in range(20)]
-    digest = devices[0].describe()[INDEX].sha256
+    digest = devices[0].describe()[INDEX].digest
     calls = [d.stub.CheckIn.future(pb.CheckInRequest(caller=d.caller, bundle_sha256=digest)) for d in devices]
     server.says("20 connected")
     server.process.send_signal(signal.SIGINT)

@@ -227,7 +227,7 @@ def test_a_bad_message_costs_only_its_sender(serve, fault):
         bad.prompt(keys=bad.masker.keys, examples=1)
         bad.exchange(phase=pb.PHASE_SHARES, items={0: b"?"})
     elif fault == "restart":
-        again, bundle = Device(server.address, "c3"), bad.describe()["bundle.json"].sha256
+        again, bundle = Device(server.address, "c3"), bad.describe()["bundle.json"].digest
         request = pb.CheckInRequest(
             caller=again.caller, bundle_sha256=bundle, earlier_instances=[bad.caller.instance]
         )

@@ -21,7 +21,7 @@ BAD_UPDATES = {
     "nan": (lambda d: d.send(d.delta(np.nan)), "NaN or infinity"),
     "infinite": (lambda d: d.send(d.delta(np.inf)), "NaN or infinity"),
     "other manifest": (lambda d: d.send(d.delta(1), manifest_sha256="0" * 64), "another manifest"),
-    "other digest": (lambda d: d.send(d.delta(1), upload=pb.Blob(sha256="0" * 64)), "match its digest"),
+    "other digest": (lambda d: d.send(d.delta(1), upload=pb.Blob(digest="0" * 64)), "match its digest"),
     "other vector": (lambda d: d.send(d.delta(1), vectors=["control"]), "not those expected: delta"),
     "no loss": (lambda d: d.send(d.delta(1), scalars={"examples": 1, "seen": 1}), "loss is nan"),
     "huge": (lambda d: d.send(d.delta(-1e20)), "by 1e+20, and server.max_change"),
@@ -55,9 +55,9 @@ def test_callers_that_cannot_be_served_are_told_why(serve):
 def test_transfers_can_be_resumed_and_repeated(serve, tmp_path):
     server = serve()
     device = leased(server, "patchy")
-    weights, delta = device.download(device.lease.weights.sha256), device.delta(0.25)
+    weights, delta = device.download(device.lease.weights.digest), device.delta(0.25)
     assert weights == read_checkpoint(tmp_path / "run", 0).weights.tobytes()
-    assert device.download(device.lease.weights.sha256, offset=100) == weights[100:]
+    assert device.download(device.lease.weights.digest, offset=100) == weights[100:]
     assert status_of(device.download, "0" * 64)[0] == "NOT_FOUND"
 
     assert device.check_in().lease == device.lease

@@ -29,7 +29,7 @@ class Device:
         return self.stub.Describe(self.caller, PATIENCE).files
 
     def check_in(self, bundle=None):
-        request = pb.CheckInRequest(caller=self.caller, bundle_sha256=bundle or self.describe()[INDEX].sha256)
+        request = pb.CheckInRequest(caller=self.caller, bundle_sha256=bundle or self.describe()[INDEX].digest)
         return self.stub.CheckIn(request, PATIENCE)
 
     def take_lease(self):
@@ -41,7 +41,7 @@ class Device:
         return protocol.decode_task(self.lease.task_json)
 
     def download(self, digest, offset=0):
-        request = pb.DownloadRequest(caller=self.caller, sha256=digest, offset=offset)
+        request = pb.DownloadRequest(caller=self.caller, digest=digest, offset=offset)
         return b"".join(chunk.data for chunk in self.stub.Download(request, PATIENCE))
 
     def delta(self, value):
