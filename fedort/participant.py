@@ -1,6 +1,7 @@
 """What a client does with a task. The simulator and the device SDK both use this, and nothing else."""
 
 import logging
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -42,6 +43,7 @@ class Participant:
         self._split = Split(bundle.manifest)
         self._module: TrainingModule | None = None
         self._evaluator: Evaluator | None = None
+        self._stages: Stages | None = None
 
     def work(
         self, task: Task, given: Broadcast, client: str, data: Dataset, state: State
@@ -59,6 +61,12 @@ class Participant:
         self._module_for(task)
         if task.holdout:
             self._evaluator = Evaluator(self._bundle, self._compute)
+
+    def stages(self, task: Task) -> Stages:
+        if self._stages is None or self._stages.task != task:
+            self._split_for(task)
+            self._stages = Stages(task, self._split)
+        return self._stages
 
     def model(self, task: Task, given: Broadcast, state: State) -> Weights:
         """The global weights, with the client's personal ones."""
@@ -80,7 +88,7 @@ class Participant:
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
             vectors, loss, kept = {"delta": np.zeros(self._split.shared.size, np.float32)}, 0, dict(state)
         scalars = task.counts(len(data)) | ({} if task.clipping else {"loss": loss})
-        update, left_out = Stages(task, self._split).outgoing(client, vectors, scalars, state, self.noise)
+        update, left_out = self.stages(task).outgoing(client, vectors, scalars, state, self.noise)
         if "control" in vectors:  # by what the server will add, so that c stays the mean of the cᵢ
             kept["control"] = state.get("control", np.float32(0)) + update.vectors["control"]
         return update, kept | left_out
@@ -108,7 +116,8 @@ class Participant:
                 vectors["control"] = -given["control"] - delta / np.float32(result.steps * task.local.lr)
             elif isinstance(task.rule, NormalizedSteps):
                 delta /= task.rule.effective(result.steps, task.local.momentum)
-        if not all(np.isfinite(vector).all() for vector in (*vectors.values(), *kept.values())):
+            total = sum(float(np.einsum("i->", vector)) for vector in (*vectors.values(), *kept.values()))
+        if not math.isfinite(total):  # which is quicker to tell than of each value
             raise DivergedError("training diverged: a weight became NaN or infinite")
         return vectors, result.loss * result.examples, kept
 

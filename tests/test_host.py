@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fedort
+from fedort.engine import wheels
 from tests.support import federation
 from tests.support.federation import assert_same_weights, snapshot, untimed
 
@@ -168,7 +169,7 @@ def test_the_folder_records_the_resolved_experiment_and_versions(finished_run):
     assert header["experiment"]["round"]["clients"] == header["experiment"]["data"]["clients"] == 3
     assert header["experiment"]["strategy"]["name"] == "fedavg"
     assert header["versions"]["numpy"] == np.__version__
-    assert {"python", "fedort", "onnx", "onnxruntime-training-cpu"} <= header["versions"].keys()
+    assert {"python", "fedort", "onnx", "engine", *wheels.installed()} <= header["versions"].keys()
 
 
 def test_a_schedule_keeps_its_first_length_when_the_run_is_extended(simulate):

@@ -8,11 +8,11 @@ import numpy as np
 from fedort.core.arrays import Array
 from fedort.core.messages import Update
 
-_CHUNK = 2**14  # values at a time: the float64 temporary stays in cache
+_CHUNK = 2**14  # values at a time: the temporary stays in cache
 
 
 class Sum:
-    """Sums in float64. `buffers`, if given, is the memory to sum the vectors in.
+    """Sums in float64, or in any `buffers` that are given, whatever their type.
 
     While the updates have one scale, the vectors are kept in units of it, which saves multiplying. Scales
     are never divided: whole ones then leave sums all but exact, whatever order the updates come in.
@@ -45,7 +45,7 @@ class Sum:
                 total = self._vectors[name]
                 for at in range(0, len(vector), _CHUNK):
                     part = slice(at, at + _CHUNK)
-                    total[part] += np.multiply(vector[part], factor, dtype=np.float64)
+                    total[part] += np.multiply(vector[part], factor, dtype=total.dtype)
 
     def result(self) -> Update:
         return Update(tuple(self._clients), dict(self._scalars), self._vectors, self._unit)

@@ -15,7 +15,7 @@ from fedort.client.local_data import LocalData
 from fedort.client.sending import Declined, Refused, Sender, Terms
 from fedort.client.sent import SentUpdate
 from fedort.client.vectors import Vectors
-from fedort.codecs.fixed_point import FixedPoint, OutOfRange
+from fedort.codecs.fixed_point import OutOfRange
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.core.local_rules import ControlVariates
 from fedort.core.messages import State, Task, Update
@@ -125,7 +125,7 @@ class Session:
                 self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
 
     def _update_for(self, lease: pb.Lease, task: Task) -> Update:
-        request = (lease.run_id, lease.weights.sha256, lease.counted_round, replace(task, attempt=0))
+        request = (lease.run_id, lease.weights.digest, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
             if SentUpdate.is_needed(task):
@@ -138,9 +138,7 @@ class Session:
         return self._last_work[1]
 
     def _send(self, sender: Sender, task: Task, update: Update) -> None:
-        if task.masking:
-            split = Split(self._bundle.manifest, task.personal)
-            fixed_point = FixedPoint(task, split.update_sizes(task.rule), split.shared.trainable_size)
+        if fixed_point := self._participant.stages(task).fixed_point:
             sender.send_masked(update, fixed_point, self._terms.min_cohort)
         else:
             sender.send(update)

@@ -12,6 +12,10 @@ from fedort.core.errors import InputError
 PARTIAL = ".partial"  # the suffix of anything still being written
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fedort")  # noqa: PTH111
+
+
 def file_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:

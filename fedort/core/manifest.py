@@ -16,7 +16,7 @@ from fedort.core.errors import InputError, shape_text
 Role = Literal["weight", "statistic"]
 
 
-class Parameter(msgspec.Struct, frozen=True):
+class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     shape: tuple[int, ...]
     offset: int
@@ -30,7 +30,8 @@ class Parameter(msgspec.Struct, frozen=True):
         return f"{self.role} {self.name} of shape {shape_text(self.shape)}"
 
 
-class Manifest(msgspec.Struct, frozen=True):
+# Defaults are omitted, so that a later field leaves the digests of today's manifests as they are.
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """Parameters in buffer order. Weights come before statistics, so each role is one slice."""
 
     parameters: tuple[Parameter, ...]

@@ -9,6 +9,10 @@ from collections.abc import Sequence
 from typing import IO
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def spawn(
     module: str, arguments: Sequence[object], files: Sequence[int] = (), errors: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:

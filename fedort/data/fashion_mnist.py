@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import http.client
 import logging
-import os
 import urllib.request
 import zlib
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.files import replacing
+from fedort.core.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def read_fashion_mnist(split: Literal["train", "test"], root: str | None) -> dic
 
 def _content(name: str, root: str | None) -> bytes:
     """From the user's folder if there is one; else from Debian's package, the cache or the web."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedort", "fashion-mnist")
+    cache = cache_folder() / "fashion-mnist"
     for folder in [Path(root)] if root else [DEBIAN_FOLDER, cache]:
         for path in (folder / name, folder / f"{name}.gz"):
             if path.is_file():

@@ -1,9 +1,11 @@
 """The clients of a simulation, and the examples that each one holds."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -126,18 +128,39 @@ class Virtual(Population):
         return read(source, name=f"the data of {client}")
 
 
+class ReadAhead:
+    """Reads the one file of a population in the background, which needs no model yet."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self._outcome = SimpleQueue[Examples | Exception]()
+        threading.Thread(target=self._read, args=(settings,), name="fedort-reader", daemon=True).start()
+
+    def take(self) -> Examples:
+        if isinstance(outcome := self._outcome.get(), Exception):
+            raise outcome
+        return outcome
+
+    def _read(self, settings: DataSettings) -> None:
+        try:
+            if _is_one_file(settings.train or ""):
+                self._outcome.put(read(settings.train or "", "train", settings.root))
+        except Exception as error:
+            self._outcome.put(error)
+
+
 def load_population(
     settings: DataSettings,
     signature: Signature,
     seed: int,
     make: MakeData | None = None,
     test: Examples | None = None,
+    ahead: ReadAhead | None = None,
 ) -> Population:
     source = settings.train or ""
     if make is None and is_reference(source):
         make = resolve(source, "data.train")
-    if make is None and (source in BUILTIN_DATA or not holds_clients(Path(source))):
-        return _split(settings, signature, seed, test)
+    if make is None and _is_one_file(source):
+        return _split((ahead or ReadAhead(settings)).take(), settings, signature, seed, test)
     if settings.partition.kind != "iid":
         what = "a function makes" if make else "a folder holds"
         raise InputError(f"data.partition splits one file, and here {what} each client's data; remove it")
@@ -165,9 +188,13 @@ def label_counts(population: Population, signature: Signature) -> dict[str, list
     return counts
 
 
-def _split(settings: DataSettings, signature: Signature, seed: int, test: Examples | None) -> Population:
-    assert settings.train is not None
-    examples = read(settings.train, "train", settings.root)
+def _is_one_file(source: str) -> bool:
+    return source in BUILTIN_DATA or not (is_reference(source) or holds_clients(Path(source)))
+
+
+def _split(
+    examples: Examples, settings: DataSettings, signature: Signature, seed: int, test: Examples | None
+) -> Population:
     schema = infer(settings.schema, signature, [examples], test, settings.partition.column)
     data, target = gather(examples, schema, signature, HOST_BYTES), class_target(signature)
     classes = data.arrays[target.name].ravel() if target else None

@@ -1,6 +1,11 @@
 """Loss and accuracy of given weights. Unlike a training step, this releases the GIL."""
 
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +35,10 @@ class Score:
 
 
 class Evaluator:
-    def __init__(self, bundle: Bundle, compute: Compute) -> None:
+    """With several `lanes`, that many batches are scored at once, which changes no bit of the result."""
+
+    def __init__(self, bundle: Bundle, compute: Compute, lanes: int = 1) -> None:
+        self._lanes = lanes
         self._manifest = bundle.manifest
         self._session = file_session(bundle, EVAL_GRAPH, compute)
         self._is_random = any(value.name == RANDOM_KEY for value in self._session.get_inputs())
@@ -38,21 +46,33 @@ class Evaluator:
     def score(self, weights: Weights, data: Dataset) -> Score:
         """The loss as if all the data were one batch, whatever its class weights or ignored labels."""
         parameters = self._manifest.split(weights)
-        size = _batch_size(data)
-        results = []
-        for at in range(0, len(data), size):
-            feeds = {**parameters, **data.take(slice(at, at + size)).arrays}
-            if self._is_random:
-                feeds[RANDOM_KEY] = random_key(derive(0, "evaluate", at))
+
+        def run(at: int, batch: Dataset) -> Any:
+            key = {RANDOM_KEY: random_key(derive(0, "evaluate", at))} if self._is_random else {}
             try:
-                results.append(self._session.run(EVAL_OUTPUTS, feeds))
+                return self._session.run(EVAL_OUTPUTS, {**parameters, **batch.arrays, **key})
             except Exception as error:  # ORT's errors share no narrower base
                 raise data_error(data.source, error) from None
+
+        size = _batch_size(data)
+        batches = ((at, data.take(slice(at, at + size))) for at in range(0, len(data), size))
+        results = list(starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes))
         with np.errstate(invalid="ignore"):
             sums, counts, correct, labels = (
                 np.sum(r, axis=0, dtype=float) for r in zip(*results, strict=True)
             )
             return Score(float(np.sum(sums / np.where(counts > 0, counts, 1))), int(correct), int(labels))
+
+
+def _in_lanes(run: Callable[..., Any], batches: Iterable[tuple[int, Dataset]], lanes: int) -> Iterator[Any]:
+    """In order. The batches are read on this thread, and only a little ahead."""
+    with ThreadPoolExecutor(lanes) as pool:
+        under_way: deque[Future[Any]] = deque()
+        for batch in batches:
+            under_way.append(pool.submit(run, *batch))
+            if len(under_way) > 2 * lanes:
+                yield under_way.popleft().result()
+        yield from (future.result() for future in under_way)
 
 
 def _batch_size(data: Dataset) -> int:

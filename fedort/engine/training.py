@@ -13,6 +13,8 @@ from fedort.engine.runtime import ort, session_options, training_module
 from fedort.engine.tensors import Tensor
 from fedort.store.bundle import CHECKPOINT, RANDOM_KEY, TRAINING_GRAPH, Bundle
 
+_core = ort.capi._pybind_state
+
 
 class OrtModule(TrainingModule):
     def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
@@ -44,15 +46,17 @@ class OrtModule(TrainingModule):
         return ort.OrtValue(self._state.parameters[name]._parameter.grad)
 
     def _copy_in(self, weights: Weights) -> None:
-        buffer = ort.capi._pybind_state.OrtValue.ortvalue_from_numpy(weights, self._module._device)
+        buffer = _core.OrtValue.ortvalue_from_numpy(weights, self._module._device)
         self._module.copy_buffer_to_parameters(buffer, trainable_only=False)
 
     def _run(self, batch: Mapping[str, Array]) -> float:
         if not self._fused:
             self._module.lazy_reset_grad()
-        feeds = self._tensors | {name: self._wrapped(array) for name, array in batch.items()}
-        return float(self._module(*[feeds[name] for name in self._input_names]).numpy())
-
-    def _wrapped(self, array: Array) -> Tensor:
-        """`OrtValue.ortvalue_from_numpy`, without its look-up of the device, which shows in a small step."""
-        return ort.OrtValue(ort.capi._pybind_state.OrtValue.ortvalue_from_numpy(array, self._cpu), array)
+        # What the Module's own call does, without the wrappers that would take a tenth of a small step.
+        feeds, fetches = _core.OrtValueVector(), _core.OrtValueVector()
+        for name in self._input_names:
+            given = batch.get(name)
+            wrap = _core.OrtValue.ortvalue_from_numpy
+            feeds.push_back(self._tensors[name]._ortvalue if given is None else wrap(given, self._cpu))
+        self._module._model.train_step_with_ort_values(feeds, fetches)
+        return float(fetches[0].numpy())

@@ -9,6 +9,7 @@ from fedort.coordinator.effects import Record
 from fedort.core.errors import InputError, suggestion
 from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Metrics
+from fedort.core.processes import cores
 from fedort.core.watch import Watch
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 OnRound = Callable[[Metrics], object]
 
-
+_MOST_LANES = 16  # each holds one batch's activations
 _SCORES = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy")
 _SPREAD = tuple(f"holdout_accuracy_{part}" for part in ("min", "p10", "median", "p90", "max", "std"))
 _WATCHABLE = (*_SCORES, *_SPREAD, "simulated_time", "staleness")
@@ -61,7 +62,8 @@ class Recorder:
         self._callbacks = callbacks
         self._on_round = on_round
         if test:
-            self._evaluator = Evaluator(bundle, Compute(device=compute.device, threads=0))
+            lanes = min(cores(), _MOST_LANES) if compute.gpu is None else 1
+            self._evaluator = Evaluator(bundle, Compute(device=compute.device), lanes)
             self._evaluator.score(bundle.initial_weights(), test.take(slice(2)))  # fail early
 
         history = read_metrics(journal.folder)

@@ -14,6 +14,7 @@ from fedort.core.experiment import Experiment, PathLike, locate_model
 from fedort.core.files import PARTIAL
 from fedort.core.settings import ModelSettings
 from fedort.engine.wheels import WHERE_TRAINING_RUNS
+from fedort.preparation import cache
 from fedort.preparation.identity import check_agreement, model_identity
 from fedort.store.bundle import INDEX, PORTABLE_GRAPH, Bundle, is_bundle
 
@@ -50,22 +51,21 @@ def prepare(source: PathLike | Experiment, output: PathLike, **model: Any) -> Pa
     return folder
 
 
-def build_bundle(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
+def build_bundle(settings: ModelSettings, seed: int, folder: Path, cached: bool = True) -> Bundle:
     """Make a new folder with the bundle for these settings. If they name a bundle, it is copied."""
     if settings.path and Path(settings.path).is_dir():
-        given = Bundle.open(Path(settings.path)).verify()
-        check_agreement(settings, given)
+        check_agreement(settings, given := Bundle.open(Path(settings.path)).verify())
+        return given.copy_to(folder)
+    bundle = cache.fetch(settings, seed, folder) if cached else None
+    if bundle is None:
+        from fedort.preparation.child import build_apart  # not before it may run as the child
+
+        require_preparing()
         folder.mkdir()
-        for name in (*given.index.files, INDEX):
-            shutil.copyfile(given.folder / name, folder / name)
-        return Bundle.open(folder)
-
-    from fedort.preparation.child import build_apart  # which must not be imported before it runs as the child
-
-    require_preparing()
-    folder.mkdir()
-    build_apart(settings, seed, folder)
-    bundle = Bundle.open(folder)
+        build_apart(settings, seed, folder)
+        bundle = Bundle.open(folder)
+        if cached:
+            cache.keep(settings, seed, bundle)
     for guess in bundle.index.guesses:
         log.info("note: %s", guess)
     if bundle.index.not_portable:
@@ -89,7 +89,7 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
     shutil.rmtree(staged, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        names = build_bundle(settings, seed, staged).index.files
+        names = build_bundle(settings, seed, staged, cached=False).index.files
         for name in (*names, INDEX):
             (staged / name).replace(folder / name)
         if PORTABLE_GRAPH not in names:  # an earlier bundle's

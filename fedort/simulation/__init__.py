@@ -1,15 +1,15 @@
 """Run an experiment with simulated clients, which are shared among workers."""
 
-import os
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
 
 from fedort.core.errors import InputError, suggestion
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.extras import require
-from fedort.data.population import MakeData, Population, label_counts, load_population
+from fedort.core.processes import cores
+from fedort.data.population import MakeData, Population, ReadAhead, label_counts, load_population
 from fedort.engine.compute import Compute
 from fedort.host import Hooks, Host, checked_strategy, open_host
 from fedort.host.callbacks import Callback
@@ -18,6 +18,7 @@ from fedort.simulation.blocks import Backend
 from fedort.simulation.faults import check_fault
 from fedort.simulation.fleet import Fleet
 from fedort.simulation.pool import Pool
+from fedort.simulation.pool.crew import Crew
 from fedort.simulation.rounds import Rounds
 from fedort.store.run import Run
 from fedort.strategies import Strategy
@@ -61,19 +62,32 @@ def simulate(
         require("ray", "ray", "--backend ray")
     hooks = Hooks(strategy, tuple(callbacks), on_round, Compute(engine, device).resolved())
 
-    with open_host(settings, Path(output), "simulate", hooks) as host:
-        population, fleet = set_up(host, data)
+    # The data is read while the model is prepared, and the workers start while the data is dealt.
+    ahead = None if data else ReadAhead(settings.data)
+    with ExitStack() as stack:
+        host = stack.enter_context(open_host(settings, Path(output), "simulate", hooks))
+        crew = stack.enter_context(closing(Crew()))
+        size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
+        if backend == "processes" and host.journal.recorded < settings.rounds:
+            crew.hire(min(size, settings.round.clients or settings.data.clients or 1))
+        population, fleet = set_up(host, data, ahead)
         if not host.coordinator.finished or host.journal.recorded < host.journal.committed:
-            with closing(_open_backend(backend, address, workers, host, population)) as opened:
-                Rounds(host, opened, population, fleet).run()
+            if backend == "ray":
+                from fedort.simulation.cluster import Cluster
+
+                opened: Backend = stack.enter_context(closing(Cluster(address, workers, host, population)))
+            else:
+                crew.hire(min(size, host.coordinator.schedule.goal))
+                opened = Pool(crew, host, population)
+            Rounds(host, opened, population, fleet).run()
     return Run(output)
 
 
-def set_up(host: Host, data: MakeData | None) -> tuple[Population, Fleet]:
+def set_up(host: Host, data: MakeData | None, ahead: ReadAhead | None = None) -> tuple[Population, Fleet]:
     """Make the clients and start the run. Whatever can be refused before training is refused here."""
     settings, signature = host.experiment, host.bundle.signature
     check_fault(settings.fleet.faulty, signature)
-    population = load_population(settings.data, signature, settings.seed, data, host.test_examples)
+    population = load_population(settings.data, signature, settings.seed, data, host.test_examples, ahead)
     fleet = Fleet(settings.fleet, population, settings.seed)
     digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
     host.start(len(population.clients), digests, population.schema)
@@ -91,16 +105,3 @@ def check(experiment: Experiment) -> None:
         raise InputError(_NO_DATA)
     checked_strategy(experiment)
     check_stopping(experiment)
-
-
-def _open_backend(
-    name: str, address: str | None, workers: int | None, host: Host, population: Population
-) -> Backend:
-    if name == "ray":
-        from fedort.simulation.cluster import Cluster
-
-        return Cluster(address, workers, host, population)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if host.compute.gpu is not None:
-        cores = min(cores, _WORKERS_ON_A_GPU)
-    return Pool(min(workers or cores, host.coordinator.schedule.goal), host, population)

@@ -1,6 +1,5 @@
 """The pieces in which a round's work is handed to a backend."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
@@ -11,6 +10,12 @@ from fedort.core.messages import Broadcast, Task, Update
 
 _LEAST_BLOCKS = 16  # enough to keep the workers evenly busy
 _LARGEST_BLOCK = 8
+_TAPER = 3  # the last blocks are at most this part of what is left, so that the workers finish together
+
+
+def sum_type(secure: bool) -> str:
+    """For a block's few changes, float32 rounds less than training did. A secure sum's steps need more."""
+    return "float64" if secure else "float32"
 
 
 class Cohort(msgspec.Struct, frozen=True):
@@ -41,8 +46,6 @@ class Backend(Protocol):
         """The sum of each block, in order. Each lasts until the next is asked for."""
         ...
 
-    def close(self) -> None: ...
-
 
 def into_blocks(
     tasks: Mapping[str, Task],
@@ -55,12 +58,12 @@ def into_blocks(
     groups = defaultdict(list)
     for client in sorted(tasks):
         groups[tasks[client].round].append(client)
-    size = min(_LARGEST_BLOCK, max(1, len(tasks) / _LEAST_BLOCKS)) if presum else 1
-    blocks = []
+    size, blocks = min(_LARGEST_BLOCK, max(1, len(tasks) // _LEAST_BLOCKS)) if presum else 1, []
     for _, clients in sorted(groups.items()):
-        count = max(1, round(len(clients) / size))
-        for start, end in itertools.pairwise(len(clients) * at // count for at in range(count + 1)):
-            members = tuple(clients[start:end])
+        at = 0
+        while left := len(clients) - at:
+            members = tuple(clients[at : at + max(1, min(size, left // _TAPER))])
             faulty = frozenset(filter(is_faulty, members))
             blocks.append(Block(tasks[members[0]], members, faulty, committed, cohort))
+            at += len(members)
     return blocks

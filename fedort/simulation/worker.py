@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
 from fedort.aggregation.sums import Sum
 from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError
@@ -17,10 +19,9 @@ from fedort.masking.phases import traffic
 from fedort.participant import Participant
 from fedort.privacy.mechanism import enforced
 from fedort.privacy.noise import SeededNoise
-from fedort.simulation.blocks import Block, ClientDiverged, Cohort
+from fedort.simulation.blocks import Block, ClientDiverged, Cohort, sum_type
 from fedort.simulation.faults import corrupt_data, corrupt_delta
 from fedort.store.bundle import Bundle
-from fedort.strategies.stages import Stages
 
 
 class States(Protocol):
@@ -45,7 +46,9 @@ class Worker:
         states: States,
         buffers: Mapping[str, Array] | None = None,
     ) -> Update:
-        task, total = block.task, Sum(buffers)
+        task, stages = block.task, self.participant.stages(block.task)
+        kind = sum_type(task.masking is not None)
+        total = Sum(buffers or {name: np.empty(size, kind) for name, size in stages.sizes.items()})
         self.participant.noise = SeededNoise(task.seed)
         for client, data in zip(block.clients, datasets, strict=True):
             state = states.read(client, block.committed) if task.keeps_state else {}
@@ -70,12 +73,13 @@ class Worker:
                 update = self._as_unmasked(update, task, block.cohort)
             if state:
                 states.write(client, block.committed + 1, state, block.committed)
-            total.add(update)
+            with np.errstate(over="ignore", invalid="ignore"):  # the coordinator looks for what is not finite
+                total.add(update)
         return total.result()
 
     def _as_unmasked(self, update: Update, task: Task, cohort: Cohort) -> Update:
         """Masks cancel exactly, so only the rounding and the bytes of secure aggregation are simulated."""
-        fixed_point = Stages(task, Split(self._bundle.manifest, task.personal)).fixed_point
+        fixed_point = self.participant.stages(task).fixed_point
         assert fixed_point and task.masking
         up, down = traffic(design(cohort.size, task.masking.max_dropout, task.masking.max_colluding))
         update = fixed_point.quantize(update, fixed_point.step(cohort.size, cohort.weight))

@@ -1,6 +1,7 @@
 """A bundle: a model made ready to train. docs/formats.md describes its files."""
 
 import hashlib
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -129,6 +130,13 @@ class Bundle:
             if file_digest(self.folder / name) != self.index.files.get(name):
                 raise InputError(f"{self.folder / name}: the file is damaged; prepare the bundle again")
         return self
+
+    def copy_to(self, folder: Path) -> Self:
+        """A new folder."""
+        folder.mkdir()
+        for name in (*self.index.files, INDEX):
+            shutil.copyfile(self.folder / name, folder / name)
+        return self.open(folder)
 
     def check_engine(self, engine: str) -> None:
         if engine == "portable" and PORTABLE_GRAPH not in self.index.files:

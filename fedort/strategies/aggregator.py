@@ -50,6 +50,7 @@ class Aggregator:
         self.download_bytes = self.download.nbytes + 4 * self.vectors.get("control", 0)
         self._population = experiment.data.clients or 0
         self._spool = spool
+        self._totals = {name: np.empty(size) for name, size in self.vectors.items()}  # new pages are slow
         self._updates: Updates | None = None
         self._has_control = isinstance(strategy.local_rule, ControlVariates)
         self.clear()
@@ -63,7 +64,7 @@ class Aggregator:
         return vectors
 
     def clear(self) -> None:
-        self._sum = Sum()
+        self._sum = Sum(self._totals)
         shared, self._updates = self.split.shared, None
         if self.strategy.reducer:
             self._updates = Updates(self._spool(), shared.size, shared.trainable_size)

@@ -17,8 +17,8 @@ from fedort.privacy.noise import Noise
 
 class Stages:
     def __init__(self, task: Task, split: Split) -> None:
-        self._task, self._changes = task, split.shared.trainable_size
-        sizes = split.update_sizes(task.rule)
+        self.task, self._changes = task, split.shared.trainable_size
+        self.sizes = sizes = split.update_sizes(task.rule)
         self._packing = Packing(task.compression, sizes, self._changes)
         self.fixed_point = FixedPoint(task, sizes, self._changes) if task.masking else None
         self.nbytes = (self.fixed_point or self._packing).nbytes
@@ -27,7 +27,7 @@ class Stages:
         self, client: str, vectors: Mapping[str, Array], scalars: dict[str, float], state: State, noise: Noise
     ) -> tuple[Update, State]:
         """The update as the server will decode it, and what compression has left out. It alters `vectors`."""
-        task, delta, kept = self._task, vectors["delta"], State()
+        task, delta, kept = self.task, vectors["delta"], State()
         if task.compression.error_feedback and "residual" in state:
             delta[: self._changes] += state["residual"]
         if task.clipping:
@@ -49,7 +49,7 @@ class Stages:
         return update, kept
 
     def _privatize(self, client: str, delta: Array, clipping: Clipping, noise: Noise) -> dict[str, float]:
-        labels, unclipped = (self._task.round, client), 0.5 if norm_of(delta) <= clipping.norm else -0.5
+        labels, unclipped = (self.task.round, client), 0.5 if norm_of(delta) <= clipping.norm else -0.5
         delta *= shrinkage(delta, clipping.norm)
         if clipping.noise:
             delta += clipping.noise * noise(len(delta), "delta", *labels)
@@ -57,7 +57,7 @@ class Stages:
         return {"unclipped": unclipped} if clipping.adaptive else {}
 
     def _compress(self, client: str, name: str, vector: Array) -> tuple[Parts, Array]:
-        task, packing = self._task, self._packing
+        task, packing = self.task, self._packing
         parts = packing.encode(vector, derive(task.seed, "rounding", task.round, client, name))
         decoded = packing.decode(parts)
         if (

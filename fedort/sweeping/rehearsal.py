@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from fedort.core.experiment import Experiment
-from fedort.core.settings import ModelSettings
 from fedort.data.population import MakeData
 from fedort.engine.compute import Compute
 from fedort.host import Hooks, open_host
-from fedort.preparation import build_bundle
 from fedort.simulation import check, set_up
 from fedort.simulation.clock import Clock
 from fedort.sweeping.grid import Point, blaming
@@ -26,16 +24,9 @@ def rehearse(points: Sequence[Point], options: Mapping[str, Any]) -> None:
                 check(point.experiments[0])
     if len(points) < 2:
         return  # its own run is as quick to tell
-    with tempfile.TemporaryDirectory(prefix="fedort-sweep-") as scratch:
-        bundles: dict[ModelSettings, Path] = {}
-        for point in points:
-            with blaming(point.values):
-                settings = point.experiments[0]
-                if settings.model not in bundles:
-                    folder = Path(scratch, str(len(bundles)))
-                    bundles[settings.model] = build_bundle(settings.model, settings.seed, folder).folder
-                prepared = settings.override({"model": {"path": bundles[settings.model]}})
-                _set_up(prepared, hooks, options.get("data"))
+    for point in points:
+        with blaming(point.values):
+            _set_up(point.experiments[0], hooks, options.get("data"))
 
 
 def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:

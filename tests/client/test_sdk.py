@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 import fedort
 from fedort.core.manifest import Manifest, Parameter
-from fedort.store.bundle import EVAL_GRAPH, INDEX, TEMPLATE, TRAINING_GRAPH, Bundle
+from fedort.engine.compute import Compute
+from fedort.store.bundle import ENGINE_FILES, EVAL_GRAPH, INDEX, TEMPLATE, Bundle
 from simulations.deployment.proxy import Proxy
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
@@ -129,9 +130,10 @@ def in_a_branch(node):
     return onnx.helper.make_node("If", ["c"], ["r"], then_branch=branch, else_branch=branch)
 
 
+OWN_GRAPH = ENGINE_FILES[Compute().resolved().engine][0]  # of the engine that a client takes here
 TAMPERING = {
     "initializer": (
-        TRAINING_GRAPH,
+        OWN_GRAPH,
         lambda graph: graph.initializer.append(outside("../../lock")),
         "outside the bundle",
     ),
@@ -144,7 +146,7 @@ TAMPERING = {
     ),
     "template": (TEMPLATE, lambda graph: graph.initializer.append(outside("../lock")), "outside the bundle"),
     "operator": (
-        TRAINING_GRAPH,
+        OWN_GRAPH,
         lambda graph: graph.node.add(op_type="PythonOp", domain="com.microsoft"),
         "PythonOp",
     ),

@@ -49,7 +49,8 @@ def folder(tmp_path_factory, small_bundle):
     for name, frame in FRAMES.items():
         frame.to_csv(folder / "clean" / f"{name}.csv", index=False)
     TEST.to_csv(folder / "test.csv", index=False)
-    text = FRAMES["ada"].iloc[:, ::-1].assign(note="a;b").to_csv(sep=";", decimal=",", lineterminator=";\r\n")
+    text = FRAMES["ada"].iloc[:, ::-1].assign(note="a;b").to_csv(sep=";", decimal=",")
+    text = text.replace("\n", ";\r\n")
     (folder / "odd" / "ada.CSV").write_bytes(f"Survey 2024\r\n\r\n{text}\r\n".encode("cp1252"))
     text = FRAMES["bob"].rename(columns=lambda name: f" {name.title()}").to_csv(sep="\t", quoting=1)
     (folder / "odd" / "bob.tsv.gz").write_bytes(gzip.compress(text.encode("utf-16")))

@@ -1,29 +1,24 @@
 """Long-lived worker processes. ORT holds the GIL during a training step, so threads would not help."""
 
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-
-import msgspec
 
 from fedort.core.errors import FedortError, InputError
 from fedort.core.messages import Broadcast, Update
-from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.data.dataset import Dataset
 from fedort.data.population import Population, Stored
 from fedort.host import Host
-from fedort.simulation.blocks import Block, ClientDiverged
+from fedort.simulation.blocks import Block, ClientDiverged, sum_type
+from fedort.simulation.pool.crew import Crew
 from fedort.simulation.pool.jobs import Diverged, Done, Failed, Job, Reply, Setup, Share
-from fedort.simulation.pool.memory import Layout, Place, SharedMemory
+from fedort.simulation.pool.memory import Layout, Place
 from fedort.store.run import CLIENTS
-
-_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 class Pool:
-    def __init__(self, size: int, host: Host, population: Population) -> None:
+    def __init__(self, crew: Crew, host: Host, population: Population) -> None:
+        self._crew, size = crew, len(crew)
         layout, given = Layout(), host.aggregator.broadcast(host.coordinator.checkpoint)
         # Each worker may be on another round's weights. Memory that is never written costs nothing.
         self._boards = [
@@ -31,44 +26,31 @@ class Pool:
         ]
         self._posted = [-1] * size  # the round that each board shows
         # Two slots a worker, so that it can go on while an earlier block is still being worked on.
-        vectors = host.aggregator.vectors.items()
-        self._slots = [
-            {name: layout.reserve("float64", (n,)) for name, n in vectors} for _ in range(2 * size)
-        ]
+        vectors, kind = host.aggregator.vectors.items(), sum_type(host.experiment.privacy.secure_aggregation)
+        self._slots = [{name: layout.reserve(kind, (n,)) for name, n in vectors} for _ in range(2 * size)]
         self._population = population
         stored = population.shares if isinstance(population, Stored) else {}
         self._shares = {
             client: _reserve(layout, data, population.size_of(client)) for client, (data, _) in stored.items()
         }
 
-        self._memory = SharedMemory.create(layout.size)
-        self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
-        try:
-            setup = Setup(
-                bytes(host.bundle.folder),
-                bytes(host.folder / CLIENTS),
-                host.compute,
-                host.experiment.fleet.faulty,
-                host.schema,
-            )
-            for _ in range(size):
-                self._start_worker(setup)
-            for client, share in self._shares.items():  # while the workers import their libraries
-                moved = {name: self._memory[place] for name, place in share.arrays.items()}
-                data = population.data_of(client)
-                for name, array in data.arrays.items():
-                    moved[name][...] = array
-                if data.stream and share.streamed:
-                    self._memory[share.streamed][...] = data.stream.rows
-                stored[client] = replace(data, arrays=moved), slice(None)  # so that the first copy is freed
-            for worker in self._workers:
-                self._receive(worker)
-        except BaseException:
-            self.close()
-            raise
+        self._memory = crew.file.allocate(layout.size)
+        folders = bytes(host.bundle.folder), bytes(host.folder / CLIENTS)
+        for worker in crew:
+            crew.send(worker, Setup(*folders, host.compute, host.experiment.fleet.faulty, host.schema))
+        for client, share in self._shares.items():
+            moved = {name: self._memory[place] for name, place in share.arrays.items()}
+            data = population.data_of(client)
+            for name, array in data.arrays.items():
+                moved[name][...] = array
+            if data.stream and share.streamed:
+                self._memory[share.streamed][...] = data.stream.rows
+            stored[client] = replace(data, arrays=moved), slice(None)  # so that the first copy is freed
+        for worker in crew:
+            crew.receive(worker)
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
-        idle, sent = list(self._workers), 0
+        idle, sent = list(self._crew), 0
         busy: dict[Connection, int] = {}
         finished: dict[int, Reply] = {}
         for number, block in enumerate(blocks):
@@ -80,32 +62,19 @@ class Pool:
                     )
                     board = self._post(version, broadcasts[version], in_use)
                     shares = [self._share(client) for client in blocks[sent].clients]
-                    self._send(
+                    self._crew.send(
                         idle[-1], Job(blocks[sent], board, shares, self._slots[sent % len(self._slots)])
                     )
                     busy[idle.pop()] = sent
                     sent += 1
                 if number in finished:
                     break
-                for worker in wait(list(self._workers)):  # idle ones too: they speak only by dying
+                for worker in wait(list(self._crew)):  # idle ones too: they speak only by dying
                     assert isinstance(worker, Connection)
-                    reply = self._receive(worker)
+                    reply = self._crew.receive(worker)
                     finished[busy.pop(worker)] = reply
                     idle.append(worker)
             yield self._update(block, finished.pop(number), number % len(self._slots))
-
-    def close(self) -> None:
-        for connection, process in self._workers.items():
-            reap(process)
-            connection.close()
-        self._memory.close()
-
-    def _start_worker(self, setup: Setup) -> None:
-        ours, theirs = Pipe()
-        with theirs:
-            files = (theirs.fileno(), self._memory.descriptor)
-            self._workers[ours] = spawn("fedort.simulation.pool.process", files, files)
-        self._send(ours, setup)
 
     def _post(self, version: int, given: Broadcast, in_use: set[int]) -> dict[str, Place]:
         if version not in self._posted:
@@ -133,25 +102,6 @@ class Pool:
         assert isinstance(reply, Done)
         vectors = {name: self._memory[self._slots[slot][name]] for name in reply.vectors}
         return Update(block.clients, reply.scalars, vectors, reply.scale)
-
-    def _send(self, worker: Connection, job: Setup | Job) -> None:
-        try:
-            worker.send_bytes(msgspec.msgpack.encode(job))
-        except OSError:
-            raise self._death(worker) from None
-
-    def _receive(self, worker: Connection) -> Reply:
-        try:
-            return _decoder.decode(worker.recv_bytes())
-        except (EOFError, OSError):
-            raise self._death(worker) from None
-
-    def _death(self, worker: Connection) -> FedortError:
-        process = self._workers[worker]
-        return FedortError(
-            f"simulation worker {process.pid} {cause_of_death(process)}. Completed rounds are kept, and the "
-            "same command resumes the run; if memory ran out, use fewer workers"
-        )
 
 
 def _reserve(layout: Layout, data: Dataset, rows: int) -> Share:

@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import tempfile
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -42,22 +42,24 @@ class Layout:
 
 class SharedMemory:
     def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
         self._map = mmap.mmap(descriptor, 0)
-
-    @classmethod
-    def create(cls, size: int) -> Self:
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("fedort")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
-        os.ftruncate(descriptor, size + _ALIGNMENT)  # an empty file cannot be mapped
-        return cls(descriptor)
 
     def __getitem__(self, place: Place) -> Array:
         return place.within(self._map)
 
+
+class SharedFile:
+    def __init__(self) -> None:
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("fedort")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+
+    def allocate(self, size: int) -> SharedMemory:
+        os.ftruncate(self.descriptor, size + _ALIGNMENT)  # an empty file cannot be mapped
+        return SharedMemory(self.descriptor)
+
     def close(self) -> None:
-        """The mapping itself goes when its last array does."""
+        """The memory itself goes when its last array does."""
         os.close(self.descriptor)

@@ -45,9 +45,9 @@ def serve(
 
 def main(pipe: str, memory: str) -> None:
     follow_parent()
-    connection, shared = Connection(int(pipe)), SharedMemory(int(memory))
+    connection = Connection(int(pipe))
     setup = msgspec.msgpack.decode(connection.recv_bytes(), type=Setup)
-    bundle = Bundle.open(Path(os.fsdecode(setup.bundle)))
+    shared, bundle = SharedMemory(int(memory)), Bundle.open(Path(os.fsdecode(setup.bundle)))
     worker = Worker(bundle, setup.compute, setup.fault)
 
     @cache
