@@ -206,7 +206,7 @@ def test_an_export_warns_of_personal_parameters_or_takes_a_client_s(simulate, cl
     assert not np.allclose(logits, fedort.Predictor(tmp_path / "all.onnx")(x), atol=0.1)
     for client, number, cause in ("nobody", None, "has not trained"), ("bob", 1, "only its latest"):
         with pytest.raises(fedort.InputError, match=cause):
-            run.weights(number, client)
+            run.weights(number, client=client)
 
 
 def test_a_run_from_before_a_key_existed_resumes_with_its_default(simulate):

@@ -1,6 +1,6 @@
 """Reducers that withstand bad clients, in place of the mean."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +41,7 @@ class Krum:
     """The mean of the `keep` updates closest to their n − f − 2 neighbours. Blanchard et al. 2017."""
 
     byzantine: int
+    _: KW_ONLY
     keep: int = 1
 
     @property

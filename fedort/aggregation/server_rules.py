@@ -24,7 +24,7 @@ class ServerRule(Protocol):
         ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerSgd:
     """w += ηΔ̄"""
 
@@ -34,7 +34,7 @@ class ServerSgd:
         return aggregate.delta if self.lr == 1 else self.lr * aggregate.delta
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerMomentum:
     """v = momentum·v + Δ̄;  w += ηv.  Hsu et al. 2019."""
 
@@ -46,7 +46,7 @@ class ServerMomentum:
         return self.lr * state["v"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerAdam:
     """m = β₁m + (1 − β₁)Δ̄;  v = β₂v + (1 − β₂)Δ̄²;  w += ηm / (√v + τ)
 

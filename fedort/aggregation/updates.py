@@ -18,6 +18,8 @@ class Updates:
     A vector has `size` values: `changes` changes to weights, and then BatchNorm's statistics.
     """
 
+    size: int
+    changes: int
     round: int
     manifest: Manifest  # a vector's layout
     weights: Weights  # what the clients started from, in that layout; read-only

@@ -131,7 +131,7 @@ def export(run: Path, output: Path, number: str | None, client: str | None) -> N
     if not (number is None or number == "best" or number.isdecimal()):
         raise InputError(f"--round {number}: give a round's number, or best")
     choice: Any = int(number) if number and number.isdecimal() else number
-    click.echo(api.Run(run).export(output, choice, client))
+    click.echo(api.Run(run).export(output, choice, client=client))
 
 
 @fedort.command()

@@ -15,6 +15,20 @@ from fedort.store.run import BUNDLE, Run, is_run, read_header
 
 Facts = dict[str, Any]
 
+# Programs read these, so they stay. The files' other keys are fedort's own.
+_OF_A_RUN = ("format", "id", "driver", "experiment", "schema", "versions")
+_OF_A_BUNDLE = (
+    "format",
+    "manifest",
+    "signature",
+    "settings",
+    "tensors",
+    "rewrites",
+    "guesses",
+    "not_portable",
+    "files",
+)
+
 
 def facts_of(folder: Path) -> Facts:
     if is_bundle(folder):
@@ -29,7 +43,7 @@ def facts_of(folder: Path) -> Facts:
     return {
         "kind": "run",
         "folder": str(folder),
-        **msgspec.to_builtins(read_header(folder)),
+        **_chosen(read_header(folder), _OF_A_RUN),
         "kept_rounds": run.kept_rounds,
         "metrics": run.metrics,
         "bundle": _bundle_facts(Bundle.open(folder / BUNDLE)),
@@ -59,9 +73,13 @@ def show(facts: Facts) -> None:
     _show_bundle(console, facts.get("bundle", facts))
 
 
+def _chosen(document: msgspec.Struct, keys: tuple[str, ...]) -> Facts:
+    return {key: msgspec.to_builtins(getattr(document, key)) for key in keys}
+
+
 def _bundle_facts(bundle: Bundle) -> Facts:
     manifest = bundle.manifest
-    facts: Facts = msgspec.to_builtins(bundle.index)
+    facts = _chosen(bundle.index, _OF_A_BUNDLE)
     facts["manifest"] |= {
         "digest": manifest.digest,
         "size": manifest.size,

@@ -173,7 +173,7 @@ class Connection:
     def heartbeats(self, version: int, seconds: float) -> Iterator[threading.Event]:
         """Keeps a lease alive. The event is set once the server has no more use for the work."""
         done, unwanted = threading.Event(), threading.Event()
-        request = pb.HeartbeatRequest(caller=self._caller, version=version)
+        request = pb.HeartbeatRequest(caller=self._caller, weights_round=version)
 
         def beat(pause: float) -> None:
             while not done.wait(bounded(pause, 0.05, 600)):

@@ -98,8 +98,10 @@ class Session:
                 if self._sent:
                     self._sent.forget()
                 return True
-            case _:
+            case "bundle_changed":
                 raise Outdated
+            case _:
+                raise InputError("the server gave an answer that this fedort does not know; upgrade it")
         return False
 
     def _serve(self, lease: pb.Lease, task: Task) -> None:

@@ -16,8 +16,13 @@ STOPPED_BY_CALLBACK = "by a callback"
 class Round:
     """What a callback is given. It may add to `metrics`, and the other parts are read-only."""
 
+    number: int
+    metrics: Metrics
+    weights: Mapping[str, Array]
+    clients: tuple[str, ...]
+
     def __init__(self, metrics: Metrics, weights: Mapping[str, Array], clients: tuple[str, ...]) -> None:
-        self.number: int = metrics["round"]
+        self.number = metrics["round"]
         self.metrics = metrics
         self.weights = weights
         self.clients = clients

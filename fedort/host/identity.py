@@ -77,13 +77,19 @@ def identity_of(experiment: Experiment, driver: str) -> dict[str, Any]:
 def describe(part: object) -> str:
     """A strategy or a part, in words that are the same in every process."""
     if dataclasses.is_dataclass(part):
-        fields = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+        values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
+        fields = {field.name: value for field, value in values if not _is_unset(field, value)}
     elif " at 0x" in repr(part):
         attributes = getattr(part, "__dict__", {}).items()
         fields = {k: v for k, v in attributes if isinstance(v, int | float | str) and not k.startswith("_")}
     else:
         return repr(part)
     return f"{type(part).__name__}({', '.join(f'{key}={describe(value)}' for key, value in fields.items())})"
+
+
+def _is_unset(field: dataclasses.Field[Any], value: object) -> bool:
+    """A part may gain a field that defaults to None, and still match the runs from before."""
+    return value is None and field.default is None
 
 
 def check_resumable(

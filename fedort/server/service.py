@@ -48,7 +48,7 @@ class Service:
         """Work that has lost its lease goes on while the weights are current: it may be asked for again."""
         desk = self._desk
         lease = desk.open_lease(request.caller.client_id) if self._hear(request.caller) else None
-        wanted = request.version in (desk.newest.round, lease and lease.task.version)
+        wanted = request.weights_round in (desk.newest.round, lease and lease.task.version)
         return pb.HeartbeatReply(
             abandon=desk.end is not None or not wanted, next_seconds=self._pace, end=desk.end
         )

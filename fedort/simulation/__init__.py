@@ -11,9 +11,9 @@ from fedort.core.extras import require
 from fedort.core.processes import cores
 from fedort.data.population import MakeData, Population, ReadAhead, label_counts, load_population
 from fedort.engine.compute import Compute
-from fedort.host import Hooks, Host, checked_strategy, open_host
+from fedort.host import Hooks, Host, open_host
 from fedort.host.callbacks import Callback
-from fedort.host.recorder import OnRound, check_stopping
+from fedort.host.recorder import OnRound
 from fedort.simulation.blocks import Backend
 from fedort.simulation.faults import check_fault
 from fedort.simulation.fleet import Fleet
@@ -25,7 +25,7 @@ from fedort.strategies import Strategy
 
 BACKENDS = ("processes", "ray")
 _WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memory
-_NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
+NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
 
 
 def simulate(
@@ -51,7 +51,7 @@ def simulate(
     """
     settings = as_experiment(experiment)
     if settings.data.train is None and data is None:
-        raise InputError(_NO_DATA)
+        raise InputError(NO_DATA)
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
     if backend not in BACKENDS:
@@ -97,11 +97,3 @@ def set_up(host: Host, data: MakeData | None, ahead: ReadAhead | None = None) ->
     if not host.journal.committed and not settings.privacy.clip:
         host.journal.write_label_counts(label_counts(population, signature))
     return population, fleet
-
-
-def check(experiment: Experiment) -> None:
-    """Refuse settings that cannot be simulated, as far as that shows without the model and the data."""
-    if experiment.data.train is None:
-        raise InputError(_NO_DATA)
-    checked_strategy(experiment)
-    check_stopping(experiment)

@@ -22,14 +22,17 @@ def read_document(path: Path, kind: type[T], version: int, what: str) -> T:
         cause = f"not a fedort {what}: it has no {path.name}" if path.parent.is_dir() else error.strerror
         raise InputError(f"{path.parent}: {cause}") from None
     try:
-        found = msgspec.json.decode(raw, type=_Versioned).format
-        if found == version:
-            return msgspec.json.decode(raw, type=kind)
+        check_format(path, msgspec.json.decode(raw, type=_Versioned).format, version, what)
+        return msgspec.json.decode(raw, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: the file is damaged: {error}") from None
-    raise InputError(
-        f"{path}: this {what} has format {found}, and this fedort reads {version}; upgrade fedort"
-    )
+
+
+def check_format(path: Path, found: int, version: int, what: str) -> None:
+    if found != version:
+        raise InputError(
+            f"{path}: this {what} has format {found}, and this fedort reads {version}; upgrade fedort"
+        )
 
 
 def write_document(path: Path, document: msgspec.Struct) -> None:

@@ -82,7 +82,7 @@ class Run:
         path = self.folder / LABELS
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
-    def weights(self, round: RoundChoice = None, client: str | None = None) -> dict[str, Array]:
+    def weights(self, round: RoundChoice = None, *, client: str | None = None) -> dict[str, Array]:
         """The parameters by name after a round: by default the last, and 0 for the untrained model.
 
         Personal parameters are those of a simulated `client`, or else as they were before training.
@@ -90,7 +90,7 @@ class Run:
         return Bundle.open(self.folder / BUNDLE).manifest.split(self._weights(round, client))
 
     def export(
-        self, path: str | os.PathLike[str], round: RoundChoice = None, client: str | None = None
+        self, path: str | os.PathLike[str], round: RoundChoice = None, *, client: str | None = None
     ) -> Path:
         """Write the user's own graph with the same values that `weights` gives."""
         target = Path(path)

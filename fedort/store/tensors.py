@@ -11,8 +11,10 @@ import safetensors
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.files import replacing
+from fedort.store.documents import check_format
 
 SUFFIX = ".safetensors"
+FORMAT = 1
 
 
 def numbered(folder: Path, number: int) -> Path:
@@ -25,7 +27,8 @@ def numbers_in(folder: Path) -> list[int]:
 
 def write_tensors(path: Path, tensors: dict[str, Array], facts: Mapping[str, Any]) -> None:
     """Straight from the arrays to the file. The library's writer would first copy them, twice."""
-    header: dict[str, Any] = {"__metadata__": {"fedort": json.dumps({**facts, "crc32": _checksum(tensors)})}}
+    facts = {"format": FORMAT, **facts, "crc32": _checksum(tensors)}
+    header: dict[str, Any] = {"__metadata__": {"fedort": json.dumps(facts)}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # so that each is aligned
     for name in names:
         array, start = tensors[name], end
@@ -45,10 +48,11 @@ def read_tensors(path: Path, what: str) -> tuple[dict[str, Array], dict[str, Any
         with safetensors.safe_open(path, "numpy") as file:
             facts = json.loads(file.metadata()["fedort"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(tensors) != facts["crc32"]:
+        if facts["format"] == FORMAT and _checksum(tensors) != facts["crc32"]:
             raise ValueError("its checksum does not match")
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path}: the {what} is damaged: {error}") from None
+    check_format(path, facts["format"], FORMAT, what)
     return tensors, facts
 
 

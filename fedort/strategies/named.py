@@ -13,17 +13,19 @@ from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
 
 def _plain(keys: Any, **parts: Any) -> Strategy:
-    return Strategy(server_rule=ServerSgd(keys.server_lr), **parts)
+    return Strategy(server_rule=ServerSgd(lr=keys.server_lr), **parts)
 
 
 def _adaptive(rule: type[ServerAdam]) -> Callable[[Any], Strategy]:
-    return lambda keys: Strategy(server_rule=rule(keys.server_lr, keys.beta1, keys.beta2, keys.tau))
+    return lambda keys: Strategy(
+        server_rule=rule(lr=keys.server_lr, beta1=keys.beta1, beta2=keys.beta2, tau=keys.tau)
+    )
 
 
 _RECIPES: dict[str, Callable[[Any], Strategy]] = {
     "fedavg": _plain,  # McMahan et al. 2017
     "fedprox": lambda keys: _plain(keys, local_rule=Proximal(keys.mu)),
-    "fedavgm": lambda keys: Strategy(server_rule=ServerMomentum(keys.server_lr, keys.momentum)),
+    "fedavgm": lambda keys: Strategy(server_rule=ServerMomentum(lr=keys.server_lr, momentum=keys.momentum)),
     "fedadam": _adaptive(ServerAdam),
     "fedyogi": _adaptive(ServerYogi),
     "fedadagrad": _adaptive(ServerAdagrad),
@@ -31,9 +33,11 @@ _RECIPES: dict[str, Callable[[Any], Strategy]] = {
     "fednova": lambda keys: _plain(keys, local_rule=NormalizedSteps()),
     "median": lambda keys: _plain(keys, reducer=Median()),
     "trimmed-mean": lambda keys: _plain(keys, reducer=TrimmedMean(keys.trim)),
-    "krum": lambda keys: _plain(keys, reducer=Krum(keys.byzantine, keys.keep)),
+    "krum": lambda keys: _plain(keys, reducer=Krum(keys.byzantine, keep=keys.keep)),
     "fedbuff": lambda keys: _plain(
-        keys, buffered=Buffered(keys.concurrency, keys.max_staleness), weighted=False
+        keys,
+        buffered=Buffered(concurrency=keys.concurrency, max_staleness=keys.max_staleness),
+        weighted=False,
     ),
 }
 

@@ -7,7 +7,7 @@ from fedort.aggregation.server_rules import ServerRule, ServerSgd
 from fedort.core.local_rules import LocalRule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Buffered:
     """Train asynchronously, and weigh each update by 1/√(1 + staleness). Nguyen et al. 2022.
 

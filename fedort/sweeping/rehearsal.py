@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.data.population import MakeData
 from fedort.engine.compute import Compute
-from fedort.host import Hooks, open_host
-from fedort.simulation import check, set_up
+from fedort.host import Hooks, checked_strategy, open_host
+from fedort.host.recorder import check_stopping
+from fedort.simulation import NO_DATA, set_up
 from fedort.simulation.clock import Clock
 from fedort.sweeping.grid import Point, blaming
 
@@ -21,12 +23,20 @@ def rehearse(points: Sequence[Point], options: Mapping[str, Any]) -> None:
     if not (hooks.strategy or hooks.callbacks or options.get("data")):  # the quick checks know only settings
         for point in points:
             with blaming(point.values):
-                check(point.experiments[0])
+                _check(point.experiments[0])
     if len(points) < 2:
         return  # its own run is as quick to tell
     for point in points:
         with blaming(point.values):
             _set_up(point.experiments[0], hooks, options.get("data"))
+
+
+def _check(settings: Experiment) -> None:
+    """As far as the settings show without the model and the data."""
+    if settings.data.train is None:
+        raise InputError(NO_DATA)
+    checked_strategy(settings)
+    check_stopping(settings)
 
 
 def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:

@@ -20,6 +20,9 @@ Row = dict[str, Any]
 class Results:
     """`summary` has a row for each point of the grid, and `runs` one for each run. It prints as a table."""
 
+    summary: list[dict[str, Any]]
+    runs: list[dict[str, Any]]
+
     def __init__(self, points: Sequence[tuple[dict[str, Any], Group]]) -> None:
         self._points = points
         self.summary = [values | _summary(group) for values, group in points]

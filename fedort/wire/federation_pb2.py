@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64ort/wire/federation.proto\x12\tfedort.v1\"G\n\x06\x43\x61ller\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\"\x11\n\x0f\x41\x63knowledgement\"6\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\"\x93\x01\n\x0b\x44\x65scription\x12\x30\n\x05\x66iles\x18\x01 \x03(\x0b\x32!.fedort.v1.Description.FilesEntry\x12\x13\n\x0bschema_json\x18\x02 \x01(\t\x1a=\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"\xbc\x01\n\x0e\x43heckInRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x15\n\rbundle_sha256\x18\x02 \x01(\t\x12\x15\n\rschema_sha256\x18\x03 \x01(\t\x12)\n\nstatistics\x18\x04 \x01(\x0b\x32\x15.fedort.v1.Statistics\x12\x19\n\x11\x65\x61rlier_instances\x18\x05 \x03(\t\x12\x13\n\x0bwants_model\x18\x06 \x01(\x08\";\n\nStatistics\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\x12\x0c\n\x04sums\x18\x02 \x03(\x01\x12\x0f\n\x07squares\x18\x03 \x03(\x01\"\xd3\x01\n\x0c\x43heckInReply\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x10.fedort.v1.LeaseH\x00\x12\x1f\n\x04wait\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.WaitH\x00\x12\x1d\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x0e.fedort.v1.EndH\x00\x12\x34\n\x0e\x62undle_changed\x18\x04 \x01(\x0b\x32\x1a.fedort.v1.AcknowledgementH\x00\x12 \n\x06newest\x18\x05 \x01(\x0b\x32\x10.fedort.v1.ModelB\x08\n\x06\x61nswer\"\xdf\x01\n\x05Model\x12\r\n\x05round\x18\x01 \x01(\x04\x12 \n\x07weights\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12,\n\x06\x65xtras\x18\x03 \x03(\x0b\x32\x1c.fedort.v1.Model.ExtrasEntry\x12\x0e\n\x06run_id\x18\x04 \x01(\t\x12\x15\n\rcounted_round\x18\x05 \x01(\x04\x12\x10\n\x08personal\x18\x06 \x03(\t\x1a>\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"F\n\x10HeartbeatRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x0f\n\x07version\x18\x02 \x01(\x04\"T\n\x0eHeartbeatReply\x12\x0f\n\x07\x61\x62\x61ndon\x18\x01 \x01(\x08\x12\x14\n\x0cnext_seconds\x18\x02 \x01(\x01\x12\x1b\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x0e.fedort.v1.End\"\x91\x02\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\ttask_json\x18\x02 \x01(\t\x12 \n\x07weights\x18\x03 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12\x17\n\x0fmanifest_sha256\x18\x04 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x05 \x01(\x01\x12,\n\x06\x65xtras\x18\x06 \x03(\x0b\x32\x1c.fedort.v1.Lease.ExtrasEntry\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12\x15\n\rcounted_round\x18\x08 \x01(\x04\x1a>\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"\x17\n\x04Wait\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\x14\n\x03\x45nd\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"i\n\x0f\x44ownloadRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x13\n\x0b\x63hunk_bytes\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"`\n\x0bUploadChunk\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x1f\n\x0bUploadReply\x12\x10\n\x08received\x18\x01 \x01(\x04\"\x9b\x01\n\rReportRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12#\n\x06result\x18\x03 \x01(\x0b\x32\x11.fedort.v1.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0e\x32\x12.fedort.v1.FailureH\x00\x42\t\n\x07outcome\"\xb4\x01\n\x06Result\x12/\n\x07scalars\x18\x01 \x03(\x0b\x32\x1e.fedort.v1.Result.ScalarsEntry\x12\x0f\n\x07vectors\x18\x02 \x03(\t\x12\x1f\n\x06upload\x18\x03 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12\x17\n\x0fmanifest_sha256\x18\x04 \x01(\t\x1a.\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x1e\n\x0bReportReply\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"\xff\x01\n\x0f\x45xchangeRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x1f\n\x05phase\x18\x03 \x01(\x0e\x32\x10.fedort.v1.Phase\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\x10\n\x08\x65xamples\x18\x05 \x01(\x04\x12\x12\n\nmin_cohort\x18\x07 \x01(\x04\x12\x34\n\x05items\x18\x06 \x03(\x0b\x32%.fedort.v1.ExchangeRequest.ItemsEntry\x1a,\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"C\n\rExchangeReply\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Prompt\x12\x0f\n\x07refusal\x18\x02 \x01(\t\"\xb9\x01\n\x06Prompt\x12\x1f\n\x05phase\x18\x01 \x01(\x0e\x32\x10.fedort.v1.Phase\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x0f\n\x07\x63lients\x18\x03 \x01(\r\x12+\n\x05items\x18\x04 \x03(\x0b\x32\x1c.fedort.v1.Prompt.ItemsEntry\x12\x14\n\x0ctotal_weight\x18\x05 \x01(\x01\x1a,\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01*h\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x41ILURE_DIVERGED\x10\x01\x12\x18\n\x14\x46\x41ILURE_OUT_OF_RANGE\x10\x02\x12\x14\n\x10\x46\x41ILURE_DECLINED\x10\x03*P\n\x05Phase\x12\x0e\n\nPHASE_KEYS\x10\x00\x12\x10\n\x0cPHASE_SHARES\x10\x01\x12\x10\n\x0cPHASE_VECTOR\x10\x02\x12\x13\n\x0fPHASE_UNMASKING\x10\x03\x32\xf5\x03\n\nFederation\x12\x35\n\x08\x44\x65scribe\x12\x11.fedort.v1.Caller\x1a\x16.fedort.v1.Description\x12=\n\x07\x43heckIn\x12\x19.fedort.v1.CheckInRequest\x1a\x17.fedort.v1.CheckInReply\x12\x43\n\tHeartbeat\x12\x1b.fedort.v1.HeartbeatRequest\x1a\x19.fedort.v1.HeartbeatReply\x12:\n\x08\x44ownload\x12\x1a.fedort.v1.DownloadRequest\x1a\x10.fedort.v1.Chunk0\x01\x12:\n\x06Upload\x12\x16.fedort.v1.UploadChunk\x1a\x16.fedort.v1.UploadReply(\x01\x12:\n\x06Report\x12\x18.fedort.v1.ReportRequest\x1a\x16.fedort.v1.ReportReply\x12@\n\x08\x45xchange\x12\x1a.fedort.v1.ExchangeRequest\x1a\x18.fedort.v1.ExchangeReply\x12\x36\n\x05Leave\x12\x11.fedort.v1.Caller\x1a\x1a.fedort.v1.Acknowledgementb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66\x65\x64ort/wire/federation.proto\x12\tfedort.v1\"G\n\x06\x43\x61ller\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\"\x11\n\x0f\x41\x63knowledgement\"6\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\"\x93\x01\n\x0b\x44\x65scription\x12\x30\n\x05\x66iles\x18\x01 \x03(\x0b\x32!.fedort.v1.Description.FilesEntry\x12\x13\n\x0bschema_json\x18\x02 \x01(\t\x1a=\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"\xbc\x01\n\x0e\x43heckInRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x15\n\rbundle_sha256\x18\x02 \x01(\t\x12\x15\n\rschema_sha256\x18\x03 \x01(\t\x12)\n\nstatistics\x18\x04 \x01(\x0b\x32\x15.fedort.v1.Statistics\x12\x19\n\x11\x65\x61rlier_instances\x18\x05 \x03(\t\x12\x13\n\x0bwants_model\x18\x06 \x01(\x08\";\n\nStatistics\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\x01\x12\x0c\n\x04sums\x18\x02 \x03(\x01\x12\x0f\n\x07squares\x18\x03 \x03(\x01\"\xd3\x01\n\x0c\x43heckInReply\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x10.fedort.v1.LeaseH\x00\x12\x1f\n\x04wait\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.WaitH\x00\x12\x1d\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x0e.fedort.v1.EndH\x00\x12\x34\n\x0e\x62undle_changed\x18\x04 \x01(\x0b\x32\x1a.fedort.v1.AcknowledgementH\x00\x12 \n\x06newest\x18\x05 \x01(\x0b\x32\x10.fedort.v1.ModelB\x08\n\x06\x61nswer\"\xdf\x01\n\x05Model\x12\r\n\x05round\x18\x01 \x01(\x04\x12 \n\x07weights\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12,\n\x06\x65xtras\x18\x03 \x03(\x0b\x32\x1c.fedort.v1.Model.ExtrasEntry\x12\x0e\n\x06run_id\x18\x04 \x01(\t\x12\x15\n\rcounted_round\x18\x05 \x01(\x04\x12\x10\n\x08personal\x18\x06 \x03(\t\x1a>\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"L\n\x10HeartbeatRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x15\n\rweights_round\x18\x02 \x01(\x04\"T\n\x0eHeartbeatReply\x12\x0f\n\x07\x61\x62\x61ndon\x18\x01 \x01(\x08\x12\x14\n\x0cnext_seconds\x18\x02 \x01(\x01\x12\x1b\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x0e.fedort.v1.End\"\x91\x02\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\ttask_json\x18\x02 \x01(\t\x12 \n\x07weights\x18\x03 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12\x17\n\x0fmanifest_sha256\x18\x04 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x05 \x01(\x01\x12,\n\x06\x65xtras\x18\x06 \x03(\x0b\x32\x1c.fedort.v1.Lease.ExtrasEntry\x12\x0e\n\x06run_id\x18\x07 \x01(\t\x12\x15\n\rcounted_round\x18\x08 \x01(\x04\x1a>\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.fedort.v1.Blob:\x02\x38\x01\"\x17\n\x04Wait\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\x14\n\x03\x45nd\x12\r\n\x05\x65rror\x18\x01 \x01(\t\"i\n\x0f\x44ownloadRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x13\n\x0b\x63hunk_bytes\x18\x04 \x01(\r\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"`\n\x0bUploadChunk\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x1f\n\x0bUploadReply\x12\x10\n\x08received\x18\x01 \x01(\x04\"\x9b\x01\n\rReportRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12#\n\x06result\x18\x03 \x01(\x0b\x32\x11.fedort.v1.ResultH\x00\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0e\x32\x12.fedort.v1.FailureH\x00\x42\t\n\x07outcome\"\xb4\x01\n\x06Result\x12/\n\x07scalars\x18\x01 \x03(\x0b\x32\x1e.fedort.v1.Result.ScalarsEntry\x12\x0f\n\x07vectors\x18\x02 \x03(\t\x12\x1f\n\x06upload\x18\x03 \x01(\x0b\x32\x0f.fedort.v1.Blob\x12\x17\n\x0fmanifest_sha256\x18\x04 \x01(\t\x1a.\n\x0cScalarsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x1e\n\x0bReportReply\x12\x0f\n\x07refusal\x18\x01 \x01(\t\"\xff\x01\n\x0f\x45xchangeRequest\x12!\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Caller\x12\x10\n\x08lease_id\x18\x02 \x01(\t\x12\x1f\n\x05phase\x18\x03 \x01(\x0e\x32\x10.fedort.v1.Phase\x12\x0c\n\x04keys\x18\x04 \x01(\x0c\x12\x10\n\x08\x65xamples\x18\x05 \x01(\x04\x12\x12\n\nmin_cohort\x18\x06 \x01(\x04\x12\x34\n\x05items\x18\x07 \x03(\x0b\x32%.fedort.v1.ExchangeRequest.ItemsEntry\x1a,\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"C\n\rExchangeReply\x12!\n\x06prompt\x18\x01 \x01(\x0b\x32\x11.fedort.v1.Prompt\x12\x0f\n\x07refusal\x18\x02 \x01(\t\"\xb9\x01\n\x06Prompt\x12\x1f\n\x05phase\x18\x01 \x01(\x0e\x32\x10.fedort.v1.Phase\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x0f\n\x07\x63lients\x18\x03 \x01(\r\x12+\n\x05items\x18\x04 \x03(\x0b\x32\x1c.fedort.v1.Prompt.ItemsEntry\x12\x14\n\x0ctotal_weight\x18\x05 \x01(\x01\x1a,\n\nItemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01*h\n\x07\x46\x61ilure\x12\x17\n\x13\x46\x41ILURE_UNSPECIFIED\x10\x00\x12\x14\n\x10\x46\x41ILURE_DIVERGED\x10\x01\x12\x18\n\x14\x46\x41ILURE_OUT_OF_RANGE\x10\x02\x12\x14\n\x10\x46\x41ILURE_DECLINED\x10\x03*P\n\x05Phase\x12\x0e\n\nPHASE_KEYS\x10\x00\x12\x10\n\x0cPHASE_SHARES\x10\x01\x12\x10\n\x0cPHASE_VECTOR\x10\x02\x12\x13\n\x0fPHASE_UNMASKING\x10\x03\x32\xf5\x03\n\nFederation\x12\x35\n\x08\x44\x65scribe\x12\x11.fedort.v1.Caller\x1a\x16.fedort.v1.Description\x12=\n\x07\x43heckIn\x12\x19.fedort.v1.CheckInRequest\x1a\x17.fedort.v1.CheckInReply\x12\x43\n\tHeartbeat\x12\x1b.fedort.v1.HeartbeatRequest\x1a\x19.fedort.v1.HeartbeatReply\x12:\n\x08\x44ownload\x12\x1a.fedort.v1.DownloadRequest\x1a\x10.fedort.v1.Chunk0\x01\x12:\n\x06Upload\x12\x16.fedort.v1.UploadChunk\x1a\x16.fedort.v1.UploadReply(\x01\x12:\n\x06Report\x12\x18.fedort.v1.ReportRequest\x1a\x16.fedort.v1.ReportReply\x12@\n\x08\x45xchange\x12\x1a.fedort.v1.ExchangeRequest\x1a\x18.fedort.v1.ExchangeReply\x12\x36\n\x05Leave\x12\x11.fedort.v1.Caller\x1a\x1a.fedort.v1.Acknowledgementb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,10 +43,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXCHANGEREQUEST_ITEMSENTRY']._serialized_options = b'8\001'
   _globals['_PROMPT_ITEMSENTRY']._loaded_options = None
   _globals['_PROMPT_ITEMSENTRY']._serialized_options = b'8\001'
-  _globals['_FAILURE']._serialized_start=2663
-  _globals['_FAILURE']._serialized_end=2767
-  _globals['_PHASE']._serialized_start=2769
-  _globals['_PHASE']._serialized_end=2849
+  _globals['_FAILURE']._serialized_start=2669
+  _globals['_FAILURE']._serialized_end=2773
+  _globals['_PHASE']._serialized_start=2775
+  _globals['_PHASE']._serialized_end=2855
   _globals['_CALLER']._serialized_start=43
   _globals['_CALLER']._serialized_end=114
   _globals['_ACKNOWLEDGEMENT']._serialized_start=116
@@ -68,43 +68,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODEL_EXTRASENTRY']._serialized_start=969
   _globals['_MODEL_EXTRASENTRY']._serialized_end=1031
   _globals['_HEARTBEATREQUEST']._serialized_start=1033
-  _globals['_HEARTBEATREQUEST']._serialized_end=1103
-  _globals['_HEARTBEATREPLY']._serialized_start=1105
-  _globals['_HEARTBEATREPLY']._serialized_end=1189
-  _globals['_LEASE']._serialized_start=1192
-  _globals['_LEASE']._serialized_end=1465
+  _globals['_HEARTBEATREQUEST']._serialized_end=1109
+  _globals['_HEARTBEATREPLY']._serialized_start=1111
+  _globals['_HEARTBEATREPLY']._serialized_end=1195
+  _globals['_LEASE']._serialized_start=1198
+  _globals['_LEASE']._serialized_end=1471
   _globals['_LEASE_EXTRASENTRY']._serialized_start=969
   _globals['_LEASE_EXTRASENTRY']._serialized_end=1031
-  _globals['_WAIT']._serialized_start=1467
-  _globals['_WAIT']._serialized_end=1490
-  _globals['_END']._serialized_start=1492
-  _globals['_END']._serialized_end=1512
-  _globals['_DOWNLOADREQUEST']._serialized_start=1514
-  _globals['_DOWNLOADREQUEST']._serialized_end=1619
-  _globals['_CHUNK']._serialized_start=1621
-  _globals['_CHUNK']._serialized_end=1642
-  _globals['_UPLOADCHUNK']._serialized_start=1644
-  _globals['_UPLOADCHUNK']._serialized_end=1740
-  _globals['_UPLOADREPLY']._serialized_start=1742
-  _globals['_UPLOADREPLY']._serialized_end=1773
-  _globals['_REPORTREQUEST']._serialized_start=1776
-  _globals['_REPORTREQUEST']._serialized_end=1931
-  _globals['_RESULT']._serialized_start=1934
-  _globals['_RESULT']._serialized_end=2114
-  _globals['_RESULT_SCALARSENTRY']._serialized_start=2068
-  _globals['_RESULT_SCALARSENTRY']._serialized_end=2114
-  _globals['_REPORTREPLY']._serialized_start=2116
-  _globals['_REPORTREPLY']._serialized_end=2146
-  _globals['_EXCHANGEREQUEST']._serialized_start=2149
-  _globals['_EXCHANGEREQUEST']._serialized_end=2404
-  _globals['_EXCHANGEREQUEST_ITEMSENTRY']._serialized_start=2360
-  _globals['_EXCHANGEREQUEST_ITEMSENTRY']._serialized_end=2404
-  _globals['_EXCHANGEREPLY']._serialized_start=2406
-  _globals['_EXCHANGEREPLY']._serialized_end=2473
-  _globals['_PROMPT']._serialized_start=2476
-  _globals['_PROMPT']._serialized_end=2661
-  _globals['_PROMPT_ITEMSENTRY']._serialized_start=2360
-  _globals['_PROMPT_ITEMSENTRY']._serialized_end=2404
-  _globals['_FEDERATION']._serialized_start=2852
-  _globals['_FEDERATION']._serialized_end=3353
+  _globals['_WAIT']._serialized_start=1473
+  _globals['_WAIT']._serialized_end=1496
+  _globals['_END']._serialized_start=1498
+  _globals['_END']._serialized_end=1518
+  _globals['_DOWNLOADREQUEST']._serialized_start=1520
+  _globals['_DOWNLOADREQUEST']._serialized_end=1625
+  _globals['_CHUNK']._serialized_start=1627
+  _globals['_CHUNK']._serialized_end=1648
+  _globals['_UPLOADCHUNK']._serialized_start=1650
+  _globals['_UPLOADCHUNK']._serialized_end=1746
+  _globals['_UPLOADREPLY']._serialized_start=1748
+  _globals['_UPLOADREPLY']._serialized_end=1779
+  _globals['_REPORTREQUEST']._serialized_start=1782
+  _globals['_REPORTREQUEST']._serialized_end=1937
+  _globals['_RESULT']._serialized_start=1940
+  _globals['_RESULT']._serialized_end=2120
+  _globals['_RESULT_SCALARSENTRY']._serialized_start=2074
+  _globals['_RESULT_SCALARSENTRY']._serialized_end=2120
+  _globals['_REPORTREPLY']._serialized_start=2122
+  _globals['_REPORTREPLY']._serialized_end=2152
+  _globals['_EXCHANGEREQUEST']._serialized_start=2155
+  _globals['_EXCHANGEREQUEST']._serialized_end=2410
+  _globals['_EXCHANGEREQUEST_ITEMSENTRY']._serialized_start=2366
+  _globals['_EXCHANGEREQUEST_ITEMSENTRY']._serialized_end=2410
+  _globals['_EXCHANGEREPLY']._serialized_start=2412
+  _globals['_EXCHANGEREPLY']._serialized_end=2479
+  _globals['_PROMPT']._serialized_start=2482
+  _globals['_PROMPT']._serialized_end=2667
+  _globals['_PROMPT_ITEMSENTRY']._serialized_start=2366
+  _globals['_PROMPT_ITEMSENTRY']._serialized_end=2410
+  _globals['_FEDERATION']._serialized_start=2858
+  _globals['_FEDERATION']._serialized_end=3359
 # @@protoc_insertion_point(module_scope)

@@ -131,12 +131,12 @@ class Model(_message.Message):
     def __init__(self, round: _Optional[int] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ..., personal: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
-    __slots__ = ("caller", "version")
+    __slots__ = ("caller", "weights_round")
     CALLER_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ROUND_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
-    version: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+    weights_round: int
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., weights_round: _Optional[int] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
     __slots__ = ("abandon", "next_seconds", "end")

@@ -101,7 +101,7 @@ def test_generated_messages(serve, caplog):
     sound = {
         "Describe": caller,
         "Leave": caller,
-        "Heartbeat": pb.HeartbeatRequest(caller=caller, version=3),
+        "Heartbeat": pb.HeartbeatRequest(caller=caller, weights_round=3),
         "CheckIn": pb.CheckInRequest(caller=caller, earlier_instances=["x"], wants_model=True),
         "Download": pb.DownloadRequest(caller=caller, digest=blob.digest, offset=2**63, chunk_bytes=1),
         "Upload": pb.UploadChunk(caller=caller, lease_id=good.lease.id, offset=2**63, data=b"1234"),

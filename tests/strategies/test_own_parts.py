@@ -97,7 +97,7 @@ class Wrong:
         ({"strategy": Strategy(local_rule=ControlVariates())}, "weighted=False"),
         ({"strategy": Strategy(reducer=Median(), buffered=Buffered())}, "start from different weights"),
         ({"strategy": Strategy(reducer=TrimmedMean(0.5))}, r"TrimmedMean\.trim: expected a number < 0\.5"),
-        ({"strategy": Strategy(buffered=Buffered(-1))}, r"Buffered\.concurrency"),
+        ({"strategy": Strategy(buffered=Buffered(concurrency=-1))}, r"Buffered\.concurrency"),
         ({"strategy": Strategy(), "overrides": {"strategy.server_lr": 2}}, "server_lr would have no effect"),
         ({"strategy": "fedavg"}, "must be a fedort.strategies.Strategy"),
     ],
