@@ -15,7 +15,7 @@ from fedort.core.split import Split
 from fedort.data.dataset import Dataset
 from fedort.data.partitions import hold_out
 from fedort.engine.compute import DEFAULT, Compute
-from fedort.engine.evaluator import Evaluator
+from fedort.engine.evaluator import Evaluator, Score
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
 from fedort.engine.module import TrainingModule
@@ -76,6 +76,13 @@ class Participant:
         personal = state["personal"] if "personal" in state else given["personal"]
         return self._split.together(given["weights"], personal)
 
+    def score(self, weights: Weights, data: Dataset) -> Score:
+        self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
+        score = self._evaluator.score(weights, data)
+        if not np.isfinite(score.loss):
+            raise DivergedError("the loss on the held-out data is NaN or infinite")
+        return score
+
     def _train(
         self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
     ) -> tuple[Update, State]:
@@ -134,10 +141,7 @@ class Participant:
     def _evaluate(self, weights: Weights, client: str, data: Dataset) -> Update:
         if not len(data):
             return Update((client,), {"examples": 0, "loss": 0, "correct": 0, "labels": 0})
-        self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
-        score = self._evaluator.score(weights, data)
-        if not np.isfinite(score.loss):
-            raise DivergedError("the loss on the held-out data is NaN or infinite")
+        score = self.score(weights, data)
         scalars = {
             "examples": len(data),
             "loss": score.loss * len(data),

@@ -59,11 +59,12 @@ def _examine() -> Iterator[Finding]:
             "training engine",
             f"it and prepare need the training wheel, {wheels.why_no_training()}",
         )
-    obstacle = cuda.obstacle(0)
-    gpus = [] if obstacle else [f"cuda:{number}" for number in range(cuda.gpu_count())]
-    yield from _steps(engines, ["cpu", *gpus])
-    if obstacle:
-        yield _ABSENT, "cuda", obstacle
+    absence = cuda.absence(0)
+    trials = {} if absence else {f"cuda:{gpu}": cuda.obstacle(gpu) for gpu in range(cuda.gpu_count())}
+    yield from _steps(engines, ["cpu", *(device for device, obstacle in trials.items() if not obstacle)])
+    yield from ((_BROKEN, device, obstacle) for device, obstacle in trials.items() if obstacle)
+    if absence:
+        yield _ABSENT, "cuda", absence
 
 
 def _steps(engines: list[str], devices: list[str]) -> Iterator[Finding]:

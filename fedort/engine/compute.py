@@ -11,6 +11,8 @@ from fedort.engine import cuda
 from fedort.engine.runtime import has_training, require_training
 from fedort.store.bundle import ENGINE_FILES
 
+GPU_NAME = r"(cuda|gpu)(:[0-9]{1,4})?"
+
 
 class Compute(msgspec.Struct, frozen=True):
     """As it was asked for, or once `resolved`, as it is on this machine. Zero threads means all cores."""
@@ -22,7 +24,7 @@ class Compute(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.engine not in (engines := ("auto", *ENGINE_FILES)):
             raise InputError(f"unknown engine {self.engine!r}; {suggestion(str(self.engine), engines)}")
-        if not re.fullmatch(r"auto|cpu|(cuda|gpu)(:[0-9]{1,4})?", str(self.device)):
+        if not re.fullmatch(f"auto|cpu|{GPU_NAME}", str(self.device)):
             raise InputError(f"unknown device {self.device!r}; the choices are cpu, cuda, cuda:N and auto")
         if self.threads < 0:
             raise InputError(f"threads is {self.threads}; give a count, or 0 for all cores")

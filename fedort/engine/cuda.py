@@ -2,12 +2,16 @@
 
 import ctypes
 import re
+import subprocess
 import tempfile
 from functools import cache
 
 from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.engine import wheels
+from fedort.engine.faults import GPU_FAILURE
 from fedort.engine.runtime import CUDA, gist, has_training, ort
+
+PATIENCE = 120.0  # seconds for the trial, in which a driver may have to compile kernels
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
@@ -15,13 +19,19 @@ _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 @cache
 def obstacle(gpu: int) -> str | None:
     """What stands in the way of this device, with the way out."""
+    return absence(gpu) or provider_obstacle(gpu)
+
+
+def absence(gpu: int) -> str | None:
+    """Why there is nothing to try: the wheel has no CUDA, or the machine no such device."""
     if CUDA not in ort.get_available_providers():
-        caveat = ", at the cost of the training engine and prepare" * has_training()
-        return (
-            f"onnxruntime {ort.__version__} here was built without CUDA. "
-            f"For an NVIDIA GPU{caveat}, run: {wheels.swap_to(wheels.STOCK_CUDA)}"
-        )
-    return _driver_obstacle(gpu) or provider_obstacle(gpu)
+        way_out = wheels.how_to_get_cuda(has_training())
+        return f"onnxruntime {ort.__version__} here was built without CUDA. {way_out}"
+    try:
+        count = gpu_count()
+    except OSError as error:
+        return f"{error}. The CPU works: use --device cpu"
+    return None if gpu < count else f"the last GPU here is cuda:{count - 1}"
 
 
 def gpu_count() -> int:
@@ -44,8 +54,10 @@ def provider_obstacle(gpu: int) -> str | None:
     with tempfile.TemporaryFile() as log:
         child = spawn("fedort.engine.cuda_probe", [gpu], errors=log)
         try:
-            if not child.wait():
+            if not child.wait(PATIENCE):
                 return None
+        except subprocess.TimeoutExpired:
+            return f"a trial of CUDA did not end within {PATIENCE:g} s. nvidia-smi may say why"
         finally:
             reap(child)
         log.seek(0)
@@ -53,14 +65,6 @@ def provider_obstacle(gpu: int) -> str | None:
     if missing := re.findall(r"(lib[\w.-]+): cannot open shared object", said):
         way_out = "install it, or add its folder to LD_LIBRARY_PATH"
         return f"onnxruntime {ort.__version__} needs {missing[-1]}; {way_out}"
-    cause = re.search(r"CUDA failure[^;\n]*|CU(DNN|BLAS) failure[^;\n]*", said)
+    cause = GPU_FAILURE.search(said)
     words = cause[0].strip() if cause else gist(Exception(said.strip().rpartition("\n")[2]))
     return f"a trial of CUDA {cause_of_death(child)}: {words or 'it gave no reason'}. nvidia-smi may say more"
-
-
-def _driver_obstacle(gpu: int) -> str | None:
-    try:
-        count = gpu_count()
-    except OSError as error:
-        return f"{error}. The CPU works: use --device cpu"
-    return None if gpu < count else f"the last GPU here is cuda:{count - 1}"

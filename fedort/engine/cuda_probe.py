@@ -1,4 +1,4 @@
-"""A process that multiplies two numbers on a GPU, or dies trying."""
+"""A process that multiplies and convolves on a GPU, or dies trying. cuBLAS and cuDNN load only when used."""
 
 import sys
 
@@ -9,9 +9,16 @@ from fedort.core.processes import follow_parent
 from fedort.engine.runtime import open_session, session_options
 
 _MODEL = """<ir_version: 8, opset_import: ["" : 18]>
-probe (float[1, 1] x) => (float[1, 1] y) { y = MatMul(x, x) }"""
+probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { square = MatMul(x, x) y = Conv(square, x) }"""
+
+
+def probe(gpu: int | None) -> None:
+    session = open_session(onnx.parser.parse_model(_MODEL).SerializeToString(), session_options(1), gpu)
+    (result,) = session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
+    if not np.allclose(result, 8, rtol=0.01):
+        sys.exit(f"it computed {result.item()} in place of 8")
+
 
 if __name__ == "__main__":
     follow_parent()
-    model = onnx.parser.parse_model(_MODEL).SerializeToString()
-    open_session(model, session_options(1), int(sys.argv[1])).run(None, {"x": np.ones((1, 1), np.float32)})
+    probe(int(sys.argv[1]))

@@ -12,10 +12,11 @@ import numpy as np
 from fedort.core.arrays import Weights
 from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
+from fedort.engine import tensors
 from fedort.engine.compute import Compute
+from fedort.engine.faults import run_error, trying_to
 from fedort.engine.graph_files import file_session
 from fedort.engine.module import random_key
-from fedort.engine.runtime import data_error
 from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, Bundle
 
 _MAX_BATCH = 256
@@ -40,21 +41,27 @@ class Evaluator:
     def __init__(self, bundle: Bundle, compute: Compute, lanes: int = 1) -> None:
         self._lanes = lanes
         self._manifest = bundle.manifest
-        self._session = file_session(bundle, EVAL_GRAPH, compute)
+        self._gpu = compute.gpu
+        # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
+        self._places_weights = compute.gpu is not None
+        with trying_to("load the model"):
+            self._session = file_session(bundle, EVAL_GRAPH, compute)
         self._is_random = any(value.name == RANDOM_KEY for value in self._session.get_inputs())
 
     def score(self, weights: Weights, data: Dataset) -> Score:
         """The loss as if all the data were one batch, whatever its class weights or ignored labels."""
-        parameters = self._manifest.split(weights)
+        parameters, size = self._manifest.split(weights), _batch_size(data)
+        if self._places_weights:
+            with trying_to("take the weights"):
+                parameters = {name: tensors.place(values, self._gpu) for name, values in parameters.items()}
 
         def run(at: int, batch: Dataset) -> Any:
             key = {RANDOM_KEY: random_key(derive(0, "evaluate", at))} if self._is_random else {}
             try:
                 return self._session.run(EVAL_OUTPUTS, {**parameters, **batch.arrays, **key})
             except Exception as error:  # ORT's errors share no narrower base
-                raise data_error(data.source, error) from None
+                raise run_error(data.source, error) from None
 
-        size = _batch_size(data)
         batches = ((at, data.take(slice(at, at + size))) for at in range(0, len(data), size))
         results = list(starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes))
         with np.errstate(invalid="ignore"):

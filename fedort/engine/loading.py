@@ -1,6 +1,7 @@
 """Load a bundle into the engine that was chosen."""
 
 from fedort.engine.compute import Compute
+from fedort.engine.faults import trying_to
 from fedort.engine.module import TrainingModule
 from fedort.engine.portable import PortableModule
 from fedort.engine.rules import Rule
@@ -12,4 +13,6 @@ def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) ->
     if "auto" in (compute.engine, compute.device):  # a worker does not try its GPU all over again
         compute = compute.resolved()
     bundle.check_engine(compute.engine)
-    return (OrtModule if compute.engine == "training" else PortableModule)(bundle, rule, compute, fused=fused)
+    kind = OrtModule if compute.engine == "training" else PortableModule
+    with trying_to("load the model"):
+        return kind(bundle, rule, compute, fused=fused)

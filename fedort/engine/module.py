@@ -11,9 +11,10 @@ from fedort.data.dataset import Dataset
 from fedort.engine import step_graphs, tensors
 from fedort.engine.binding import BoundGraph
 from fedort.engine.compute import Compute
+from fedort.engine.faults import run_error, trying_to
 from fedort.engine.fragment import Fragment
 from fedort.engine.rules import Rule
-from fedort.engine.runtime import data_error, open_session, session_options
+from fedort.engine.runtime import open_session, session_options
 from fedort.engine.tensors import Tensor
 from fedort.store.bundle import GRADIENT, RANDOM_KEY
 
@@ -46,10 +47,12 @@ class TrainingModule(ABC):
     def set_weights(self, weights: Weights) -> None:
         if weights.shape != self._shape:
             self.manifest.check_vector(weights)
-        self._copy_in(np.ascontiguousarray(weights, np.float32))
+        with trying_to("take the weights"):
+            self._copy_in(np.ascontiguousarray(weights, np.float32))
 
-    @abstractmethod
-    def get_weights(self) -> Weights: ...
+    def get_weights(self) -> Weights:
+        with trying_to("give the weights"):
+            return self._copy_out()
 
     @abstractmethod
     def parameter(self, name: str) -> Tensor:
@@ -59,12 +62,14 @@ class TrainingModule(ABC):
     def gradient(self, name: str) -> Tensor:
         """What the last `backward` computed."""
 
+    @trying_to("reset the optimizer")
     def reset_rule(self) -> None:
         """Forget momentum and moments."""
         self._steps = 0
         for name in self._fragment.states:
             tensors.write(self._tensors[name], np.zeros(self._fragment.inputs[name], np.float32))
 
+    @trying_to("set up the local rule")
     def set_references(self, manifest: Manifest, vector: Weights) -> None:
         """Give the rule its reference for each weight."""
         for p in manifest.trainable:
@@ -84,6 +89,7 @@ class TrainingModule(ABC):
         assert self._rule_graph is not None
         return self._loss(batch, key)
 
+    @trying_to("update the weights")
     def update(self) -> None:
         assert self._rule_graph is not None
         self._advance()
@@ -94,6 +100,9 @@ class TrainingModule(ABC):
 
     @abstractmethod
     def _copy_in(self, weights: Weights) -> None: ...
+
+    @abstractmethod
+    def _copy_out(self) -> Weights: ...
 
     @abstractmethod
     def _run(self, batch: Mapping[str, Array]) -> float:
@@ -114,7 +123,7 @@ class TrainingModule(ABC):
                 {**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays
             )
         except Exception as error:  # ORT's errors share no narrower base
-            raise data_error(batch.source, error) from None
+            raise run_error(batch.source, error) from None
 
 
 def random_key(key: int) -> Array:

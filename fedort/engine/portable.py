@@ -38,9 +38,6 @@ class PortableModule(TrainingModule):
         changed = shapes.keys() & self._results.values()
         self._spares = {name: tensors.zeros(shapes[name], compute.gpu) for name in changed}
 
-    def get_weights(self) -> Weights:
-        return np.concatenate([self._tensors[p.name].numpy().ravel() for p in self.manifest.parameters])
-
     def parameter(self, name: str) -> Tensor:
         return self._tensors[name]
 
@@ -50,6 +47,9 @@ class PortableModule(TrainingModule):
     def _copy_in(self, weights: Weights) -> None:
         for name, values in self.manifest.split(weights).items():
             tensors.write(self._tensors[name], values)
+
+    def _copy_out(self) -> Weights:
+        return np.concatenate([self._tensors[p.name].numpy().ravel() for p in self.manifest.parameters])
 
     def _run(self, batch: Mapping[str, Array]) -> float:
         now, then = self._tensors, self._tensors | self._spares

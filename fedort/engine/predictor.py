@@ -1,8 +1,10 @@
 """Run a trained model."""
 
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,15 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from fedort.core.arrays import Array
-from fedort.core.errors import InputError, listing, suggestion
+from fedort.core.errors import FedortError, InputError, listing, suggestion
 from fedort.core.signature import Field
 from fedort.data.conform import conform_array
 from fedort.data.preprocessing import apply
 from fedort.data.queries import read_query
-from fedort.engine.runtime import CUDA, data_error, gist, load_cuda_libraries, ort, session_options
+from fedort.engine import cuda
+from fedort.engine.compute import GPU_NAME, Compute
+from fedort.engine.faults import machine_error, run_error
+from fedort.engine.runtime import gist, open_session, ort, session_on, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.run import BUNDLE, Run, read_schema
@@ -56,19 +61,14 @@ class Predictor:
         else:
             model, self._name = _read(Path(source)), os.fspath(source)
         model.ir_version = min(model.ir_version, _NEWEST_IR)
-        providers = [_provider(provider)]
-        if providers == [CUDA]:
-            load_cuda_libraries()
+        open_on_provider = _opener(provider)
         try:
-            self._session = ort.InferenceSession(
-                model.SerializeToString(), session_options(threads), providers
-            )
+            self._session = open_on_provider(model.SerializeToString(), session_options(threads))
+        except FedortError:
+            raise
         except Exception as error:  # ORT's errors share no narrower base
-            raise InputError(
-                f"{self._name}: ONNX Runtime {ort.__version__} cannot load it: {gist(error)}"
-            ) from None
-        if providers[0] not in self._session.get_providers():
-            raise InputError(f"{providers[0]} is installed but could not start")
+            message = f"{self._name}: ONNX Runtime {ort.__version__} cannot load it: {gist(error)}"
+            raise machine_error(error) or InputError(message) from None
 
         self.input_names: list[str] = [value.name for value in self._session.get_inputs()]
         self.output_names: list[str] = [value.name for value in self._session.get_outputs()]
@@ -141,7 +141,7 @@ class Predictor:
         try:
             return list(self._session.run(None, feeds))
         except Exception as error:
-            raise data_error(self._name, error) from None
+            raise run_error(self._name, error) from None
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -153,15 +153,20 @@ def _read(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path}: not an ONNX model, or a damaged one: {gist(error)}") from None
 
 
-def _provider(name: str) -> str:
-    """ORT's name for an execution provider, given that or a short form such as `cuda`."""
+def _opener(name: str) -> Callable[[bytes, Any], Any]:
+    """What opens a session on an execution provider, given ORT's name or a short form such as `cuda:1`."""
+    short = name.removesuffix("ExecutionProvider").lower()
+    if re.fullmatch(GPU_NAME, short):
+        gpu = Compute(device=short).gpu or 0
+        if obstacle := cuda.obstacle(gpu):
+            raise InputError(f"provider {name}: {obstacle}")
+        return partial(open_session, gpu=gpu)
     available = {
         full.removesuffix("ExecutionProvider").lower(): full for full in ort.get_available_providers()
     }
-    short = name.removesuffix("ExecutionProvider").lower()
     if short not in available:
         raise InputError(f"this onnxruntime has no {name} provider; {suggestion(short, available)}")
-    return str(available[short])
+    return partial(session_on, available[short])
 
 
 def _like(example: Any, output: Any) -> Any:

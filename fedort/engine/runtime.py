@@ -12,7 +12,6 @@ from typing import Any
 
 from fedort.core.errors import FedortError, InputError
 from fedort.engine import wheels
-from fedort.store.bundle import SHAPE_CHECK
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 NEEDS_TRAINING = "needs ONNX Runtime's training wheel"
@@ -98,14 +97,19 @@ def load_cuda_libraries() -> None:
 
 
 def open_session(model: str | bytes, options: Any, gpu: int | None) -> Any:
-    """Unlike ORT's own, it fails where the GPU cannot be had."""
-    if gpu is not None:
-        load_cuda_libraries()
-    providers = [CPU] if gpu is None else [(CUDA, {"device_id": gpu}), CPU]
+    if gpu is None:
+        return session_on(CPU, model, options)
+    load_cuda_libraries()
+    return session_on(CUDA, model, options, device_id=gpu)
+
+
+def session_on(provider: str, model: str | bytes, options: Any, **settings: int) -> Any:
+    """Unlike ORT's own, it fails where the provider cannot be had, at the start or later."""
+    providers = [CPU] if provider == CPU else [(provider, settings), CPU]
     session = ort.InferenceSession(model, options, providers=providers)
     session.disable_fallback()
-    if gpu is not None and CUDA not in session.get_providers():
-        raise FedortError(f"CUDA did not start on device {gpu}; fedort doctor may say why")
+    if provider not in session.get_providers():
+        raise FedortError(f"{provider} did not start; fedort doctor may say why")
     return session
 
 
@@ -115,10 +119,3 @@ def gist(error: Exception) -> str:
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
     text = re.sub(r"\S*\.(cc|h):\d+ (.*?\)( const)?( \[with .*?\])? |\w+ )", "", text)
     return text[:400]
-
-
-def data_error(source: str, error: Exception) -> InputError:
-    """Why a graph failed on data that fitted its signature. Free sizes can only be judged by running it."""
-    if mismatch := re.search(f"{SHAPE_CHECK}([^']+)'", str(error)):
-        return InputError(f"{source}: array {mismatch[1]} does not have the shape of the model's output")
-    return InputError(f"{source}: the model cannot run on this data: {gist(error)}")

@@ -10,11 +10,16 @@ from fedort.engine.runtime import load_cuda_libraries, ort
 Tensor = Any  # an OrtValue
 
 
-def zeros(shape: tuple[int, ...], gpu: int | None) -> Tensor:
+def place(values: Array, gpu: int | None) -> Tensor:
+    """A copy on the GPU. On the CPU it shares the array's memory."""
     if gpu is not None:
         load_cuda_libraries()
-    place = ("cpu", 0) if gpu is None else ("cuda", gpu)
-    return ort.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32), *place)
+    device = ("cpu", 0) if gpu is None else ("cuda", gpu)
+    return ort.OrtValue.ortvalue_from_numpy(np.asarray(values, np.float32, order="C"), *device)
+
+
+def zeros(shape: tuple[int, ...], gpu: int | None) -> Tensor:
+    return place(np.zeros(shape, np.float32), gpu)
 
 
 def read(tensor: Tensor) -> Array:

@@ -35,10 +35,6 @@ class OrtModule(TrainingModule):
         self._fused = fused
         self._cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
 
-    def get_weights(self) -> Weights:
-        weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
-        return weights
-
     def parameter(self, name: str) -> Tensor:
         return ort.OrtValue(self._state.parameters[name]._parameter.data)
 
@@ -48,6 +44,10 @@ class OrtModule(TrainingModule):
     def _copy_in(self, weights: Weights) -> None:
         buffer = _core.OrtValue.ortvalue_from_numpy(weights, self._module._device)
         self._module.copy_buffer_to_parameters(buffer, trainable_only=False)
+
+    def _copy_out(self) -> Weights:
+        weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
+        return weights
 
     def _run(self, batch: Mapping[str, Array]) -> float:
         if not self._fused:

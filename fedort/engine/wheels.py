@@ -31,6 +31,11 @@ def training_wheel_exists() -> bool:
     return sys.version_info < (3, 13) and (platform.machine() == "x86_64" or sys.platform == "darwin")
 
 
+def cuda_wheel_exists() -> bool:
+    """For this machine. A Jetson's comes from NVIDIA, where pip does not look."""
+    return platform.machine() in ("x86_64", "AMD64") and sys.platform != "darwin"
+
+
 def swap_to(wheel: str) -> str:
     """The command that leaves only this wheel. All go first, since they have overwritten each other."""
     pip, present = f"{shlex.quote(sys.executable)} -m pip", " ".join(installed())
@@ -38,9 +43,20 @@ def swap_to(wheel: str) -> str:
 
 
 def mend() -> str:
-    """The command for a clash or a broken install. It keeps CUDA, which nobody installs by accident."""
+    """The command for a clash or a broken install. It keeps CUDA, if pip can install that again."""
     default = TRAINING_CPU if training_wheel_exists() else STOCK_CPU
-    return swap_to(next((wheel for wheel in (STOCK_CUDA, TRAINING_CUDA) if wheel in installed()), default))
+    with_cuda = (STOCK_CUDA, TRAINING_CUDA) if cuda_wheel_exists() else ()
+    return swap_to(next((wheel for wheel in with_cuda if wheel in installed()), default))
+
+
+def how_to_get_cuda(has_training: bool) -> str:
+    """Never a command that would take the present wheel out, and then find no other."""
+    if cuda_wheel_exists():
+        caveat = ", at the cost of the training engine and prepare" * has_training
+        return f"For an NVIDIA GPU{caveat}, run: {swap_to(STOCK_CUDA)}"
+    if sys.platform == "darwin":
+        return "macOS has no CUDA for NVIDIA's GPUs"
+    return f"On {platform.machine()}, CUDA takes NVIDIA's own build of {STOCK_CUDA}, such as a JetPack's"
 
 
 def why_no_training() -> str:

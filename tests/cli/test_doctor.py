@@ -3,7 +3,9 @@ import re
 
 import pytest
 
-from fedort.engine import wheels
+from fedort import FedortError
+from fedort.cli.doctor import doctor
+from fedort.engine import cuda, wheels
 from fedort.engine.runtime import has_training, ort
 
 
@@ -30,6 +32,17 @@ def test_it_trains_a_step_with_each_engine(cli):
 def test_it_trains_a_step_on_the_gpu(cli):
     report = cli("doctor").exits(0).stdout
     assert set(steps(report)) >= {"portable on cuda:0", *["training on cuda:0"] * has_training()}
+
+
+def test_a_gpu_that_fails_its_trial_is_broken(monkeypatch, capsys):
+    """The trial is a real one, of a GPU that is not there."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(cuda, "absence", lambda gpu: None)
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
+    monkeypatch.setattr(cuda, "obstacle", cuda.obstacle.__wrapped__)  # nothing remembers the pretence
+    with pytest.raises(FedortError, match=r"something is broken: cuda:0$"):
+        doctor.callback()
+    assert re.search("^broken +cuda:0 ", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_it_names_clashing_wheels_and_the_command_that_mends_them(cli, tmp_path):

@@ -61,6 +61,20 @@ def test_a_dlpack_tensor_comes_back_as_its_own_kind(tmp_path, monkeypatch):
     np.testing.assert_allclose(result.array, reference_output(path, x=BATCH[0]), atol=1e-6)
 
 
+@pytest.mark.parametrize("provider", ["cuda:99", "gpu:99"])
+def test_a_gpu_that_cannot_be_had_is_explained(provider, tmp_path):
+    with pytest.raises(fedort.InputError, match=rf"^provider {provider}: .*(NVIDIA|the last GPU)"):
+        fedort.Predictor(write_model(tmp_path), provider=provider)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["gpu", "cuda:0", "CUDAExecutionProvider"])
+def test_it_runs_on_a_gpu(provider, tmp_path):
+    path, x = write_model(tmp_path), BATCH[0]
+    result = fedort.Predictor(path, provider=provider)(x)
+    np.testing.assert_allclose(result, reference_output(path, x=x), atol=1e-6)
+
+
 def test_mistakes_are_named(tmp_path):
     path = write_model(tmp_path)
     with pytest.raises(fedort.InputError, match=r"has no tensorrt provider; the choices are .*cpu"):
