@@ -45,6 +45,10 @@ def save(strategy: Strategy) -> State:
     return state | {INDEX: np.frombuffer(json.dumps(index).encode(), np.uint8)}
 
 
+def same(first: State, second: State) -> bool:
+    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+
+
 def lost(state: State) -> list[str]:
     """The attributes that could not be saved."""
     return list(json.loads(state[INDEX].tobytes())["lost"])

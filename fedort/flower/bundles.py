@@ -1,27 +1,22 @@
-"""A SuperNode starts a process for every message, so a model is prepared once and used from the cache."""
+"""A bundle that no other process can remove or replace, as one can the cache's."""
 
+import shutil
 import tempfile
+import weakref
 from pathlib import Path
 
-from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
-from fedort.core.files import cache_folder
-from fedort.preparation import build_bundle, cache
-from fedort.preparation.identity import check_agreement
+from fedort.preparation import build_bundle
 from fedort.store.bundle import Bundle
 
 
 def bundle_for(experiment: Experiment) -> Bundle:
-    model, seed = experiment.model, experiment.seed
-    if model.path and Path(model.path).is_dir():
-        check_agreement(model, given := Bundle.open(Path(model.path)).verify())
-        return given
-    if found := cache.find(model, seed):
-        return found
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
-        build_bundle(model, seed, Path(scratch, "bundle"))
-    if found := cache.find(model, seed):
-        return found
-    raise InputError(
-        f"{cache_folder()} cannot be written. Set XDG_CACHE_HOME, or give model.path a prepared bundle"
-    )
+    """A copy that lasts as long as the object does. Only the first on a machine has to be prepared."""
+    scratch = tempfile.mkdtemp(prefix="fedort-")
+    try:
+        bundle = build_bundle(experiment.model, experiment.seed, Path(scratch, "bundle"))
+    except BaseException:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    weakref.finalize(bundle, shutil.rmtree, scratch, ignore_errors=True)
+    return bundle

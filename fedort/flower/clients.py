@@ -1,6 +1,5 @@
 """A node under each of Flower's two client APIs."""
 
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,9 +13,8 @@ from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.engine.compute import Compute
 from fedort.flower.matching import Names
-from fedort.flower.node import Node, NodeData
+from fedort.flower.node import Node, NodeData, check_node
 from fedort.flower.records import Arrays, to_arrays, to_record
-from fedort.flower.settings import check_carries_over
 
 
 def client_app(
@@ -31,14 +29,14 @@ def client_app(
 ) -> ClientApp:
     """A ClientApp that trains and evaluates the experiment's model, as its [local] table says.
 
-    The node with `partition-id` N has the data of the experiment's client N, unless `data` gives it other.
+    The node with `partition-id` N has the data of the experiment's client N, or else what `data` gives.
     That, and `experiment` if it is a function, is called with the node's Context. `names` pairs arrays with
     initializers where the model does not tell.
     """
     compute = Compute(engine, device, threads)
     _check_function(data)
     if not callable(experiment):
-        check_carries_over(experiment := as_experiment(experiment))
+        check_node(experiment := as_experiment(experiment), data)
     app = ClientApp(mods=list(mods))
 
     def node(context: Context) -> Node:
@@ -60,7 +58,7 @@ def client_app(
 
 
 class NumPyClient(flwr.client.NumPyClient):
-    """The same client for Flower's older API. `node` is a Context, or a partition id.
+    """The same client for Flower's older API. `context` is the one that Flower gave `client_fn`.
 
     Its lists are in the order of the manifest, or of `like`, such as a PyTorch state_dict.
     """
@@ -68,7 +66,7 @@ class NumPyClient(flwr.client.NumPyClient):
     def __init__(
         self,
         experiment: Experiment | PathLike,
-        node: Context | int,
+        context: Context,
         *,
         data: NodeData | None = None,
         like: Mapping[str, Any] | None = None,
@@ -78,9 +76,12 @@ class NumPyClient(flwr.client.NumPyClient):
         threads: int = 1,
     ) -> None:
         _check_function(data)
-        if not isinstance(node, Context):
-            node = Context(secrets.randbits(63), 0, {"partition-id": node}, RecordDict(), {})
-        self._node = Node(as_experiment(experiment), node, data, names, Compute(engine, device, threads))
+        if not isinstance(context, Context):
+            raise InputError(
+                f"NumPyClient needs the Context that Flower gives client_fn, not {type(context).__name__}: "
+                "Flower makes a new client for each message, and only the Context lasts"
+            )
+        self._node = Node(as_experiment(experiment), context, data, names, Compute(engine, device, threads))
         self._like = None if like is None else to_arrays(like)
 
     def get_parameters(self, config: dict[str, Any]) -> list[Array]:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedort.core.errors import InputError
 
@@ -41,11 +40,7 @@ class Cohort(Grid):
 @contextmanager
 def flower_runtime() -> Iterator[None]:
     """Messages can be made, and Flower logs no commentary of its own beside fedort's progress."""
-    for name in ("run_id", "task_id", "node_id"):
-        try:
-            getattr(TaskIdentity, name)
-        except RuntimeError:  # only Flower's own launchers set these
-            setattr(TaskIdentity, name, 0)
+    _assume_identity()
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING
@@ -55,3 +50,16 @@ def flower_runtime() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_warning)
+
+
+def _assume_identity() -> None:
+    """Flower 1.42 makes no message without one, and only its own launchers set it."""
+    try:
+        from flwr.supercore.task_identity import TaskIdentity
+    except ImportError:  # it is private, so a later Flower may do without
+        return
+    for name in ("run_id", "task_id", "node_id"):
+        try:
+            getattr(TaskIdentity, name)
+        except RuntimeError:
+            setattr(TaskIdentity, name, 0)

@@ -94,7 +94,7 @@ class Model:
 
     @property
     def schema(self) -> Schema:
-        """The population's, if its data is on this machine."""
+        """The population's, if its data is on this machine. With `data=`, there is no data.train."""
         train = self.experiment.data.train
         at_hand = train and (train in BUILTIN_DATA or is_reference(train) or Path(train).exists())
         return self.population.schema if at_hand else self.stated_schema

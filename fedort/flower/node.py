@@ -19,7 +19,6 @@ from fedort.data.partitions import hold_out
 from fedort.data.shares import Numbered
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
-from fedort.engine.evaluator import Evaluator
 from fedort.flower.matching import Names
 from fedort.flower.model import Model
 from fedort.flower.records import Arrays, to_arrays, to_record
@@ -36,14 +35,10 @@ class Workshop:
 
     def __init__(self, experiment: Experiment, names: Names, compute: Compute) -> None:
         self.model = Model(experiment, names)
-        self._compute = compute.resolved()
-        self.model.bundle.check_engine(self._compute.engine)
-        self.participant = Participant(self.model.bundle, self._compute)
+        compute = compute.resolved()
+        self.model.bundle.check_engine(compute.engine)
+        self.participant = Participant(self.model.bundle, compute)
         self.lock = threading.Lock()
-
-    @cached_property
-    def evaluator(self) -> Evaluator:
-        return Evaluator(self.model.bundle, self._compute)
 
 
 @lru_cache(maxsize=2)
@@ -51,6 +46,15 @@ def _workshop(described: str, compute: Compute, run: int) -> Workshop:
     """It is not kept on the app, which Flower may pickle. Another run may find other files."""
     table, names = json.loads(described)
     return Workshop(Experiment.from_dict(table), names, compute)
+
+
+def check_node(experiment: Experiment, data: NodeData | None) -> None:
+    check_carries_over(experiment)
+    if data and experiment.data.train:  # a server cannot see `data`, so the experiment alone must tell
+        raise InputError(
+            "the node has a function as data, and the experiment has data.train, from which export and "
+            "evaluate_fn would take other columns or classes. Leave data.train out, on the server too"
+        )
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Node:
     compute: Compute
 
     def __post_init__(self) -> None:
-        check_carries_over(self.experiment)
+        check_node(self.experiment, self.data)
 
     @cached_property
     def workshop(self) -> Workshop:
@@ -94,7 +98,7 @@ class Node:
             client, data = self._client()
             held_out = hold_out(data, holdout, self.experiment.seed, client)[1] if holdout else data
             # Flower wants the same metrics from every node, even from one whose count is 0.
-            score = self.workshop.evaluator.score(weights, held_out if len(held_out) else data)
+            score = self.workshop.participant.score(weights, held_out if len(held_out) else data)
         accuracy = {"eval_acc": score.correct / score.labels} if score.labels else {}
         return len(held_out), {"eval_loss": score.loss} | accuracy
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 
 # These could drive a variance negative, so BatchNorm's statistics pass them by, as they do our server rules.
 _OPTIMIZERS = (flower.FedAvgM, FedOpt, flower.QFedAvg)
+
+# Strategies in which a run has left state, which only its reducer can undo. By id, since some have no hash.
+_used: WeakValueDictionary[int, flower.Strategy] = WeakValueDictionary()
 
 
 def strategy(source: flower.Strategy, *, ignore: Iterable[str] = ()) -> Strategy:
@@ -47,6 +51,9 @@ class FlowerReducer:
         self._source, self._ignore = source, ignore
         found = list(attributes.attributes(source))
         self._settings = {path: value for path, _, _, value in found if isinstance(value, int | float | str)}
+        self._parts = {id(owner): owner for _, owner, _, _ in found} | {id(source): source}
+        self._has_used = False
+        self._check_unused()
         settings = {name: value for _, _, name, value in found}
         if (fraction := settings.get("fraction_train", 1)) != 1:
             raise InputError(
@@ -67,6 +74,7 @@ class FlowerReducer:
         return f"{self}({', '.join(f'{path}={value}' for path, value in self._settings.items())})"
 
     def reduce(self, updates: Updates) -> Array:
+        self._check_unused()
         self._catch_up(updates.state or self._initial, resuming=bool(updates.state))
         shown = updates.manifest
         if isinstance(self._source, _OPTIMIZERS):
@@ -127,6 +135,13 @@ class FlowerReducer:
             )
         return manifest.join(arrays)
 
+    def _check_unused(self) -> None:
+        if not self._has_used and any(key in _used for key in self._parts):
+            raise InputError(
+                f"{self} holds the state of an earlier run. Make a new one, or use again what "
+                "fedort.flower.strategy returned the first time, which starts each run afresh"
+            )
+
     def _catch_up(self, state: State, resuming: bool) -> None:
         """Unless this very object aggregated the last round, give it the state that the round left."""
         saved, self._saved = self._saved, {}
@@ -141,7 +156,11 @@ class FlowerReducer:
 
     def _save(self, updates: Updates) -> None:
         updates.state = self._saved = attributes.save(self._source)
-        if (lost := self._lost(self._saved)) and lost != self._warned:
+        lost = self._lost(self._saved)
+        if not self._has_used and (lost or not attributes.same(self._saved, self._initial)):
+            self._has_used = True
+            _used.update(self._parts)
+        if lost and lost != self._warned:
             log.warning(
                 "%s keeps %s, which cannot be saved as arrays, so this run cannot resume", self, listing(lost)
             )

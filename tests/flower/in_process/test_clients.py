@@ -10,9 +10,11 @@ from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg, FedProx, Result
 
 import fedort
+from fedort.core.files import cache_folder
 from fedort.flower import NumPyClient, client_app, evaluate_fn, export, initial_arrays
 from fedort.flower.bundles import bundle_for
 from fedort.flower.records import to_arrays
+from fedort.preparation import cache
 from tests.flower.nodes import ask, context, federate
 from tests.support import federation
 from tests.support.bundles import initializers
@@ -86,7 +88,7 @@ def test_a_function_gives_the_data_and_the_app_can_be_pickled(load):
 def test_the_engine_is_chosen_as_elsewhere(load):
     assert_same_weights(ask(client_app(load(FULL), engine="portable"), START)[0], by_hand("ada")[0], 1e-6)
     with pytest.raises(fedort.InputError, match="did you mean portable"):
-        NumPyClient(load(), 0, engine="portabel")
+        NumPyClient(load(), context(), engine="portabel")
 
 
 def test_mods_wrap_it(load):
@@ -102,7 +104,7 @@ def test_numpy_clients_under_flower_s_older_server(load, simulate, tmp_path):
     from flwr.common import FitIns, GetParametersIns, parameters_to_ndarrays
     from flwr.server.strategy import FedAvg
 
-    clients = [NumPyClient(load(), at).to_client() for at in range(3)]
+    clients = [NumPyClient(load(), context(partition_id=at)).to_client() for at in range(3)]
     parameters = clients[0].get_parameters(GetParametersIns({})).parameters
     for number in 1, 2, 3:  # it sends no round, so the clients count
         results = [(None, client.fit(FitIns(parameters, {"proximal_mu": 0.7}))) for client in clients]
@@ -137,7 +139,7 @@ def test_numpy_clients_under_flower_s_older_server(load, simulate, tmp_path):
     ids=lambda overrides: next(iter(overrides)),
 )
 def test_what_does_not_carry_over_is_refused(load, overrides):
-    for make in client_app, lambda experiment: NumPyClient(experiment, 0):
+    for make in client_app, lambda experiment: NumPyClient(experiment, context()):
         with pytest.raises(fedort.InputError, match=f"^{next(iter(overrides))}.* does not carry over"):
             make(load(overrides))
 
@@ -162,7 +164,8 @@ def test_a_node_says_what_is_wrong(load, overrides, node, config, message):
 
 
 def test_nodes_never_standardize_each_by_its_own_data(load):
-    app = client_app(load({"data.standardize": True}), data=lambda _: federation.central_data())
+    experiment = load({"data.standardize": True, "data.train": None})
+    app = client_app(experiment, data=lambda _: federation.central_data())
     with pytest.raises(fedort.InputError, match=r"set data\.mean and data\.std"):
         ask(app, START)
 
@@ -183,6 +186,55 @@ def test_a_model_is_prepared_once_until_its_weights_change(load, small_model, tm
     for weights in START, {name: 2 * value for name, value in START.items()}:
         write(weights)
         assert_same_weights(to_arrays(initial_arrays(experiment)), weights)
-    folder = bundle_for(experiment).folder
-    (folder / "eval_model.onnx").write_bytes(b"")
-    assert bundle_for(experiment).verify().folder == folder
+    (cache.find(experiment.model, experiment.seed).folder / "eval_model.onnx").write_bytes(b"")
+    bundle_for(experiment).verify()
+    assert cache.find(experiment.model, experiment.seed)
+
+
+def test_a_node_outlasts_the_cache(load, small_model):
+    app = client_app(load(FULL | {"model.path": str(small_model)}))
+    ask(app, START, kind="evaluate")  # which loads no training graph
+    shutil.rmtree(cache_folder())
+    assert_same_weights(ask(app, START)[0], by_hand("ada")[0], 1e-6)
+
+
+def test_a_bundle_s_copy_goes_with_it(load):
+    folder = (bundle := bundle_for(load())).verify().folder
+    del bundle
+    assert not folder.parent.exists()
+
+
+def test_numpy_clients_that_are_made_for_each_message_keep_their_state(load, simulate):
+    settings = {"strategy.personal": ["?2"], "local.schedule": "cosine"}
+    nodes, arrays = [context(partition_id=at) for at in range(3)], [START["w1"], START["b1"]]
+    for _ in range(3):
+        trained, counts, _ = zip(
+            *(NumPyClient(load(settings), n).fit(arrays, {}) for n in nodes), strict=True
+        )
+        arrays = [np.average(each, 0, counts).astype(np.float32) for each in zip(*trained, strict=True)]
+    np.testing.assert_allclose(arrays[0], simulate(settings).weights()["w1"], atol=1e-6)
+    with pytest.raises(fedort.InputError, match="needs the Context that Flower gives client_fn, not int"):
+        NumPyClient(load(), 0)
+
+
+def test_nodes_and_server_cannot_take_their_schemas_from_different_data(load):
+    own = {"data": lambda _: federation.central_data()}
+    with pytest.raises(fedort.InputError, match=r"Leave data\.train out"):
+        client_app(load(), **own)
+    with pytest.raises(fedort.InputError, match=r"Leave data\.train out"):
+        ask(client_app(lambda _: load(), **own), START)
+
+
+def test_a_loss_that_is_not_finite_stays_out_of_flower_s_mean(load):
+    with pytest.raises(fedort.DivergedError, match="NaN or infinite"):
+        ask(client_app(load()), START | {"w2": np.full_like(START["w2"], 3e38)}, kind="evaluate")
+
+
+def test_it_imports_without_flower_s_private_module(cli):
+    script = """
+import sys, flwr.client, flwr.clientapp, flwr.serverapp.strategy
+sys.modules["flwr.supercore.task_identity"] = None
+import fedort.flower.cohort
+with fedort.flower.cohort.flower_runtime(): pass
+"""
+    cli.python("-c", script).exits(0)

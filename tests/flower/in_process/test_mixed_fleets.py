@@ -13,7 +13,7 @@ from flwr.serverapp.strategy import FedAvg
 import fedort
 from fedort.flower import NumPyClient, client_app, export, initial_arrays
 from fedort.flower.records import to_arrays, to_record
-from tests.flower.nodes import ask, federate
+from tests.flower.nodes import ask, context, federate
 from tests.support import federation
 from tests.support.bundles import initializers, prepared
 from tests.support.federation import assert_same_weights
@@ -82,7 +82,7 @@ def test_the_exported_values_take_a_state_dict_s_place_and_go_back(case, name, t
 
 def test_a_list_in_a_state_dict_s_order(case):
     pictures = case("pictures_legacy")
-    client = NumPyClient(pictures.experiment, 0, data=lambda _: pictures.data, like=pictures.before)
+    client = NumPyClient(pictures.experiment, context(), data=lambda _: pictures.data, like=pictures.before)
     trained, _, _ = client.fit(client.get_parameters({}), {})
     pictures.assert_as_in_pytorch(dict(zip(pictures.after, trained, strict=True)))
 

@@ -4,7 +4,7 @@ import fedort.flower
 from tests.test_public_api import describe
 
 PINNED = """
-NumPyClient(experiment, node, *, data=None, like=None, names=None, engine='auto', device='cpu', threads=1)
+NumPyClient(experiment, context, *, data=None, like=None, names=None, engine='auto', device='cpu', threads=1)
 NumPyClient.evaluate(parameters, config)
 NumPyClient.fit(parameters, config)
 NumPyClient.get_parameters(config)

@@ -95,6 +95,24 @@ def test_one_object_serves_two_runs(simulate):
     assert_same_weights(first, second)
 
 
+def test_a_run_s_momentum_is_never_taken_for_the_start(simulate):
+    source = flower.FedAvgM(server_momentum=0.9)
+    first, second = strategy(source), strategy(source)
+    simulate(strategy=first)
+    for again in (
+        lambda: strategy(source),
+        lambda: strategy(clipped(source)),
+        lambda: simulate(output="b", strategy=second),
+    ):
+        with pytest.raises(fedort.InputError, match="holds the state of an earlier run"):
+            again()
+
+
+def test_a_strategy_without_state_can_be_wrapped_again(simulate):
+    source = flower.FedMedian()
+    assert_same_weights(*(simulate(output=output, strategy=strategy(source)).weights() for output in "ab"))
+
+
 def test_a_resume_notices_other_settings(simulate):
     simulate({"rounds": 1}, strategy=strategy(clipped(flower.FedAvgM(server_momentum=0.9))))
     with pytest.raises(fedort.InputError, match=r"was .*server_momentum=0\.9.* now .*server_momentum=0\.5"):
