@@ -139,7 +139,10 @@ class Client:
         status = self._model.stat()
         stamp = status.st_ino, status.st_mtime_ns
         if self._loaded is None or self._loaded[0] != stamp:
-            self._loaded = stamp, Predictor(self._model, threads=self._compute.threads)
+            self._loaded = (
+                stamp,
+                Predictor(self._model, provider=self._compute.device, threads=self._compute.threads),
+            )
         return self._loaded[1]
 
     def check(self) -> str:

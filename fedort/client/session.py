@@ -23,6 +23,7 @@ from fedort.core.settings import Schema
 from fedort.core.split import Split
 from fedort.data.partitions import held_out_count
 from fedort.engine.compute import Compute
+from fedort.engine.faults import EngineError
 from fedort.engine.loop import Progress
 from fedort.masking.phases import Abort
 from fedort.participant import Participant
@@ -117,7 +118,7 @@ class Session:
         except (DivergedError, OutOfRange, Abort) as error:  # the server decides whether the run goes on
             sender.fail(_FAILURES[type(error)])
             log.warning("%s: round %d: %s", self._id, task.round, error)
-        except InputError as error:
+        except (InputError, EngineError) as error:
             sender.fail(_FAILURES.get(type(error), pb.FAILURE_UNSPECIFIED))
             raise type(error)(f"round {task.round}: {error}") from error.__cause__
         else:

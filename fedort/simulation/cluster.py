@@ -57,7 +57,15 @@ _loaded: dict[str, Worker] = {}  # in each of Ray's processes, for the run that 
 
 def _perform(
     setup: _Setup, block: Block, given: Broadcast, states: dict[str, State], *datasets: Dataset
-) -> tuple[Update, dict[str, State]] | ClientDiverged | InputError:
+) -> tuple[Update, dict[str, State]] | ClientDiverged | FedortError:
+    carried = _CarriedStates(states)
+    try:
+        return _worker_for(setup, block).perform(block, given, datasets, carried), carried.kept
+    except (ClientDiverged, FedortError) as error:
+        return error
+
+
+def _worker_for(setup: _Setup, block: Block) -> Worker:
     if setup.token not in _loaded:
         _loaded.clear()
         with tempfile.TemporaryDirectory(prefix="fedort-") as folder:
@@ -66,11 +74,7 @@ def _perform(
             worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault)
             worker.participant.load(block.task)
         _loaded[setup.token] = worker
-    carried = _CarriedStates(states)
-    try:
-        return _loaded[setup.token].perform(block, given, datasets, carried), carried.kept
-    except (ClientDiverged, InputError) as error:
-        return error
+    return _loaded[setup.token]
 
 
 class Cluster:
