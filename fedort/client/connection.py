@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from mmap import mmap
 from typing import IO, TYPE_CHECKING, Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.address import Address
 from fedort.wire.federation_pb2_grpc import FederationStub
+from fedort.wire.framing import Data, frame, unframe
 
 if TYPE_CHECKING:
     from fedort.wire.credentials import Credential
@@ -80,6 +82,14 @@ class Connection:
             control,
         )
         self._stub: Any = FederationStub(self._channel)
+        self._download: Any = self._channel.unary_stream(
+            f"/{protocol.SERVICE.full_name}/Download",
+            pb.DownloadRequest.SerializeToString,
+            partial(unframe, pb.Chunk),
+        )
+        self._upload: Any = self._channel.stream_unary(
+            f"/{protocol.SERVICE.full_name}/Upload", None, pb.UploadReply.FromString
+        )
         self._caller = pb.Caller(
             protocol_version=protocol.VERSION, client_id=client_id, instance=self.instance
         )
@@ -110,8 +120,7 @@ class Connection:
             request = pb.DownloadRequest(
                 caller=self._caller, digest=blob.digest, offset=file.tell(), chunk_bytes=self._chunk_bytes
             )
-            for chunk in self._stub.Download(request, _CALL_SECONDS):
-                data = chunk.data
+            for _, data in self._download(request, _CALL_SECONDS):
                 if file.tell() + len(data) > blob.size:
                     raise FedortError(f"the server at {self._address} sent more than it announced")
                 digest.update(data)
@@ -130,13 +139,13 @@ class Connection:
         received, is_certain = 0, True
         failures: list[Exception] = []
 
-        def send(pieces: Iterator[tuple[int, bytes]]) -> int:
+        def send(pieces: Iterator[tuple[int, Data]]) -> int:
             stream = (
-                pb.UploadChunk(caller=self._caller, lease_id=lease_id, offset=o, data=d) for o, d in pieces
+                frame(pb.UploadChunk(caller=self._caller, lease_id=lease_id, offset=o), d) for o, d in pieces
             )
-            return int(self._stub.Upload(stream, _CALL_SECONDS).received)
+            return int(self._upload(stream, _CALL_SECONDS).received)
 
-        def counted(start: int) -> Iterator[tuple[int, bytes]]:
+        def counted(start: int) -> Iterator[tuple[int, Data]]:
             for offset, data in protocol.chunks(content, start, self._chunk_bytes):
                 yield offset, data
                 try:

@@ -23,7 +23,7 @@ from fedort.host.recorder import OnRound
 from fedort.server.dispatcher import Dispatcher
 from fedort.server.gate import Gate
 from fedort.server.monitor import Monitor
-from fedort.server.rpc import SERVICE, add_service, bound_server
+from fedort.server.rpc import add_service, bound_server
 from fedort.server.service import Service
 from fedort.server.status import StatusServer, status_address
 from fedort.server.status.facts import Facts, gather
@@ -31,6 +31,7 @@ from fedort.store.run import Run, read_metrics
 from fedort.strategies import Strategy
 from fedort.wire.address import Address
 from fedort.wire.credentials import Credential
+from fedort.wire.protocol import SERVICE
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ It runs on the event loop, and only checks things. Whatever touches the coordina
 import asyncio
 import logging
 import time
+from contextlib import closing
 from functools import partial
 from typing import Literal
 
@@ -17,7 +18,7 @@ from fedort.server.monitor import Monitor
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim, Roster
 from fedort.server.secure import SecureSums
 from fedort.server.survey import Survey
-from fedort.server.transfers import Published
+from fedort.server.transfers import Published, Spool
 from fedort.server.waiting import Doorbell
 from fedort.wire import federation_pb2 as pb
 
@@ -31,6 +32,7 @@ _FAILURES: dict[int, tuple[Cause, str]] = {
     pb.FAILURE_DECLINED: ("failed", "declined the terms of secure aggregation; its own log says why"),
 }
 
+_TRIM_SECONDS = 10.0
 _BAR_SECONDS = 30.0  # after which a client whose update was refused may try the round again
 _FAREWELL_SECONDS = 10.0  # of quiet, after which the server stops waiting to tell clients of the end
 _LONGEST_FAREWELL_SECONDS = 300.0
@@ -48,12 +50,13 @@ class Desk:
         self.end: pb.End | None = None
         self.newest = host.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
+        self._spool, self._next_trim = Spool(host.folder), 0.0
         self._expected = Expectations(
             host.bundle.manifest.digest,
             host.aggregator.upload,
             sum(field.most_values for field in host.bundle.signature if field.target),
             host.experiment.server,
-            host.folder,
+            self._spool,
         )
         self._events = events
 
@@ -161,6 +164,9 @@ class Desk:
                 self.news.ring(client)
 
     def sweep(self, now: float) -> None:
+        if now >= self._next_trim:
+            self._spool.trim()
+            self._next_trim = now + _TRIM_SECONDS
         for client in self.roster.silent(now):
             self.drop(client, "fell silent")
         for client in [c for c, lease in self.leases.items() if c not in self.roster and not lease.downloads]:
@@ -186,13 +192,13 @@ class Desk:
     def close(self) -> None:
         for lease in self.leases.values():
             lease.close()
+        self._spool.close()
 
     def _fold(self, lease: Lease, scalars: dict[str, float]) -> list[Effect]:
         if lease.revoked:
             return []
-        update = lease.update(scalars)
-        lease.close()
-        return self.host.coordinator.receive(lease.task, update)
+        with closing(lease):
+            return self.host.coordinator.receive(lease.task, lease.update(scalars))
 
     def _lose(self, lease: Lease, why: str) -> None:
         if lease.verdict is None:

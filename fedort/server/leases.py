@@ -4,7 +4,6 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.packing import Packing
@@ -13,7 +12,7 @@ from fedort.core.messages import Task, Update
 from fedort.core.settings import UNCOMPRESSED, ServerSettings
 from fedort.masking.unmasker import are_usable
 from fedort.privacy.mechanism import enforced
-from fedort.server.transfers import Published, Upload
+from fedort.server.transfers import Published, Spool, Upload
 from fedort.wire import federation_pb2 as pb
 
 _NOTHING = Packing(UNCOMPRESSED, {}, 0)  # what an evaluation uploads
@@ -36,7 +35,7 @@ class Expectations:
     packing: Packing
     labels_per_example: int
     limits: ServerSettings
-    spool: Path
+    spool: Spool
 
 
 class Lease:

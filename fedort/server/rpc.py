@@ -19,8 +19,8 @@ from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.address import Address
 from fedort.wire.credentials import Credential
-
-SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
+from fedort.wire.framing import Data, frame, unframe
+from fedort.wire.protocol import SERVICE
 
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or two servers could share a port
@@ -78,35 +78,32 @@ class _Method:
 
     async def _answer(self, content: bytes, context: Context) -> bytes:
         async with self._refusing(context):
-            return bytes((await self._serve(self._admitted(content, context))).SerializeToString())
+            request = self._admitted(self._request.FromString(content), context)
+            return bytes((await self._serve(request)).SerializeToString())
 
     async def _give_stream(self, content: bytes, context: Context) -> None:
-        async def send(message: Any) -> None:
+        async def send(data: Data) -> None:
             self._gate.check_credential(context)
-            await _in_time(context.write(message.SerializeToString()))
+            await _in_time(context.write(frame(pb.Chunk(), data)))
 
         async with self._refusing(context):
-            await self._serve(self._admitted(content, context), send)
+            await self._serve(self._admitted(self._request.FromString(content), context), send)
 
     async def _take_stream(self, _: object, context: Context) -> bytes:
-        async def rest() -> AsyncIterator[Any]:
+        async def pieces(chunk: pb.UploadChunk, data: Data) -> AsyncIterator[tuple[int, Data]]:
+            yield chunk.offset, data
             while (content := await _in_time(context.read())) is not grpc.aio.EOF:
                 self._gate.check_credential(context)
-                yield self._parsed(content)
+                chunk, data = unframe(pb.UploadChunk, content)
+                yield chunk.offset, data
 
         async with self._refusing(context):
             first = await _in_time(context.read())
-            opening = self._admitted(b"" if first is grpc.aio.EOF else first, context)
-            return bytes((await self._serve(opening, rest())).SerializeToString())
+            opening, data = unframe(pb.UploadChunk, b"" if first is grpc.aio.EOF else first)
+            reply = await self._serve(self._admitted(opening, context), pieces(opening, data))
+            return bytes(reply.SerializeToString())
 
-    def _parsed(self, content: bytes) -> Any:
-        try:
-            return self._request.FromString(content)
-        except DecodeError:
-            raise Denied(Code.INVALID_ARGUMENT, "malformed", "the message cannot be parsed") from None
-
-    def _admitted(self, content: bytes, context: Context) -> Any:
-        request = self._parsed(content)
+    def _admitted(self, request: Any, context: Context) -> Any:
         caller = request if isinstance(request, pb.Caller) else request.caller
         try:
             self._gate.admit(caller, context)
@@ -120,7 +117,10 @@ class _Method:
     async def _refusing(self, context: Context) -> AsyncIterator[None]:
         self._monitor.calls[self._method.name] += 1
         try:
-            yield
+            try:
+                yield
+            except DecodeError:
+                raise Denied(Code.INVALID_ARGUMENT, "malformed", "the message cannot be parsed") from None
         except Denied as denial:
             self._monitor.note_refusal(denial.reason, str(denial))
             pause = denial.retry_after

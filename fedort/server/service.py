@@ -12,6 +12,7 @@ from fedort.server.transfers import Published, Slots
 from fedort.store.bundle import INDEX
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
+from fedort.wire.framing import Data
 
 _LONGEST_HOLD_SECONDS = 15.0  # of a check-in, since proxies cut connections that look idle
 
@@ -57,24 +58,22 @@ class Service:
         self.dismiss(caller, "left")
         return pb.Acknowledgement()
 
-    async def Download(
-        self, request: pb.DownloadRequest, send: Callable[[pb.Chunk], Awaitable[None]]
-    ) -> None:
+    async def Download(self, request: pb.DownloadRequest, send: Callable[[Data], Awaitable[None]]) -> None:
         with self.downloads.held_by(request.caller.client_id):
             for data in self._chunks(request):
                 self._hear(request.caller)
-                await send(pb.Chunk(data=data))
+                await send(data)
                 self._desk.monitor.traffic["down"] += len(data)
 
-    async def Upload(self, opening: pb.UploadChunk, rest: AsyncIterator[pb.UploadChunk]) -> pb.UploadReply:
-        lease, chunk = self._lease(opening.caller, opening.lease_id), opening
+    async def Upload(
+        self, opening: pb.UploadChunk, pieces: AsyncIterator[tuple[int, Data]]
+    ) -> pb.UploadReply:
+        lease = self._lease(opening.caller, opening.lease_id)
         with self.uploads.held_by(lease.client):
-            while True:
+            async for offset, data in pieces:
                 if self._lease(opening.caller, opening.lease_id).verdict is None:
-                    self._store(lease, chunk)
-                if (following := await anext(rest, None)) is None:
-                    return pb.UploadReply(received=lease.upload.received)
-                chunk = following
+                    self._store(lease, offset, data)
+        return pb.UploadReply(received=lease.upload.received)
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         lease = self._lease(request.caller, request.lease_id)
@@ -137,7 +136,7 @@ class Service:
             "counted_round": counted_round,
         }
 
-    def _chunks(self, request: pb.DownloadRequest) -> Iterator[bytes]:
+    def _chunks(self, request: pb.DownloadRequest) -> Iterator[Data]:
         size = min(
             max(request.chunk_bytes or protocol.CHUNK_BYTES, protocol.SMALLEST_CHUNK_BYTES),
             protocol.CHUNK_BYTES,
@@ -154,10 +153,9 @@ class Service:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")
         yield from (data for _, data in protocol.chunks(content, request.offset, size))
 
-    def _store(self, lease: Lease, chunk: pb.UploadChunk) -> None:
-        data = chunk.data
+    def _store(self, lease: Lease, offset: int, data: Data) -> None:
         try:
-            lease.upload.write(chunk.offset, data)
+            lease.upload.write(offset, data)
         except OSError as error:
             lease.rewind()
             self._desk.fail(error)

@@ -5,6 +5,7 @@ import io
 import mmap
 import random
 import tempfile
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from fedort.core.arrays import Array
 from fedort.server.gate import Code, Denied
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
+from fedort.wire.framing import Data
 
 IDLE_SECONDS = 60.0  # for one chunk, after which a transfer gives up its slot
 _IN_MEMORY_BYTES = 2**14
@@ -38,17 +40,47 @@ class Published:
         return cls(blob, content)
 
 
-class Upload:
-    """It waits in a nameless file under `spool`, so that memory does not grow with the cohort."""
+class Spool:
+    """Nameless files in a folder. One that has just been read is used again, since new pages are slow."""
 
-    def __init__(self, size: int, spool: Path) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._spare: deque[IO[bytes]] = deque()
+        self._unused = 0  # how many have been spare since the last `trim`
+
+    def take(self) -> IO[bytes]:
+        if not self._spare:
+            return tempfile.TemporaryFile(dir=self._folder)
+        file = self._spare.pop()
+        self._unused = min(self._unused, len(self._spare))
+        file.seek(0)
+        return file
+
+    def give_back(self, file: IO[bytes]) -> None:
+        self._spare.append(file)
+
+    def trim(self) -> None:
+        """Close those that have not been needed since the last call, before they are written to the disk."""
+        for _ in range(self._unused):
+            self._spare.popleft().close()
+        self._unused = len(self._spare)
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().close()
+
+
+class Upload:
+    """It waits in a file of the `spool`, so that memory does not grow with the cohort."""
+
+    def __init__(self, size: int, spool: Spool) -> None:
         self.size = size
         self.received = 0
         self.digest = protocol.VectorDigest()
         self._spool = spool
         self._file: IO[bytes] = io.BytesIO()
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: Data) -> None:
         """Take whatever part of a chunk is new, so that a repeated one does no harm."""
         if offset + len(data) > self.size:
             raise Denied(
@@ -60,21 +92,25 @@ class Upload:
         if not (new := data[self.received - offset :]):
             return
         if not self.received and self.size > _IN_MEMORY_BYTES:
-            self._file = tempfile.TemporaryFile(dir=self._spool)  # noqa: SIM115
+            self._file = self._spool.take()
         self._file.write(new)
         self._file.flush()
         self.digest.update(new)
         self.received += len(new)
 
     def content(self) -> bytes | mmap.mmap:
-        """It stays readable after `close`."""
+        """Valid until `close`."""
         if isinstance(self._file, io.BytesIO):
             return self._file.getvalue()
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
 
     def close(self) -> None:
-        with suppress(OSError):  # a full disk has been reported already
-            self._file.close()
+        file, self._file = self._file, io.BytesIO()
+        if self.received == self.size and not isinstance(file, io.BytesIO):
+            self._spool.give_back(file)
+        else:
+            with suppress(OSError):  # a full disk has been reported already
+                file.close()
 
 
 class Slots:

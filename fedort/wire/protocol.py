@@ -12,6 +12,7 @@ from fedort.core.settings import Schema
 from fedort.wire import federation_pb2 as pb
 
 VERSION = 1
+SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
 CHUNK_BYTES = 2**20
 SMALLEST_CHUNK_BYTES = 2**12
 MAX_MESSAGE_BYTES = 8 * 2**20
@@ -27,9 +28,9 @@ def describe(content: memoryview) -> pb.Blob:
     return pb.Blob(digest=VectorDigest(content).hexdigest(), size=len(content))
 
 
-def chunks(content: memoryview, start: int, size: int) -> Iterator[tuple[int, bytes]]:
+def chunks(content: memoryview, start: int, size: int) -> Iterator[tuple[int, memoryview]]:
     for offset in range(start, len(content), size):
-        yield offset, bytes(content[offset : offset + size])
+        yield offset, content[offset : offset + size]
 
 
 def printable(text: str) -> str:

@@ -87,9 +87,9 @@ WORKLOADS = {
         Job(rounds=4, clients=8),
         SERVERS,
         (
-            Target("seconds", ("flower", "superlink"), 5),
+            *(Target("seconds", (rival,), 5) for rival in ("flower", "superlink")),
             Target("seconds", ("bare",), aim=1 / 1.3),
-            Target("server_megabytes", ("flower", "superlink"), 7),
+            *(Target("server_megabytes", (rival,), 7) for rival in ("flower", "superlink")),
             Target("megabytes", ("flower", "superlink")),
         ),
     ),

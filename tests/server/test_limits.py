@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import fedort
 from fedort.codecs.packing import Packing
 from fedort.core.settings import UNCOMPRESSED
-from fedort.server.transfers import Upload
+from fedort.server.transfers import Spool, Upload
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from tests.support.commands import PATIENCE, as_options, eventually
@@ -129,7 +129,7 @@ def test_generated_messages(serve, caplog):
 def test_a_nan_is_seen_wherever_it_is_and_wherever_the_chunks_end(tmp_path_factory, place, cuts):
     packing = Packing(UNCOMPRESSED, {"delta": 20}, changes=10)
     for value in 1e38, np.nan:
-        vector, upload = np.full(20, -1e-40, "<f4"), Upload(80, tmp_path_factory.getbasetemp())
+        vector, upload = np.full(20, -1e-40, "<f4"), Upload(80, Spool(tmp_path_factory.getbasetemp()))
         vector[place] = value
         for end in [*sorted(cuts), 80]:
             upload.write(start := max(0, upload.received - 3), vector.tobytes()[start:end])
@@ -200,3 +200,18 @@ def test_held_out_scores_are_bounded_and_nobody_waits_for_one_who_has_left(serve
     boastful.leave()
     assert "holdout_accuracy" not in server.wait(PATIENCE).metrics[0]
     assert "fell silent" not in caplog.text
+
+
+def test_a_spool_file_is_used_again_and_closed_once_it_is_not_needed(tmp_path):
+    spool, files = Spool(tmp_path), []
+    for byte in b"ab":
+        upload = Upload(2**15, spool)
+        upload.write(0, content := bytes([byte]) * 2**15)
+        assert upload.content()[:] == content
+        files.append(upload._file)
+        upload.close()
+        upload.close()
+        spool.trim()
+    assert files[0] is files[1] and not files[0].closed
+    spool.trim()
+    assert files[0].closed
