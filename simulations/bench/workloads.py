@@ -70,7 +70,8 @@ SCALE_BASE = "scale-base"
 WORKLOADS = {
     "device": Workload(
         _DEVICE,
-        SIMULATORS,
+        # Its actors wait between such short tasks, so one more than the cores is a little quicker.
+        SIMULATORS | {"flower": replace(SIMULATORS["flower"], settings=(f"processes={Job.processes + 1}",))},
         (
             Target("seconds", ("flower",), 25, 50),
             Target("seconds", ("pfl",), 3.5, 7),
