@@ -11,6 +11,7 @@ from fedort.core.settings import Compression
 Parts = list[Array]
 Layout = list[tuple[str, int]]  # each part's type and length
 
+_CACHED = 2**16
 _BLOCK = 1024  # int8 values that share a scale
 _HALF_TOP = 15  # the largest value is scaled to just below 2**15, so that few others are subnormal
 
@@ -38,7 +39,8 @@ def make_codec(compression: Compression) -> Codec:
 
 def magnitude(values: Array) -> float:
     """The largest absolute value, or NaN if any is."""
-    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    blocks = np.split(values, range(_CACHED, len(values), _CACHED))  # so that the second pass costs little
+    return float(np.max([(block.max(initial=0), -block.min(initial=0)) for block in blocks]))
 
 
 class Exact:

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
 from fedort.core.settings import LocalSettings
 from fedort.data.dataset import Dataset
 from fedort.engine.module import TrainingModule
+
+_GATHERED_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,30 @@ def fit(
 ) -> Progress:
     """Train for the epochs or steps of `local`, or until `on_step` returns True."""
     module.lr = local.lr
-    planned = local.step_count(len(data))
     examples, total = 0, 0.0
-    for step, rows in zip(range(1, planned + 1), _batches(len(data), local.batch_size, seed), strict=False):
-        loss = module.step(data.take(rows), derive(seed, "step", step) if module.is_random else 0)
+    for step, batch in enumerate(_batches(data, local.batch_size, local.step_count(len(data)), seed), 1):
+        loss = module.step(batch, derive(seed, "step", step) if module.is_random else 0)
         if not math.isfinite(loss):
             raise DivergedError(f"training diverged: the loss became {loss} at step {step}")
-        examples += len(rows)
-        total += loss * len(rows)
+        examples += (size := len(batch))
+        total += loss * size
         if on_step and on_step(Progress(step, examples, total / examples, loss)):
             break
     return Progress(step, examples, total / examples, loss)
 
 
-def _batches(examples: int, size: int, seed: int) -> Iterator[Array]:
+def _batches(data: Dataset, size: int, steps: int, seed: int) -> Iterator[Dataset]:
+    """Small ones are gathered several at a time, since each reading has a cost of its own."""
+    span = size  # the first shows how large they are
     for epoch in itertools.count():
-        order = permutation(examples, seed, "epoch", epoch)
-        for at in range(0, examples, size):
-            yield order[at : at + size]
+        order = permutation(len(data), seed, "epoch", epoch)[: steps * size]
+        while len(order):
+            arrays, count, order = data.take(order[:span]).arrays, min(span, len(order)), order[span:]
+            span = size * max(
+                1, _GATHERED_BYTES * count // (size * max(1, sum(a.nbytes for a in arrays.values())))
+            )
+            for at in range(0, count, size):
+                steps -= 1
+                yield Dataset({name: array[at : at + size] for name, array in arrays.items()}, data.source)
+        if not steps:
+            return

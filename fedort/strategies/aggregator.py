@@ -103,16 +103,16 @@ class Aggregator:
                 vector, own = self._reduce(updates), updates.state
             control = state.pop(_CONTROL, 0)
             # Statistics stay as reduced: a server optimizer could drive a variance negative.
-            vector[split.trainable] = self._step(
-                Aggregate(last.round + 1, weights, vector[split.trainable]), state
-            )
-            vector[split.trainable] += weights
+            step = self._step(Aggregate(last.round + 1, weights, vector[split.trainable]), state)
+            reached = np.empty(len(vector), np.float32)
+            np.add(step, weights, out=reached[split.trainable], casting="same_kind")
+            reached[split.statistics] = vector[split.statistics]
             if self._has_control:
                 state[_CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
             return Checkpoint(
-                last.round + 1, split.together(vector, personal), state, ledger=ledger
+                last.round + 1, split.together(reached, personal), state, ledger=ledger
             ), total.scalars
 
     def _mean(self, total: Update) -> Array:
@@ -142,7 +142,7 @@ class Aggregator:
 
 
 def _as_stored(state: State, scratch: Array, part: str) -> None:
-    """Make the state what will come back from disk. `scratch` is about to be overwritten."""
+    """Make the state what will come back from disk. `scratch` is overwritten in the next round."""
     for name, value in state.items():
         state[name] = np.array(value, order="C", copy=np.may_share_memory(value, scratch) or None)
         if not isinstance(name, str) or state[name].dtype.kind not in "biuf":
