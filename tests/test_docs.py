@@ -61,6 +61,45 @@ def test_the_python_examples(demo_folder, tmp_path, cli):
     assert cli.python(tmp_path / "script.py", cwd=tmp_path / "demo").exits(0).stdout.endswith("(360, 10)\n")
 
 
+def test_the_privacy_page_s_tables_and_tensorboard(demo_folder, tmp_path, cli):
+    experiment = shutil.copytree(demo_folder, tmp_path / "demo") / "experiment.toml"
+    experiment.write_text(experiment.read_text() + blocks("docs/privacy.md", "toml")[0])
+    options = "--set", "rounds=2", "--tensorboard"
+    cli("simulate", experiment, "-o", tmp_path / "simulated", *options, tmp_path / "one").exits(0)
+    server = cli(
+        "server",
+        experiment,
+        "-o",
+        tmp_path / "deployed",
+        "--listen",
+        "127.0.0.1:0",
+        *options,
+        tmp_path / "two",
+    )
+    for command in (
+        *cli.clients(server.says(r"listening on (\S+) ")[1], experiment.with_name("clients")),
+        server,
+    ):
+        command.exits(0)
+    for run, log in ("simulated", "one"), ("deployed", "two"):
+        assert 7.99 < fedort.Run(tmp_path / run).metrics[-1]["epsilon"] <= 8
+        assert b"epsilon" in next((tmp_path / log).rglob("events.*")).read_bytes()
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
 def test_the_example_server_and_device(demo_folder, tmp_path, cli):
     server = cli.python(ROOT / "server" / "serve.py", tmp_path / "run", "127.0.0.1:0")
     address = server.says(r"listening on (\S+) ")[1]
