@@ -10,6 +10,7 @@ from rich.table import Table
 from fedort.cli.output import scores
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.tables import flatten
+from fedort.privacy.noise import SEEDED_NOISE
 from fedort.store.bundle import Bundle, is_bundle
 from fedort.store.run import BUNDLE, Run, is_run, read_header
 
@@ -63,6 +64,8 @@ def show(facts: Facts) -> None:
         console.print(
             f"{facts['folder']}: {len(metrics)} of {experiment['rounds']} rounds, by fedort {facts['driver']}"
         )
+        if facts["driver"] == "simulate" and facts["experiment"]["privacy"]["clip"]:
+            console.print(SEEDED_NOISE)
         _table(console, "Settings", [(k, _setting(v)) for k, v in experiment.items() if v is not None])
         _table(
             console, "Last rounds", [(m["round"], f"{m['clients']} clients", scores(m)) for m in metrics[-5:]]

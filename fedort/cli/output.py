@@ -29,7 +29,9 @@ def log_to_stderr() -> None:
 
 
 def scores(metrics: Metrics) -> str:
-    return "  ".join(f"{key} {metrics[key]:#.4g}" for key in _SHOWN if metrics.get(key) is not None)
+    return "  ".join(
+        f"{key} {metrics[key]:#.4g}".rstrip(".") for key in _SHOWN if metrics.get(key) is not None
+    )
 
 
 def summary(folder: Path, metrics: list[Metrics]) -> str:

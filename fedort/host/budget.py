@@ -6,6 +6,7 @@ from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.privacy.accounting import calibrate
 from fedort.privacy.mechanism import sampling_rate
+from fedort.privacy.noise import SEEDED_NOISE
 from fedort.store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def announce(experiment: Experiment, is_simulated: bool) -> None:
     if not privacy.noise_multiplier:
         log.warning("privacy.noise_multiplier is 0, so updates are clipped and not private")
     elif is_simulated:
-        log.warning("a simulation's noise comes from the seed, so its results are not private")
+        log.warning(SEEDED_NOISE)
     if privacy.delta * population >= 1:
         log.warning(
             "privacy.delta allows for exposing a client outright; keep it well below 1/%d", population

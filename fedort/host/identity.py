@@ -101,7 +101,9 @@ def check_resumable(
         return
 
     def refuse(cause: str) -> InputError:
-        return InputError(f"{journal.folder}: cannot resume: {cause}. Undo that, or start a new run")
+        return InputError(
+            f"{journal.folder}: cannot resume: {cause}. Undo that, or start a new run in another folder"
+        )
 
     if header.driver != driver:
         raise refuse(f"the run was made by fedort {header.driver}, not fedort {driver}")

@@ -105,7 +105,13 @@ class Unmasker:
         if self.phase is Phase.VECTOR:  # their vectors are in the sum by now
             least = max([least, *(self._least[seat] for seat in present)])
         if len(present) < least:
-            raise Abort(f"only {stayed} of {graph.size} clients stayed, too few for a sum")
+            wanted = max(self._least) if stayed >= graph.least else 0
+            why = (
+                f"a --min-cohort or round.min_clients asks for {wanted}"
+                if wanted
+                else f"it needs {graph.least}"
+            )
+            raise Abort(f"only {stayed} of {graph.size} clients stayed, and {why}")
         if self.phase is Phase.SHARES:
             self._sharers = present
         else:

@@ -9,6 +9,7 @@ import numpy as np
 from fedort.core.arrays import Array
 from fedort.core.randomness import generator
 
+SEEDED_NOISE = "a simulation's noise comes from the seed, so its results are not private"
 LARGEST_DRAW = 12.0  # the secret source cannot pass 9.5, and the seeded one will not in any lifetime
 _PAIRS = 2**15  # at a time
 

@@ -9,6 +9,7 @@ from html import escape
 from pathlib import Path
 from string import Template
 
+from fedort.privacy.noise import SEEDED_NOISE
 from fedort.reporting.charts import chart_data
 from fedort.reporting.figures import Column, Group, columns_for
 from fedort.reporting.grouping import differ, settings_of
@@ -46,7 +47,10 @@ def _summary(groups: Mapping[str, Group]) -> str:
         mishaps = group.mishaps and f' <span class="mishap">{group.mishaps}</span>'
         seeds = f'<td data-value="{len(group.trials)}">{len(group.trials)}{mishaps}</td>'
         rows.append(seeds + "".join(_figure(column, group, groups.values()) for column in columns))
-    return _table(["seeds", *(column.title for column in columns)], enumerate(groups), rows, "figures")
+    table = _table(["seeds", *(column.title for column in columns)], enumerate(groups), rows, "figures")
+    runs = [trial.settings for group in groups.values() for trial in group.trials]
+    seeded = any(run["command"] == "simulate" and run.get("privacy.clip.kind") for run in runs)
+    return table + f"<p>Whatever ε is, {escape(SEEDED_NOISE)}.</p>" * seeded
 
 
 def _figure(column: Column, group: Group, rivals: Iterable[Group]) -> str:

@@ -29,7 +29,7 @@ Cause = Literal["lost", "failed", "diverged"]
 _FAILURES: dict[int, tuple[Cause, str]] = {
     pb.FAILURE_DIVERGED: ("diverged", "diverged"),
     pb.FAILURE_OUT_OF_RANGE: ("failed", "has an update beyond privacy.range; raise that, and restart"),
-    pb.FAILURE_DECLINED: ("failed", "declined the terms of secure aggregation; its own log says why"),
+    pb.FAILURE_DECLINED: ("failed", "declined: it asks for secure aggregation, or for a larger sum"),
 }
 
 _TRIM_SECONDS = 10.0

@@ -44,13 +44,16 @@ def test_clipping_matches_numpy(simulate):
     assert run.metrics[0]["epsilon"] is None
 
 
-def test_a_private_run_shows_epsilon_and_withholds_the_rest(simulate, caplog):
+def test_a_private_run_shows_epsilon_and_withholds_the_rest(simulate, caplog, cli, tmp_path):
     run = simulate(PRIVATE)
     for line in run.metrics:
         assert line["epsilon"] == pytest.approx(direct(dp.GaussianDpEvent(1.5), line["round"]), rel=1e-3)
         assert line["train_loss"] is None
     assert run.label_counts == {} and "not private" in caplog.text
     assert read_checkpoint(run.folder, 3).ledger.releases == 3
+    assert "not private" in cli("inspect", run.folder).exits(0).stdout
+    fedort.report([run.folder], tmp_path / "report.html")
+    assert "not private" in (tmp_path / "report.html").read_text()
 
 
 def test_poisson_sampling_is_amplified_and_survives_an_empty_draw(simulate):
@@ -167,6 +170,7 @@ def test_compression_shortens_a_simulated_upload(simulate):
 POISSON = PRIVATE | {"privacy.sampling": "poisson"}
 REFUSED = [
     ({"privacy.clip": 1}, "clip alone is not private"),
+    (PRIVATE | {"privacy.clip": "0.5"}, "without quotes"),
     ({"privacy.epsilon": 1}, "epsilon needs clip"),
     ({"privacy.max_dropout": 0.1}, "max_dropout needs secure_aggregation"),
     (SECURE | {"privacy.max_dropout": 0.96}, "must leave some clients"),

@@ -32,7 +32,7 @@ class Clip(Choice, frozen=True, kw_only=True):
 
     @classmethod
     def bare_key(cls, value: object) -> str:
-        return "kind" if isinstance(value, str) else "norm"
+        return "kind" if isinstance(value, str) and not value[:1].isdecimal() else "norm"
 
 
 class PrivacySettings(Table, frozen=True, kw_only=True):
