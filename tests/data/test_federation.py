@@ -109,7 +109,7 @@ class Caller:
         description = self.stub.Describe(self.caller, PATIENCE)
         request = pb.CheckInRequest(
             caller=self.caller,
-            bundle_sha256=description.files["bundle.json"].sha256,
+            bundle_sha256=description.files["bundle.json"].digest,
             schema_sha256=protocol.schema_digest(description.schema_json),
             statistics=pb.Statistics(counts=[counts] * width, sums=[sums] * width, squares=[squares] * width),
         )
