@@ -12,6 +12,7 @@ TRIALS = Path(__file__).parents[2] / "simulations" / "deployment"
     [
         ("crashes.py fedadam 5", "5 kills"),
         ("crashes.py scaffold 6", "6 kills"),
+        ("crashes.py scaffold 6 secure", "6 kills"),
         ("crowd.py 60 8", "8 rounds of 3"),
     ],
 )
