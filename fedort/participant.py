@@ -15,6 +15,7 @@ from fedort.core.split import Split
 from fedort.data.dataset import Dataset
 from fedort.data.partitions import hold_out
 from fedort.engine.compute import DEFAULT, Compute
+from fedort.engine.divergence import explained
 from fedort.engine.evaluator import Evaluator, Score
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
@@ -86,11 +87,13 @@ class Participant:
     def _train(
         self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
     ) -> tuple[Update, State]:
+        seed = derive(task.seed, "train", task.round, client)
         try:
-            vectors, loss, kept = self._fit(task, weights, given, client, data, state)
+            vectors, loss, kept = self._fit(task, weights, given, seed, data, state)
         except DivergedError as error:
             if not task.clipping:
-                raise
+                module = self._module_for(task)
+                raise explained(error, module, weights, data, task.local, seed, task.round == 1) from None
             # To fail would tell of the data, and outside the accounts.
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
             vectors, loss, kept = {"delta": np.zeros(self._split.shared.size, np.float32)}, 0, dict(state)
@@ -101,7 +104,7 @@ class Participant:
         return update, kept | left_out
 
     def _fit(
-        self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
+        self, task: Task, weights: Weights, given: Broadcast, seed: int, data: Dataset, state: State
     ) -> tuple[dict[str, Array], float, State]:
         """The vectors to send, the summed loss, and the personal parameters."""
         split, module = self._split, self._module_for(task)
@@ -111,7 +114,7 @@ class Participant:
             module.set_references(split.shared, given["weights"])
         elif isinstance(task.rule, ControlVariates):
             module.set_references(split.shared, given["control"] - state.get("control", np.float32(0)))
-        result = fit(module, data, task.local, derive(task.seed, "train", task.round, client), self._on_step)
+        result = fit(module, data, task.local, seed, self._on_step)
 
         shared, personal = split.apart(module.get_weights())
         vectors: dict[str, Array] = {"delta": shared}
@@ -126,7 +129,7 @@ class Participant:
             total = sum(float(np.einsum("i->", vector)) for vector in (*vectors.values(), *kept.values()))
         if not math.isfinite(total):  # which is quicker to tell than of each value
             raise DivergedError("training diverged: a weight became NaN or infinite")
-        return vectors, result.loss * result.examples, kept
+        return vectors, result.loss * task.local.examples_seen(len(data)), kept
 
     def _split_for(self, task: Task) -> None:
         if task.personal != self._split.personal_names:

@@ -116,7 +116,10 @@ def _show_bundle(console: Console, bundle: Facts) -> None:
     _table(
         console,
         "Tensors",
-        [(t["name"], shape_text(t["shape"]), t["role"], t["reason"]) for t in bundle["tensors"]],
+        [
+            (t["name"], shape_text(t["shape"]), t["role"] + " (guessed)" * t["guessed"], t["reason"])
+            for t in bundle["tensors"]
+        ],
     )
     _table(console, "Rewritten", [(f"{count} ×", what) for what, count in bundle["rewrites"].items()])
     _table(console, "Guesses", [(guess,) for guess in bundle["guesses"]])

@@ -22,7 +22,7 @@ from fedort.coordinator.effects import Assign, Commit, Effect, Record, Revoke
 from fedort.coordinator.holdout import Holdout
 from fedort.coordinator.seats import Seats
 from fedort.coordinator.tasks import make_task
-from fedort.core.errors import DivergedError, listing
+from fedort.core.errors import LOWER_RATE, DivergedError, listing
 from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Metrics, Task, Update
 from fedort.core.randomness import generator, lazy_shuffle
@@ -227,8 +227,8 @@ class Coordinator:
         """End the run with the round that has just been recorded."""
         self._last_round = self.checkpoint.round
 
-    def divergence(self, where: str) -> DivergedError:
-        return diverged(self.checkpoint.round + 1, where)
+    def divergence(self, where: str, cause: str = "") -> DivergedError:
+        return diverged(self.checkpoint.round + 1, where, cause)
 
     def _begin_round(self, pinned: tuple[str, ...] = ()) -> None:
         self.pinned = pinned
@@ -249,7 +249,7 @@ class Coordinator:
         """One client's NaN costs only that client. With half the cohort's, the settings are at fault."""
         self._diverged.add(client)
         if len(self._diverged) >= max(self.schedule.goal / 2, min(2, self._candidates)):
-            raise self.divergence(f"on client {listing(sorted(self._diverged))}")
+            raise self.divergence(f"on client {listing(sorted(self._diverged))}, whose log may say where")
 
     def _settle(self) -> list[Effect]:
         if self._holdout:
@@ -313,9 +313,9 @@ class Coordinator:
         return [Record(self.checkpoint, self._evaluation_is_due, scores)]
 
 
-def diverged(round_number: int, where: str) -> DivergedError:
+def diverged(round_number: int, where: str, cause: str = "") -> DivergedError:
     kept = f"Round {round_number - 1} is kept" if round_number > 1 else "No round was completed"
     return DivergedError(
-        f"training diverged in round {round_number}: NaN or infinity {where}. {kept}. "
-        "Try a new run with a lower local.lr, or with scaled data"
+        f"training diverged in round {round_number}: NaN or infinity {where}. {kept}. {cause or LOWER_RATE}",
+        cause,
     )

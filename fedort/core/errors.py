@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+LOWER_RATE = "Try a new run with a lower local.lr, or with scaled data"  # the usual cure for divergence
+
 
 class FedortError(Exception):
     """Something stopped fedort, and the message says what."""
@@ -13,7 +15,11 @@ class InputError(FedortError, ValueError):
 
 
 class DivergedError(InputError):
-    """Training produced NaN or infinity."""
+    """Training produced NaN or infinity. If the place where that began is known, `cause` tells it."""
+
+    def __init__(self, message: str = "", cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

@@ -110,6 +110,12 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
     match info:
         case inspect.UnionType(types=(required, inspect.NoneType())) if value is not None:
             return None if value == "" else _tidy(value, required, place, known)  # TOML has no null
+        case inspect.UnionType(types=(inspect.VarTupleType() as listed, inspect.DictType() as named, *_)):
+            chosen = named if isinstance(value, Mapping) else listed
+            return None if value is None or value == "" else _tidy(value, chosen, place, known)
+        case inspect.DictType(value_type=entry) if isinstance(value, Mapping) and entry != inspect.AnyType():
+            # TOML reads a name with dots in it as tables within tables.
+            return {key: _tidy(v, entry, f"{place}.{key}", known) for key, v in flatten(value).items()}
         case inspect.VarTupleType(item_type=item):
             if value is True and isinstance(item, inspect.StrType):
                 return ["*"]
@@ -155,7 +161,7 @@ def flatten(table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
     """A nested table under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= flatten(value, f"{place}{key}.") if isinstance(value, dict) else {place + key: value}
+        flat |= flatten(value, f"{place}{key}.") if isinstance(value, dict) else {f"{place}{key}": value}
     return flat
 
 

@@ -48,7 +48,9 @@ def conform_array(
     if array.dtype.kind not in "biuf":
         raise InputError(f"{place} holds {array.dtype.name} values, and the model needs real numbers")
     if array.ndim == 0 or array.size == 0:
-        raise InputError(f"{place} has no examples: its shape is {shape_text(array.shape)}")
+        is_cache = array.ndim > 2 and len(array) and not field.target
+        hint = f'; to leave an input empty, set model.inputs = {{ "{field.name}" = [] }}' * bool(is_cache)
+        raise InputError(f"{place} has no examples: its shape is {shape_text(array.shape)}{hint}")
     array = _reshape(array, field, place, len(array) if rows is None else None)
     if fault := first_fault(array, field):
         at, cause = fault

@@ -1,5 +1,7 @@
 """Loss and accuracy of given weights. Unlike a training step, this releases the GIL."""
 
+import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,8 +21,11 @@ from fedort.engine.graph_files import file_session
 from fedort.engine.module import random_key
 from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, Bundle
 
-_MAX_BATCH = 256
-_MAX_BATCH_VALUES = 2**19
+log = logging.getLogger(__name__)
+
+# The most examples and input values in a batch: usually, and where the loss needs the examples together.
+# Such a loss tends to compare all pairs, which for 8,192 examples takes 256 MiB for each tensor.
+_LIMITS, _COUPLED_LIMITS = (256, 2**19), (8192, 2**23)
 _VALUES_PER_INDEX = 128  # an integer input is usually looked up in a table, and grows
 
 
@@ -42,6 +47,7 @@ class Evaluator:
         self._lanes = lanes
         self._manifest = bundle.manifest
         self._gpu = compute.gpu
+        self._coupled, self._warned = bundle.index.couples_examples, False
         # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
         self._places_weights = compute.gpu is not None
         with trying_to("load the model"):
@@ -50,7 +56,7 @@ class Evaluator:
 
     def score(self, weights: Weights, data: Dataset) -> Score:
         """The loss as if all the data were one batch, whatever its class weights or ignored labels."""
-        parameters, size = self._manifest.split(weights), _batch_size(data)
+        parameters, size = self._manifest.split(weights), self._batch_size(data)
         if self._places_weights:
             with trying_to("take the weights"):
                 parameters = {name: tensors.place(values, self._gpu) for name, values in parameters.items()}
@@ -70,6 +76,25 @@ class Evaluator:
             )
             return Score(float(np.sum(sums / np.where(counts > 0, counts, 1))), int(correct), int(labels))
 
+    def _batch_size(self, data: Dataset) -> int:
+        values = sum(
+            array[0].size * (1 if array.dtype.kind == "f" else _VALUES_PER_INDEX)
+            for array in data.take(slice(1)).arrays.values()
+        )
+        most_examples, most_values = _COUPLED_LIMITS if self._coupled else _LIMITS
+        size = max(1, min(most_examples, most_values // values))
+        if not self._coupled or len(data) <= size:
+            return size
+        size = math.ceil(len(data) / math.ceil(len(data) / size))  # a small last batch would score otherwise
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s: the loss couples examples, and %d are too many for one batch, so it is the mean over "
+                "batches of %d",
+                *(data.source, len(data), size),
+            )
+        return size
+
 
 def _in_lanes(run: Callable[..., Any], batches: Iterable[tuple[int, Dataset]], lanes: int) -> Iterator[Any]:
     """In order. The batches are read on this thread, and only a little ahead."""
@@ -80,11 +105,3 @@ def _in_lanes(run: Callable[..., Any], batches: Iterable[tuple[int, Dataset]], l
             if len(under_way) > 2 * lanes:
                 yield under_way.popleft().result()
         yield from (future.result() for future in under_way)
-
-
-def _batch_size(data: Dataset) -> int:
-    values = sum(
-        array[0].size * (1 if array.dtype.kind == "f" else _VALUES_PER_INDEX)
-        for array in data.take(slice(1)).arrays.values()
-    )
-    return max(1, min(_MAX_BATCH, _MAX_BATCH_VALUES // values))

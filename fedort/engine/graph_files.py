@@ -39,8 +39,8 @@ def file_session(bundle: Bundle, name: str, compute: Compute) -> Any:
     return cpu_session(str(bundle.folder / name), compute.threads, bundle.index.optimize)
 
 
-def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute) -> Any:
-    options = session_options(compute.threads, bundle.index.optimize)
+def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute, optimize: bool = True) -> Any:
+    options = session_options(compute.threads, optimize and bundle.index.optimize)
     if _TAKES_A_FOLDER:
         folder = str(bundle.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

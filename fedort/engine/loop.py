@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
 from fedort.core.settings import LocalSettings
@@ -34,8 +36,8 @@ def fit(
     """Train for the epochs or steps of `local`, or until `on_step` returns True."""
     module.lr = local.lr
     examples, total = 0, 0.0
-    for step, batch in enumerate(_batches(data, local.batch_size, local.step_count(len(data)), seed), 1):
-        loss = module.step(batch, derive(seed, "step", step) if module.is_random else 0)
+    for step, (batch, key) in enumerate(plan_steps(module, data, local, seed), 1):
+        loss = module.step(batch, key)
         if not math.isfinite(loss):
             raise DivergedError(f"training diverged: the loss became {loss} at step {step}")
         examples += (size := len(batch))
@@ -45,11 +47,26 @@ def fit(
     return Progress(step, examples, total / examples, loss)
 
 
-def _batches(data: Dataset, size: int, steps: int, seed: int) -> Iterator[Dataset]:
+def plan_steps(
+    module: TrainingModule, data: Dataset, local: LocalSettings, seed: int
+) -> Iterator[tuple[Dataset, int]]:
+    """Each step's batch, and the key that decides its dropout and noise."""
+    smallest = module.bundle.index.smallest_batch
+    for step, batch in enumerate(
+        _batches(data, local.batch_size, local.step_count(len(data)), seed, smallest), 1
+    ):
+        yield batch, derive(seed, "step", step) if module.is_random else 0
+
+
+def _batches(data: Dataset, size: int, steps: int, seed: int, smallest: int) -> Iterator[Dataset]:
     """Small ones are gathered several at a time, since each reading has a cost of its own."""
     span = size  # the first shows how large they are
     for epoch in itertools.count():
-        order = permutation(len(data), seed, "epoch", epoch)[: steps * size]
+        order = permutation(len(data), seed, "epoch", epoch)
+        if 0 < (left := len(order) % size) < smallest:
+            # Dropping the batch would change the number of steps, which the server counts on.
+            order = np.concatenate([order[:-left], order[-size:]])
+        order = order[: steps * size]
         while len(order):
             arrays, count, order = data.take(order[:span]).arrays, min(span, len(order)), order[span:]
             span = size * max(

@@ -16,7 +16,7 @@ from fedort.engine.fragment import Fragment
 from fedort.engine.rules import Rule
 from fedort.engine.runtime import open_session, session_options
 from fedort.engine.tensors import Tensor
-from fedort.store.bundle import GRADIENT, RANDOM_KEY
+from fedort.store.bundle import GRADIENT, RANDOM_KEY, Bundle
 
 
 class TrainingModule(ABC):
@@ -28,11 +28,13 @@ class TrainingModule(ABC):
 
     is_random: bool
 
-    def __init__(self, manifest: Manifest, rule: Rule, compute: Compute, fused: Fragment | None) -> None:
+    def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, fused: Fragment | None) -> None:
         """`fused` is the rule's part of the engine's graph, if it has one."""
         self.rule = rule
         self.lr = 0.0
-        self.manifest = manifest
+        self.bundle = bundle
+        self.manifest = manifest = bundle.manifest
+        self._smallest_batch = bundle.index.smallest_batch
         self._shape = (manifest.size,)
         self._rule_graph = None
         if fused is None:
@@ -118,6 +120,8 @@ class TrainingModule(ABC):
                     tensors.write(self._tensors[name], np.array(scalars[name], np.float32))
 
     def _loss(self, batch: Dataset, key: int) -> float:
+        if self._smallest_batch > 1:
+            self.bundle.check_batch(len(batch), f"{batch.source}: the batch size")
         try:
             return self._run(
                 {**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays

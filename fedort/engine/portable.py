@@ -24,7 +24,7 @@ class PortableModule(TrainingModule):
     def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
         manifest, model = bundle.manifest, read_graph(bundle, PORTABLE_GRAPH, compute)
         fragment = step_graphs.fuse_portable(model.graph, manifest, rule) if fused else None
-        super().__init__(manifest, rule, compute, fragment)
+        super().__init__(bundle, rule, compute, fragment)
         self._graph = BoundGraph(graph_session(model, bundle, compute))
         self.is_random = RANDOM_KEY in self._graph.input_names
 

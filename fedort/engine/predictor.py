@@ -25,6 +25,7 @@ from fedort.engine.faults import machine_error, run_error
 from fedort.engine.runtime import gist, open_session, ort, session_on, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
+from fedort.store.pins import recorded_pins
 from fedort.store.run import BUNDLE, Run, read_schema
 from fedort.store.schemas import read_record
 
@@ -36,6 +37,7 @@ class Predictor:
 
     Call it with the inputs in order, by name, or as one dict. It returns one output, or a dict of several,
     as the kind of array that it was given. A model with a fixed batch size is run a batch at a time.
+    An input that `model.inputs` pinned has that value, unless it is given by name.
 
     If the model records a schema, arrays are preprocessed as in training. It then also takes a table (a path,
     a frame, or rows as dicts) or pictures (paths or Pillow images), and `classes` names the classes in order.
@@ -70,7 +72,8 @@ class Predictor:
             message = f"{self._name}: ONNX Runtime {ort.__version__} cannot load it: {gist(error)}"
             raise machine_error(error) or InputError(message) from None
 
-        self.input_names: list[str] = [value.name for value in self._session.get_inputs()]
+        self._pins = {pin.name: pin for pin in recorded_pins(model, self._name)}
+        self.input_names: list[str] = [v.name for v in self._session.get_inputs() if v.name not in self._pins]
         self.output_names: list[str] = [value.name for value in self._session.get_outputs()]
         self._types = {value.name: value.type.tensor_type for value in model.graph.input}
         first = self._types[self.input_names[0]].shape.dim
@@ -87,13 +90,15 @@ class Predictor:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         ordered = list(inputs)
         if len(ordered) == 1 and not named and (feeds := self._query(ordered[0])):
-            return self._named(self._run(feeds))
+            return self._named(self._run(feeds, {}))
         if len(ordered) == 1 and isinstance(ordered[0], Mapping):
             named |= ordered.pop()
+        unpinned = {name: np.asarray(named.pop(name)) for name in self._pins.keys() & named.keys()}
         given = dict(zip(self.input_names, ordered, strict=False)) | named
         if set(given) != set(self.input_names) or len(given) != len(ordered) + len(named):
             raise InputError(f"{self._name}: the model takes {listing(self.input_names)}, each once")
-        outputs = self._run({field.name: self._conform(field, given[field.name]) for field in self._inputs})
+        feeds = {field.name: self._conform(field, given[field.name]) for field in self._inputs}
+        outputs = self._run(feeds, unpinned)
         return self._named([_like(given[self.input_names[0]], output) for output in outputs])
 
     def _named(self, results: Sequence[Any]) -> Any:
@@ -107,7 +112,7 @@ class Predictor:
 
     def _query(self, value: Any) -> Mapping[str, Array] | None:
         by_input = isinstance(value, Mapping) and (
-            set(value) == set(self.input_names) or not self._schema.features
+            set(value) - self._pins.keys() == set(self.input_names) or not self._schema.features
         )
         if by_input or self._inputs[0].dtype == "object":  # a model of text takes strings as they are
             return None
@@ -126,13 +131,17 @@ class Predictor:
             return np.asarray(value, field.dtype)
         return conform_array(value, field, place)
 
-    def _run(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
+    def _run(self, feeds: Mapping[str, Array], unpinned: Mapping[str, Array]) -> Sequence[Any]:
         count, size = len(np.atleast_1d(feeds[self.input_names[0]])), self._fixed_batch
+        pinned = {
+            name: unpinned.get(name, pin.array(size or count)).astype(self._field(name).dtype, order="C")
+            for name, pin in self._pins.items()
+        }
         if size in (0, count):
-            return self._run_once(feeds)
+            return self._run_once(pinned | dict(feeds))
         # The last batch is filled up with repeats, whose results are dropped.
         rows = np.resize(np.arange(count), (-(-count // size), size))
-        batches = [self._run_once({name: array[part] for name, array in feeds.items()}) for part in rows]
+        batches = [self._run_once(pinned | {name: a[part] for name, a in feeds.items()}) for part in rows]
         if any(np.shape(output)[:1] != (size,) for output in batches[0]):
             raise InputError(f"{self._name}: the model takes exactly {size} examples at a time, not {count}")
         return [np.concatenate(parts)[:count] for parts in zip(*batches, strict=True)]

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from fedort.core import tables
 from fedort.core.arrays import Array, Weights
-from fedort.core.errors import InputError, shape_text, suggestion
+from fedort.core.errors import DivergedError, InputError, shape_text, suggestion
 from fedort.core.manifest import Manifest, Parameter
 from fedort.core.randomness import derive
 from fedort.core.settings import LocalSettings, Schema
@@ -19,6 +19,7 @@ from fedort.data.loading import Loader
 from fedort.data.sources import Source
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
+from fedort.engine.divergence import explained
 from fedort.engine.evaluator import Evaluator
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
@@ -156,7 +157,11 @@ class Trainer:
         """Train on shuffled batches, by default for one epoch. `on_step` stops it by returning True."""
         plan = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": self.lr}
         local = tables.convert(asdict(self._local) | plan, LocalSettings)
-        return fit(self._module, self._loader.load(data), local, self._next_seed(), on_step)
+        examples, seed, start = self._loader.load(data), self._next_seed(), self.get_vector()
+        try:
+            return fit(self._module, examples, local, seed, on_step)
+        except DivergedError as error:
+            raise explained(error, self._module, start, examples, local, seed, self._calls == 1) from None
 
     def evaluate(self, data: Source) -> dict[str, float]:
         """The `loss` and, for a classifier, the `accuracy`, in inference mode."""

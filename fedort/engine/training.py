@@ -23,7 +23,7 @@ class OrtModule(TrainingModule):
         if compute.gpu is not None:
             shield(model.graph, [p.name for p in manifest.parameters])
         fragment = step_graphs.fuse_training(model.graph, manifest, rule) if fused else None
-        super().__init__(manifest, rule, compute, fragment)
+        super().__init__(bundle, rule, compute, fragment)
 
         # The checkpoint names the parameters, and holds no values.
         self._state = api.CheckpointState.load_checkpoint(bundle.folder / CHECKPOINT)

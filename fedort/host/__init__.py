@@ -112,6 +112,7 @@ class Host:
         else:
             self.bundle = build_bundle(experiment.model, experiment.seed, journal.staged_bundle)
         self.bundle.check_engine(self.compute.engine)
+        self.bundle.check_batch(experiment.local.batch_size, "local.batch_size")
         self._identity |= model_identity(experiment.model, self.bundle)
         check_resumable(journal, driver, experiment.rounds, self._identity, whole=False)
         manifest = self.bundle.manifest

@@ -51,12 +51,15 @@ def prepare(source: PathLike | Experiment, output: PathLike, **model: Any) -> Pa
     return folder
 
 
-def build_bundle(settings: ModelSettings, seed: int, folder: Path, cached: bool = True) -> Bundle:
-    """Make a new folder with the bundle for these settings. If they name a bundle, it is copied."""
+def build_bundle(settings: ModelSettings, seed: int, folder: Path, afresh: bool = False) -> Bundle:
+    """Make a new folder with the bundle for these settings. If they name a bundle, it is copied.
+
+    Whatever is prepared goes into the cache. With `afresh`, nothing is taken from it.
+    """
     if settings.path and Path(settings.path).is_dir():
         check_agreement(settings, given := Bundle.open(Path(settings.path)).verify())
         return given.copy_to(folder)
-    bundle = cache.fetch(settings, seed, folder) if cached else None
+    bundle = None if afresh else cache.fetch(settings, seed, folder)
     if bundle is None:
         from fedort.preparation.child import build_apart  # not before it may run as the child
 
@@ -64,8 +67,7 @@ def build_bundle(settings: ModelSettings, seed: int, folder: Path, cached: bool 
         folder.mkdir()
         build_apart(settings, seed, folder)
         bundle = Bundle.open(folder)
-        if cached:
-            cache.keep(settings, seed, bundle)
+        cache.keep(settings, seed, bundle)
     for guess in bundle.index.guesses:
         log.info("note: %s", guess)
     if bundle.index.not_portable:
@@ -89,7 +91,7 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
     shutil.rmtree(staged, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        names = build_bundle(settings, seed, staged, cached=False).index.files
+        names = build_bundle(settings, seed, staged, afresh=True).index.files
         for name in (*names, INDEX):
             (staged / name).replace(folder / name)
         if PORTABLE_GRAPH not in names:  # an earlier bundle's

@@ -12,7 +12,7 @@ from fedort.core.manifest import Manifest
 from fedort.engine.runtime import training_module
 from fedort.preparation.graph.ops import IR_VERSION, Value
 from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import prune
+from fedort.preparation.graph.structure import cloned, prune
 from fedort.preparation.graph.trace import DOMAINS
 from fedort.store.bundle import CONSTANTS
 
@@ -25,7 +25,7 @@ def finished(model: ir.Model, outputs: Sequence[Value]) -> onnx.ModelProto:
     kept = list(model.graph.outputs)
     model.graph.outputs[:] = outputs
     model.graph.sort()
-    copy = model.clone()
+    copy = cloned(model)
     model.graph.outputs[:] = kept
     prune(copy.graph)
     for node in copy.graph:
@@ -34,6 +34,8 @@ def finished(model: ir.Model, outputs: Sequence[Value]) -> onnx.ModelProto:
             copy.graph.remove(node)
             copy.graph.register_initializer(value := ir.Value(name=old.name, const_value=tensor))
             old.replace_all_uses_with(value)
+    for node in copy.graph.all_nodes():  # so that an engine can name the user's node behind one of ours
+        node.doc_string = node.meta.get("origin")
     proto = to_proto(copy)
     del proto.graph.value_info[:]
     return proto

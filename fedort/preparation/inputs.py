@@ -1,55 +1,63 @@
-"""A model's inputs: what they take, and sample data to trace it with."""
+"""What a model's inputs take from each example of the data."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeVar
 
-import numpy as np
 import onnx_ir as ir
 
-from fedort.core.arrays import Array
-from fedort.core.errors import listing, shape_text
+from fedort.core.errors import listing, shape_text, suggestion
+from fedort.core.settings.model import InputShape
 from fedort.core.signature import Field
 from fedort.preparation.graph.ops import Value, attribute
-from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal, data_inputs, literal
-from fedort.preparation.graph.trace import Misfit, Trace, assume, forget, trace
+from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal, literal
 
-Sizes = tuple[int, int]  # of the batch, and of every other free axis
+T = TypeVar("T")
 
-_LIKELY_SIZES = (32, 64, 12, 6, 128, 224, 256, 28, 96, 160, 299, 384, 512, 784, 1024)
-_SIZES_TO_TRY = tuple(dict.fromkeys((*_LIKELY_SIZES, *range(64, 0, -1))))
-_LARGEST_EXAMPLE = 2**23  # values; with three free axes, the larger sizes would exhaust memory
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 
 @dataclass(frozen=True)
 class Inputs:
     fields: tuple[Field, ...]
     fixed_batch: int | None
+    padding: dict[str, float]  # what to pad with, for the inputs that may hold tokens, a mask or a length
 
 
-def read_inputs(graph: ir.Graph, input_shape: tuple[int, ...] | None) -> Inputs:
-    values = data_inputs(graph)
+def read_inputs(values: Sequence[Value], input_shape: InputShape | None) -> Inputs:
+    """`values` are the inputs that come from the data."""
     if not values:
-        raise Refusal("it has no inputs, so there is nothing to feed data to")
-    if input_shape is not None:
-        for value in values:
-            declared = list(value.shape or [None] * (1 + len(input_shape)))
-            fits = len(declared) == 1 + len(input_shape) and all(
-                not isinstance(size, int) or size in (given, -1, 0)
-                for size, given in zip(declared[1:], input_shape, strict=True)
-            )
-            if not fits:
-                raise Refusal(
-                    f"model.input_shape {shape_text(input_shape)} does not fit input {value.name}, "
-                    f"{shape_text(declared)}"
-                )
-            value.shape = ir.Shape([declared[0], *input_shape])
+        raise Refusal(
+            "it has no input to feed data to; export it with one, and leave that out of model.inputs"
+        )
+    shapes = input_shape if isinstance(input_shape, Mapping) else {"*": input_shape}
+    for value, shape in by_name(values, shapes, "input_shape").items():
+        if shape is not None:
+            _declare_shape(value, shape, among_others=len(values) > 1)
+    _require_batch_first(values)
     fields = tuple(field_of(value) for value in values)
-    batches = {value.name: _fixed(value.shape[0]) for value in values}
+    batches = {value.name: fixed_size(value.shape[0]) for value in values}
     if len(fixed := set(batches.values()) - {None}) > 1:
         sizes = listing(f"{name} has {size}" for name, size in batches.items())
-        raise Refusal(f"the first axis of every input must be the batch, but their sizes differ: {sizes}")
-    return Inputs(fields, fixed.pop() if fixed else None)
+        raise Refusal(
+            f"the first axis of every input must be the batch, but their sizes differ: {sizes}. "
+            "Pin those that are not one for each example with model.inputs"
+        )
+    padding = {value.name: found for value in values if (found := _padding(value)) is not None}
+    return Inputs(fields, fixed.pop() if fixed else None, padding)
+
+
+def by_name(values: Sequence[Value], table: Mapping[str, T], key: str) -> dict[Value, T]:
+    """What a table of names or globs gives each input. A later entry wins."""
+    chosen: dict[Value, T] = {}
+    for glob, entry in table.items():
+        if not (found := [v for v in values if v.name == glob or fnmatchcase(v.name, glob)]):
+            raise Refusal(
+                f"model.{key}: {glob} matches no input; {suggestion(glob, (v.name for v in values))}"
+            )
+        chosen |= dict.fromkeys(found, entry)
+    return chosen
 
 
 def field_of(value: Value, target: bool = False) -> Field:
@@ -59,75 +67,82 @@ def field_of(value: Value, target: bool = False) -> Field:
         )
     if value.shape is None:
         raise Refusal(f"input {value.name} declares no shape; give one example's as model.input_shape")
-    later_batch = any("batch" in str(size).lower() for size in list(value.shape)[1:])
-    if len(value.shape) == 0 or (later_batch and "batch" not in str(value.shape[0]).lower()):
+    if _batch_is_not_first(value):
         raise Refusal(
             f"input {value.name} has shape {shape_text(value.shape)}; export it with the batch first"
         )
     rows = _table_size(value)
-    shape = tuple(_fixed(size) for size in list(value.shape)[1:])
+    shape = tuple(fixed_size(size) for size in list(value.shape)[1:])
     return Field(value.name, value.dtype.numpy().name, shape, target, rows and 0, rows and rows - 1)
 
 
-def _fixed(size: object) -> int | None:
+def fixed_size(size: object) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
+
+
+def _declare_shape(value: Value, shape: tuple[int, ...], among_others: bool) -> None:
+    declared = list(value.shape or [None] * (1 + len(shape)))
+    if len(declared) != 1 + len(shape) or any(
+        fixed_size(size) not in (None, given) for size, given in zip(declared[1:], shape, strict=True)
+    ):
+        raise Refusal(
+            f"model.input_shape {shape_text(shape)} does not fit input {value.name}, {shape_text(declared)}. "
+            "Give one example's shape, without the batch"
+            + (", and name the input that it is for: input_shape = { NAME = [...] }" if among_others else "")
+        )
+    value.shape = ir.Shape([declared[0], *shape])
+
+
+def _batch_is_not_first(value: Value) -> bool:
+    named = ["batch" in str(size).lower() for size in value.shape]
+    return not named or (any(named) and not named[0])
+
+
+def _require_batch_first(values: Sequence[Value]) -> None:
+    """Name all the inputs that look like a setting or a state at once, so that one edit mends them."""
+    shaped = [value for value in values if value.shape is not None]
+    if len(values) == 1 or not any(map(_batch_is_not_first, shaped)):
+        return
+    free_batch = any(len(v.shape) and fixed_size(v.shape[0]) is None for v in shaped)
+    odd = [v for v in shaped if _batch_is_not_first(v) or (free_batch and fixed_size(v.shape[0]))]
+    example = ", ".join(f'"{v.name}" = {next(_compared_with(v), 0):g}' for v in odd)
+    names = listing(f"{v.name} {shape_text(v.shape)}" for v in odd)
+    raise Refusal(
+        f"the first axis is not the batch in input {names}. "
+        f"Pin what is not one for each example, as in model.inputs = {{ {example} }}, "
+        "or export the model with the batch first"
+    )
+
+
+def _readers(value: Value) -> Iterable[tuple[ir.Node, int]]:
+    """The nodes that read the value, as it is or rearranged, each with the input at which it does."""
+    for node, at in value.uses():
+        yield node, at
+        if node.op_type in REARRANGEMENTS and at == 0:
+            yield from _readers(node.outputs[0])
 
 
 def _table_size(value: Value) -> int | None:
     """If the value indexes a table, how many rows that has."""
-    sizes = []
-    for node, at in value.uses():
-        if node.op_type in REARRANGEMENTS and at == 0:
-            sizes.append(_table_size(node.outputs[0]))
-        elif node.op_type == "Gather" and at == 1 and (table := literal(node.inputs[0])) is not None:
-            sizes.append(table.shape[attribute(node, "axis", 0)])
+    sizes = [
+        table.shape[attribute(node, "axis", 0)]
+        for node, at in _readers(value)
+        if node.op_type == "Gather" and at == 1 and (table := literal(node.inputs[0])) is not None
+    ]
     return min(filter(None, sizes), default=None)
 
 
-def sample(field: Field, sizes: Sizes, random: np.random.Generator) -> Array:
-    """Values that any operator accepts: positive and below one, or valid indices."""
-    shape = (sizes[0], *(size or sizes[1] for size in field.shape))
-    if field.high is not None:
-        return random.integers(field.low or 0, field.high + 1, shape).astype(field.dtype)
-    if np.dtype(field.dtype).kind == "f":
-        return random.uniform(0.05, 0.95, shape).astype(field.dtype)
-    # Perhaps a mask, of either sense, or a length. So ones, and a zero at the end of each row.
-    ones = np.ones(shape, field.dtype)
-    if ones.ndim > 1 and shape[-1] > 1:
-        ones[..., -1] = 0
-    return random.integers(0, 256, shape, np.uint8) if field.dtype == "uint8" else ones
+def _compared_with(value: Value) -> Iterator[float]:
+    for node, at in _readers(value):
+        if node.op_type in _COMPARISONS and (other := literal(node.inputs[1 - at])) is not None:
+            yield from other.ravel()[:1].tolist()
 
 
-def example_size(fields: Sequence[Field], free: int) -> int:
-    return sum(math.prod(size or free for size in field.shape) for field in fields)
-
-
-def feed_samples(values: Sequence[Value], fields: Sequence[Field], sizes: Sequence[Sizes]) -> None:
-    random = np.random.default_rng(0)
-    for value, field in zip(values, fields, strict=True):
-        samples = [sample(field, each, random) for each in sizes]
-        assume(value, Trace(samples, from_data=True, elastic=None in field.shape))
-
-
-def find_sizes(graph: ir.Graph, inputs: Inputs) -> list[int]:
-    """Two sizes of the free axes at which the model runs. They are equal if there is only one."""
-    if not any(None in field.shape for field in inputs.fields):
-        return [0, 0]
-    working: list[int] = []
-    failures: list[Refusal] = []
-    for size in _SIZES_TO_TRY:
-        if (failures or working) and example_size(inputs.fields, size) > _LARGEST_EXAMPLE:
-            continue
-        forget(graph)
-        feed_samples(graph.inputs, inputs.fields, [(inputs.fixed_batch or 2, size)])
-        try:
-            for output in graph.outputs:
-                trace(output)
-            working.append(size)
-        except Misfit as refusal:
-            failures.append(refusal)
-        if len(working) == 2:
-            break
-    if not working:
-        raise Refusal(f"{failures[0]}. If that is because of the sample's size, set model.input_shape")
-    return [working[0], working[-1]]
+def _padding(value: Value) -> float | None:
+    """A model that makes its own mask compares its input with the padding."""
+    becomes_whole = any(
+        node.op_type == "Cast" and not ir.DataType(attribute(node, "to")).is_floating_point()
+        for node, _ in _readers(value)
+    )
+    is_discrete = not value.dtype.is_floating_point() or becomes_whole or "mask" in value.name.lower()
+    return next(_compared_with(value), 0 if is_discrete else None)

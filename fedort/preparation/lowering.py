@@ -10,7 +10,7 @@ from fedort.preparation.graph.ops import BOOL, INT64, IR_VERSION, OPSET, Value
 from fedort.preparation.graph.rewrite import Rewrite
 from fedort.preparation.graph.structure import data_inputs, prune, subgraphs
 from fedort.preparation.graph.trace import forget, is_float, trace
-from fedort.preparation.inputs import Inputs, Sizes, example_size, feed_samples, find_sizes
+from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes import (
     batch,
     composites,
@@ -26,6 +26,8 @@ from fedort.preparation.passes.opset import convert_opset
 from fedort.preparation.passes.per_example import loop_over_examples
 from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.preparation.passes.spectral_conv import spectral_conv
+from fedort.preparation.samples import Sizes, example_size, feed_samples
+from fedort.preparation.sizes import find_sizes
 
 Log = Counter[str]  # how often each rewrite was made
 
@@ -91,7 +93,7 @@ def make_traceable(
     for value, field in zip(graph.inputs, inputs.fields, strict=True):
         value.shape = ir.Shape([None, *field.shape])
     if looped:
-        loop_over_examples(graph)
+        loop_over_examples(graph, size or 1)
         log["run an example at a time, which is slow: export with a dynamic batch axis"] += 1
     unfold(graph, log)
     return sizes

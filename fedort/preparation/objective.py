@@ -14,11 +14,12 @@ from fedort.core.signature import Field
 from fedort.preparation.graph.ops import Value, building, describe, op
 from fedort.preparation.graph.shapes import count_of, join
 from fedort.preparation.graph.structure import Refusal, inline
-from fedort.preparation.graph.trace import Trace, assume, dtype, seen_sizes, shapes, trace
-from fedort.preparation.inputs import Sizes, field_of, sample
+from fedort.preparation.graph.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
+from fedort.preparation.inputs import field_of
 from fedort.preparation.loss_graphs import SCORED_BY
 from fedort.preparation.losses import Term, builtin_term
 from fedort.preparation.outputs import batch_first
+from fedort.preparation.samples import Sizes, sample
 from fedort.preparation.weights.roles import Inventory
 from fedort.store.bundle import EVAL_OUTPUTS, LOSS
 
@@ -54,6 +55,8 @@ class Objective:
 
     def _term(self, loss: Loss) -> Term:
         assert loss.output is not None
+        if not is_float(self.outputs[loss.output]):
+            raise Refusal(f"model.loss: {loss.output} is not a float tensor; name one that comes before it")
         output = batch_first(self.outputs[loss.output], loss.output, self.graph.inputs[0])
         term = builtin_term(loss, output, loss.output, lambda wanted: self._feed(wanted, output, loss))
         self.looked_through += filter(None, [term.looked_through])

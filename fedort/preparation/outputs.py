@@ -1,23 +1,51 @@
 """Which of the model's outputs the loss reads, and in what form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
 from fedort.core.errors import listing, shape_text, suggestion
-from fedort.core.settings import Loss, ModelSettings
+from fedort.core.settings import Loss
 from fedort.preparation.graph.ops import Value, attribute, op
 from fedort.preparation.graph.shapes import join, shape_of
-from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal
+from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal, data_inputs, operands, upstream
 from fedort.preparation.graph.trace import rank, shapes, trace
 
 _SMALLEST = float(np.finfo(np.float32).tiny)
+_DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Multinomial"}
+# What these put out lies between the least and the greatest of what they are given.
+_WITHIN_RANGE = REARRANGEMENTS | {
+    "AveragePool", "Concat", "Gather", "GlobalAveragePool", "GlobalMaxPool", "Max", "MaxPool", "Mean", "Min",
+    "ReduceMax", "ReduceMean", "ReduceMin", "Resize", "Slice",
+}  # fmt: skip
 
 
-def usable_outputs(graph: ir.Graph) -> dict[str, str]:
-    """For each float output, the name of the tensor to read: scikit-learn's come wrapped in a ZipMap."""
+def choose_outputs(
+    graph: ir.Graph, terms: Sequence[Loss], loss_graphs: Mapping[str, ir.Graph], class_axis: int | None
+) -> tuple[list[Loss], dict[str, str]]:
+    """The terms with their defaults filled in, and the tensor behind each name that they read."""
+    usable = _float_outputs(graph)
+    tensors = {str(value.name): str(value.name) for node in graph for value in node.outputs if value.name}
+    resolved = []
+    for term in terms:
+        if term.output is not None and term.output not in tensors | usable:
+            advice = suggestion(term.output, usable or _before_post_processing(graph))
+            raise Refusal(f"model.loss: it has no output or inner tensor {term.output}; {advice}")
+        if term.kind == "cross-entropy" and term.class_axis is None:
+            term = replace(term, class_axis=class_axis)
+        if term.output is None and not term.is_graph:
+            term = replace(term, output=_only_output(graph, term, list(usable)))
+        resolved.append(term)
+    named = {term.output for term in resolved}
+    read = named | (usable.keys() & {value.name for body in loss_graphs.values() for value in body.inputs})
+    inner = {name: tensor for name, tensor in tensors.items() if name not in usable}
+    return resolved, {name: tensor for name, tensor in (usable | inner).items() if name in read} or usable
+
+
+def _float_outputs(graph: ir.Graph) -> dict[str, str]:
+    """For each, the name of the tensor to read: scikit-learn's come wrapped in a ZipMap."""
     usable = {}
     for value in graph.outputs:
         node = value.producer()
@@ -28,28 +56,25 @@ def usable_outputs(graph: ir.Graph) -> dict[str, str]:
     return usable
 
 
-def resolved(term: Loss, settings: ModelSettings, usable: Sequence[str]) -> Loss:
-    """A built-in term, with its output and class axis filled in."""
-    if term.is_graph:
-        return term
-    if term.kind == "cross-entropy" and term.class_axis is None:
-        term = replace(term, class_axis=settings.class_axis)
-    return replace(term, output=_output_for(term, usable))
-
-
-def _output_for(term: Loss, usable: Sequence[str]) -> str:
-    if not usable:
-        raise Refusal("it has no float output to train; export it without the final ArgMax or labels")
-    if term.output is None and len(usable) > 1:
-        example = f'loss = {{ kind = "{term.kind}", output = "{usable[0]}" }}'
+def _only_output(graph: ir.Graph, term: Loss, usable: Sequence[str]) -> str:
+    inputs = set(data_inputs(graph))
+    values = {value.name: value for value in graph.outputs}
+    # Some files also put out constants, such as a version number.
+    usable = [n for n in usable if any(inputs.intersection(operands(node)) for node in upstream([values[n]]))]
+    if len(usable) == 1:
+        return usable[0]
+    choices = usable or _before_post_processing(graph)
+    example = f'loss = {{ kind = "{term.kind}", output = "{choices[0] if choices else "NAME"}" }}'
+    if usable:
         raise Refusal(
             f"it has several outputs ({listing(usable)}), so say which the loss reads, as in {example}"
         )
-    if term.output not in (None, *usable):
-        raise Refusal(
-            f"model.loss: it has no float output {term.output}; {suggestion(term.output or '', usable)}"
-        )
-    return term.output or usable[0]
+    raise Refusal(f"it has no float output, so name the inner tensor that the loss reads, as in {example}")
+
+
+def _before_post_processing(graph: ir.Graph) -> list[str]:
+    """The scores from which the graph makes its decisions, the last first."""
+    return [node.inputs[0].name for node in reversed(graph) if node.op_type in _DECISIONS]  # type: ignore[misc,union-attr]
 
 
 def batch_first(output: Value, name: str, first_input: Value) -> Value:
@@ -88,7 +113,8 @@ def class_logits(output: Value, axis: int, name: str) -> tuple[Value, str | None
 def binary_logits(output: Value) -> tuple[Value, str | None]:
     if (inner := without("Sigmoid", output)) is not None:
         return inner, "Sigmoid"
-    if rank(output) > 1 and shapes(output)[0][-1] > 1 and _sums_to_one(output, -1):
+    sums_to_one = rank(output) > 1 and shapes(output)[0][-1] > 1 and _sums_to_one(output, -1)
+    if sums_to_one or _is_probability(output):
         return op.Log(op.Max(output, _SMALLEST)) - op.Log(op.Max(1.0 - output, _SMALLEST)), "probabilities"
     return output, None
 
@@ -109,6 +135,14 @@ def without(activation: str, value: Value) -> Value | None:
         return None
     inner = without(activation, node.inputs[0])
     return None if inner is None else op(node.op_type, inner, *node.inputs[1:], **node.attributes)
+
+
+def _is_probability(value: Value) -> bool:
+    """Whether it comes from a Sigmoid or a Softmax, perhaps averaged over time or resized."""
+    if (node := value.producer()) is None or node.op_type not in _WITHIN_RANGE:
+        return node is not None and node.op_type in ("Sigmoid", "HardSigmoid", "Softmax")
+    operands = node.inputs if node.op_type in ("Concat", "Max", "Mean", "Min") else node.inputs[:1]
+    return all(map(_is_probability, operands))
 
 
 def _sums_to_one(output: Value, axis: int) -> bool:

@@ -15,18 +15,12 @@ from fedort.preparation.gradients.backward import QUANTIZED
 from fedort.preparation.graph.ops import Value
 from fedort.preparation.graph.structure import Refusal, prune, refuse, set_array
 from fedort.preparation.graph.trace import trace
+from fedort.preparation.guesses import role_guesses
 from fedort.preparation.template import Template
-from fedort.preparation.weights import lora, masks, merged, selection, ties
+from fedort.preparation.weights import lora, masks, merged, repeats, selection, ties
 from fedort.preparation.weights.initialization import fresh_array
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.store.bundle import Recipe, Tensor
-
-# How to word a guess, and the key that overrides it.
-_GUESSED = {
-    "weight": ("trained", "model.freeze"),
-    "constant": ("not trained", "model.train"),
-    "tied": ("tied", "model.untie"),
-}
 
 
 @dataclass
@@ -40,6 +34,14 @@ class Parameters:
     recipes: list[Recipe] = field(default_factory=list)
     free_places: dict[str, Array] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._repeats = repeats.find_repeats(self.inventory, self.settings)
+
+    @property
+    def indivisible(self) -> set[Value]:
+        """The weights whose elements all train apart, so that no part of one can stand for another."""
+        return {entry.value for entry in self._with_role("weight") if entry.name not in self._repeats}
 
     def choose(self, graph: ir.Graph) -> list[Value]:
         """Decide on every role without touching the graph. Returns the initializers that will vary."""
@@ -62,6 +64,10 @@ class Parameters:
         self._masks = masks.single_bias_masks(inventory)
         if settings.masks:
             self._masks |= masks.read_masks(Path(settings.masks), inventory)
+        if both := self._masks.keys() & self._repeats.keys():
+            raise Refusal(
+                f"the exporter repeated the values of {listing(both)}; to mask that, add it to model.untie"
+            )
         varying = {name for name, entry in inventory.items() if entry.role in ("weight", "adapted")}
         varying |= {tie.initializer for tie in self._ties if tie.source in varying}
         return [inventory[name].value for name in varying]
@@ -73,7 +79,8 @@ class Parameters:
             set_array(inventory[name].value, array)
             set_array(originals[name], array.astype(originals[name].dtype.numpy()))  # type: ignore[union-attr]
         ties.apply_ties(graph, inventory, self._ties)
-        for recipe, places in masks.apply_masks(graph, inventory, self._masks).items():
+        scattered = masks.apply_masks(graph, inventory, self._masks)
+        for recipe, places in (scattered | repeats.apply_repeats(graph, inventory, self._repeats)).items():
             self.recipes.append(recipe)
             self.free_places[recipe.parameter] = places
         if self.settings.lora:
@@ -103,7 +110,9 @@ class Parameters:
             (e.name, e.array.shape, role) for role in roles for e in self._with_role(role)
         )
         vector = manifest.join({p.name: self.inventory[p.name].array for p in manifest.parameters})
-        self.tensors = tuple(Tensor(e.name, e.array.shape, e.role, e.reason) for e in self.inventory.values())
+        self.tensors = tuple(
+            Tensor(e.name, e.array.shape, e.role, e.reason, e.is_guess) for e in self.inventory.values()
+        )
         for parameter in manifest.parameters:
             value = graph.initializers.pop(parameter.name)
             trace(value)  # while it still has its array
@@ -113,19 +122,7 @@ class Parameters:
 
     def guesses(self) -> list[str]:
         """What a user should look over, each with the key that overrides it."""
-        guessed = [entry for entry in self.inventory.values() if entry.is_guess]
-        lines = [
-            f"{e.name} is {_GUESSED[e.role][0]} ({e.reason}); {_GUESSED[e.role][1]} overrides that"
-            for e in guessed
-        ]
-        for copy, source in self.template.separated.items():
-            if copy in self.inventory and self.inventory[copy].role == "weight":
-                lines.append(
-                    f"{copy} trains apart from {source} (merged by the exporter); model.tie overrides that"
-                )
-        if unused := [entry.name for entry in self._with_role("unused")]:
-            lines.append(f"no gradient reaches {listing(unused)}, so training leaves that as it is")
-        return lines + self.warnings
+        return role_guesses(self.inventory, self.template.separated) + self.warnings
 
     def _with_role(self, role: str) -> list[Initializer]:
         return [entry for entry in self.inventory.values() if entry.role == role]

@@ -2,36 +2,46 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
 from msgspec.structs import replace
 
-from fedort.core.errors import InputError
+from fedort.core.errors import InputError, listing
 from fedort.core.settings import Loss, ModelSettings
 from fedort.preparation import artifacts, lowering, require_preparing
+from fedort.preparation.checks.additivity import couples_examples
 from fedort.preparation.checks.forward import check_forward
-from fedort.preparation.checks.gradient import check_gradients, sample_batches
+from fedort.preparation.checks.gradient import check_gradients, jittered, sample_batches
 from fedort.preparation.checks.portable import check_portable
+from fedort.preparation.graph.ops import describe
 from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import Refusal, keeping, prune
+from fedort.preparation.graph.structure import Refusal, cloned, data_inputs, keeping, prune
 from fedort.preparation.graph.trace import announce
+from fedort.preparation.guesses import subject
 from fedort.preparation.identity import portable_settings
 from fedort.preparation.inputs import read_inputs
 from fedort.preparation.loss_graphs import load_loss_graph
 from fedort.preparation.objective import Objective
-from fedort.preparation.outputs import resolved, usable_outputs
+from fedort.preparation.outputs import choose_outputs
 from fedort.preparation.parameters import Parameters
 from fedort.preparation.passes.batch import WAY_OUT
-from fedort.preparation.passes.modes import choose_batch_norm
+from fedort.preparation.passes.modes import choose_batch_norm, needs_two_examples
+from fedort.preparation.passes.noise_off import random_nodes, switch_off_noise
+from fedort.preparation.passes.per_example import LOOPED_SIZES
 from fedort.preparation.passes.precision import use_float32
 from fedort.preparation.passes.randomness import Noise
+from fedort.preparation.pins import apply_pins, empty_caches, read_pins
 from fedort.preparation.portable_graph import make_portable
+from fedort.preparation.sizes import NoSizeFits
 from fedort.preparation.template import make_template
 from fedort.preparation.training_graph import differentiate
 from fedort.preparation.weights.roles import take_inventory
 from fedort.store import bundle as files
 from fedort.store.bundle import Bundle, Index
+from fedort.store.pins import record_pins
 
 
 def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
@@ -40,55 +50,85 @@ def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
     note = ""
     try:
         announce("reading the model")
-        pipeline = _Pipeline(settings, seed)
-        try:
-            pipeline.lower(looped=False)
-        except Refusal:
-            if pipeline.inputs.fixed_batch != 1:
-                raise
-            pipeline = _Pipeline(settings, seed)
-            pipeline.lower(looped=True)
-            note = f". The model runs as a loop over examples, since its batch is fixed at 1. {WAY_OUT}"
+        pipeline = _lowered(settings, seed)
+        if pipeline.is_looped:
+            note = f". The model runs as a loop over examples, since its batch size is fixed. {WAY_OUT}"
         pipeline.add_loss()
         return pipeline.write(folder)
     except Refusal as refusal:
         raise InputError(f"{settings.path or settings.name}: {refusal}{note}") from None
 
 
+def _lowered(settings: ModelSettings, seed: int, without_cache: bool = False) -> "_Pipeline":
+    """The model as it is, or else with an empty cache, or else an example at a time."""
+    pipeline = _Pipeline(settings, seed, without_cache)
+    try:
+        return pipeline.lower(looped=False)
+    except Refusal as refusal:
+        if isinstance(refusal, NoSizeFits) and pipeline.caches:
+            return _lowered(settings, seed, without_cache=True)
+        if pipeline.inputs.fixed_batch not in LOOPED_SIZES:
+            raise
+        try:
+            return _Pipeline(settings, seed, without_cache).lower(looped=True)
+        except Refusal as second:
+            raise second if pipeline.inputs.fixed_batch == 1 else refusal from None
+
+
 class _Pipeline:
-    def __init__(self, settings: ModelSettings, seed: int) -> None:
-        """Read the model and the loss, and drop the outputs that the loss does not read."""
+    def __init__(self, settings: ModelSettings, seed: int, without_cache: bool = False) -> None:
+        """Read the model and the loss, pin inputs, and drop the outputs that the loss does not read."""
         self.settings = settings
         self.log: lowering.Log = Counter()
+        self.notes: list[str] = []
         self.template = make_template(settings, seed, self.log)
         self.model, self.graph = self.template.working_copy, self.template.working_copy.graph
 
-        usable = usable_outputs(self.graph)
-        self.losses = [resolved(loss, settings, list(usable)) for loss in settings.loss or (Loss(),)]
-        self.loss_graphs = {
-            t.kind: load_loss_graph(Path(t.kind), self.log) for t in self.losses if t.is_graph
-        }
-        read = {term.output for term in self.losses}
-        read |= {value.name for body in self.loss_graphs.values() for value in body.inputs}
-        self.outputs = {name: tensor for name, tensor in usable.items() if name in read} or usable
+        terms = settings.loss or (Loss(),)
+        self.loss_graphs = {t.kind: load_loss_graph(Path(t.kind), self.log) for t in terms if t.is_graph}
+        self.losses, self.outputs = choose_outputs(self.graph, terms, self.loss_graphs, settings.class_axis)
         self.original = keeping(self.model, list(self.outputs.values()))
 
         self.log["tensors converted to float32"] += use_float32(self.model)
         self.inventory = take_inventory(self.model)
         self.parameters = Parameters(self.inventory, settings, seed, self.template)
-        self.inputs = read_inputs(self.graph, settings.input_shape)
+        self._read_inputs(without_cache)
         values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
         self.graph.outputs[:] = [values[tensor] for tensor in self.outputs.values()]
         prune(self.graph)
 
-    def lower(self, looped: bool) -> None:
+    def _read_inputs(self, without_cache: bool) -> None:
+        given, values = self.settings.inputs or {}, data_inputs(self.graph)
+        guessed = empty_caches(values) if without_cache else {}
+        pins = {pin.name: pin for pin in read_pins(values, guessed | given)}
+        fed = [value for value in values if value.name not in pins]
+        self.inputs, self.caches = read_inputs(fed, self.settings.input_shape), empty_caches(fed)
+        for model in (self.model, self.original):
+            apply_pins(model.graph, list(pins.values()))
+        record_pins(self.template.model.metadata_props, list(pins.values()))
+        if guessed:
+            self.notes.append(
+                f"{subject(list(guessed))} pinned to an empty cache, and not read from the data; "
+                "model.input_shape overrides that"
+            )
+
+    def lower(self, looped: bool) -> Self:
         """Rewrite the graph into a form that has a gradient, and check that it still computes the same."""
         lowering.make_runnable(self.model, self.log)
-        weights = {entry.value for entry in self.inventory.values() if entry.role == "weight"}
+        weights = self.parameters.indivisible
         self.sizes = lowering.make_traceable(self.graph, self.inputs, weights, self.log, looped)
         self.varying = self.parameters.choose(self.graph)
         lowering.make_differentiable(self.graph, self.varying, self.log)
-        self.optimize = check_forward(self.original, self.model, self.inputs, self.sizes[-1])
+        self.verdict = check_forward(self.original, self.model, self.inputs, self.sizes[-1], self.varying)
+        if self.verdict.mixes_examples:
+            self.notes.append(
+                "an example's output depends on the others in its batch. If the inputs' first axis is time, "
+                "export the model with the batch first"
+            )
+        self.is_looped = looped
+        if looped:
+            self.notes.append(f"the model runs an example at a time, which is slow. {WAY_OUT}")
+        return self
 
     def add_loss(self) -> None:
         self.fields = {field.name: field for field in self.inputs.fields}
@@ -104,16 +144,22 @@ class _Pipeline:
         """Make the transfer-learning edits, write the graphs, and check the gradients."""
         model, graph, parameters, log = self.model, self.graph, self.parameters, self.log
         parameters.edit(graph)
-        noise = Noise(graph)
-        lowering.apply([noise.seed_operators], graph, log)
         norms = choose_batch_norm(graph, self.settings.batch_norm)
         manifest, vector = parameters.settle(graph, norms)
+        unseeded, noise = cloned(model), Noise(graph)
+        lowering.apply([noise.seed_operators], graph, log)
         constants = artifacts.ConstantsFile(folder)
-        constants.save(artifacts.finished(model, graph.outputs), files.EVAL_GRAPH)
+        evaluation = self._for_evaluation(unseeded)
+        constants.save(artifacts.finished(evaluation, list(evaluation.graph.outputs)), files.EVAL_GRAPH)
 
         del graph.outputs[1:]
         lowering.apply([noise.switch_on_dropout], graph, log)
         log["BatchNorm on batch statistics"] += len(norms)
+        if narrow := [describe(node) for node in norms if needs_two_examples(node)]:
+            self.notes.append(
+                f"{listing(narrow, 1)} cannot train on one example, so an epoch's last batch of one is "
+                'filled up from the batch before; model.batch_norm = "frozen" overrides that'
+            )
         halves = differentiate(model, manifest, norms)
         constants.save(artifacts.finished(model, graph.outputs), files.TRAINING_GRAPH)
 
@@ -131,11 +177,15 @@ class _Pipeline:
             recipes=tuple(parameters.recipes),
             tensors=parameters.tensors,
             rewrites=dict(+log),
-            guesses=tuple(parameters.guesses()),
-            optimize=self.optimize,
+            guesses=(*parameters.guesses(), *self.notes),
+            optimize=self.verdict.optimize,
+            smallest_batch=2 if narrow else 1,
         )
         batches = sample_batches(Bundle(folder, index), graph.inputs)
         index = replace(index, optimize=check_gradients(Bundle(folder, index), halves, batches))
+        if self.loss_graphs:
+            weights = manifest.split(jittered(Bundle(folder, index), np.random.default_rng(0)))
+            index = replace(index, couples_examples=couples_examples(unseeded, weights, *batches[::2]))
         try:
             make_portable(model)
             constants.save(artifacts.finished(model, graph.outputs), files.PORTABLE_GRAPH)
@@ -144,3 +194,16 @@ class _Pipeline:
             (folder / files.PORTABLE_GRAPH).unlink(missing_ok=True)
             index = replace(index, not_portable=str(refusal))
         return Bundle.seal(folder, index)
+
+    def _for_evaluation(self, unseeded: ir.Model) -> ir.Model:
+        """The model to evaluate with. The export gets the same treatment of its random operators."""
+        if self.settings.random == "training":
+            for model in (unseeded, self.template.model):
+                switch_off_noise(model)
+            return unseeded
+        if self.settings.random is None and (nodes := random_nodes(self.template.model)):
+            self.notes.append(
+                f"{subject([describe(node) for node in nodes])} random in evaluation and in the export too; "
+                'model.random = "training" switches that off there'
+            )
+        return self.model

@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from fedort.core.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
+from fedort.preparation.graph.structure import cloned
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log
 from fedort.preparation.passes.functions import inline_functions
+from fedort.preparation.passes.masked_rows import mask_with_infinity
 from fedort.preparation.passes.modes import to_inference_form
 from fedort.preparation.passes.opset import check_opset
 from fedort.preparation.weights import merged
@@ -34,16 +36,18 @@ def make_template(settings: ModelSettings, seed: int, log: Log) -> Template:
     graph, opset = model.graph, model.opset_imports[""]
     if settings.head:
         inline_functions(model)  # the last layer may be inside one
+    log["initializers moved out of branches and loops"] += merged.hoist_initializers(graph)
     log["Constant nodes as initializers"] += merged.lift_constants(graph)
     log["linear models given initializers"] += spell_out_linear_models(graph)
     separated = merged.separate_identities(graph)
     log["merged weights separated"] += len(separated) + merged.separate_statistics(graph)
     log["copies for each example merged"] += merged.merge_example_copies(graph)
+    log["fully masked rows of attention give zeros, as in PyTorch"] += mask_with_infinity(graph)
     head = new_head(graph, settings.head, seed) if settings.head else []
     if model.ir_version < 4:  # which wants every initializer among the inputs
         graph.inputs.extend([value for value in graph.initializers.values() if not value.is_graph_input()])
 
-    working_copy = model.clone()
+    working_copy = cloned(model)
     log["local functions inlined"] += inline_functions(working_copy)
     to_inference_form(list(working_copy.graph.all_nodes()), opset)
     for body in (graph, *(function.graph for function in model.functions.values())):

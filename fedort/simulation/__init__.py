@@ -9,6 +9,7 @@ from fedort.core.errors import InputError, suggestion
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.extras import require
 from fedort.core.processes import cores
+from fedort.data.partitions import held_out_count
 from fedort.data.population import MakeData, Population, ReadAhead, label_counts, load_population
 from fedort.engine.compute import Compute
 from fedort.host import Hooks, Host, open_host
@@ -88,6 +89,11 @@ def set_up(host: Host, data: MakeData | None, ahead: ReadAhead | None = None) ->
     settings, signature = host.experiment, host.bundle.signature
     check_fault(settings.fleet.faulty, signature)
     population = load_population(settings.data, signature, settings.seed, data, host.test_examples, ahead)
+    if host.bundle.index.smallest_batch > 1:
+        for client in population.clients if data is None else ():  # a function's are made only when needed
+            size = population.size_of(client)
+            size -= held_out_count(size, settings.data.holdout)
+            host.bundle.check_batch(size, f"{client}: the number of training examples")
     fleet = Fleet(settings.fleet, population, settings.seed)
     digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
     host.start(len(population.clients), digests, population.schema)

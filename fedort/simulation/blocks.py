@@ -36,9 +36,9 @@ class Block(msgspec.Struct, frozen=True):
 
 
 class ClientDiverged(Exception):
-    def __init__(self, client: str) -> None:
-        super().__init__(client)
-        self.client = client
+    def __init__(self, client: str, cause: str) -> None:
+        super().__init__(client, cause)
+        self.client, self.cause = client, cause
 
 
 class Backend(Protocol):

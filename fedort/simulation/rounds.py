@@ -66,7 +66,7 @@ class Rounds:
             for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
                 effects += coordinator.receive(block.task, update)
         except ClientDiverged as error:
-            raise coordinator.divergence(f"on client {error.client}") from None
+            raise coordinator.divergence(f"on client {error.client}", error.cause) from None
         self._carry_out(effects)
 
     def _carry_out(self, effects: list[Effect]) -> None:

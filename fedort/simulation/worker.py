@@ -57,9 +57,9 @@ class Worker:
                 data = corrupt_data(fault, data, self._bundle.signature)
             try:
                 update, state = self.participant.work(task, given, client, data, state)
-            except DivergedError:
+            except DivergedError as error:
                 if task.kind == "train":
-                    raise ClientDiverged(client) from None
+                    raise ClientDiverged(client, error.cause) from None
                 update, state = (
                     Update((client,), {}),
                     {},

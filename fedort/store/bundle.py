@@ -46,7 +46,7 @@ HIDDEN_OUTPUT = "_grad.accumulation.out"  # and leaves outputs with this one unf
 
 
 class Scatter(msgspec.Struct, frozen=True, tag=True):
-    """A masked initializer: `parameter` holds its free elements."""
+    """An initializer into whose recorded places `parameter` goes, over and over if there are more places."""
 
     initializer: str
     parameter: str
@@ -79,6 +79,7 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     role: str
     reason: str = ""
+    guessed: bool = False
 
 
 class Index(msgspec.Struct, frozen=True, kw_only=True):
@@ -92,6 +93,8 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     rewrites: dict[str, int]
     guesses: tuple[str, ...]
     optimize: bool = True  # False where ORT's graph optimizer was seen to break this model
+    smallest_batch: int = 1  # 2 where a BatchNorm would normalize a single value of each channel
+    couples_examples: bool = False  # the loss of a batch is no mean over its examples
     not_portable: str = ""  # why there is no graph for the portable engine
     files: dict[str, str] = {}  # digests
 
@@ -142,6 +145,14 @@ class Bundle:
         if engine == "portable" and PORTABLE_GRAPH not in self.index.files:
             cause = self.index.not_portable or "its bundle has no graph for it; prepare the bundle again"
             raise InputError(f"the model needs the training engine, and cannot use the portable one: {cause}")
+
+    def check_batch(self, size: int, what: str) -> None:
+        if size < self.index.smallest_batch:
+            raise InputError(
+                f"{what} is {size}, and the model's BatchNorm cannot train on one example: it would "
+                "normalize a single value for each channel. Make that 2 or more, or set "
+                'model.batch_norm = "frozen"'
+            )
 
     def tensors(self) -> dict[str, Array]:
         return safetensors.numpy.load_file(self.folder / TENSORS)

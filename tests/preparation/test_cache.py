@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from fedort.core.settings import ModelSettings
-from fedort.preparation import build_bundle, cache, child
+from fedort.preparation import build_bundle, cache, child, prepare
 from tests.support import federation
 
 
@@ -10,8 +10,8 @@ from tests.support import federation
 def build(tmp_path, monkeypatch):
     """Gives a bundle, and whether it had to be prepared."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    prepare, calls, made = child.build_apart, [], []
-    monkeypatch.setattr(child, "build_apart", lambda *arguments: calls.append(prepare(*arguments)))
+    apart, calls, made = child.build_apart, [], []
+    monkeypatch.setattr(child, "build_apart", lambda *arguments: calls.append(apart(*arguments)))
     federation.write_model(tmp_path / "model.onnx")
 
     def run(seed=0, **keys):
@@ -27,6 +27,11 @@ def test_a_model_is_prepared_once_for_each_seed_and_settings(build):
     first, again = build(), build()
     assert (first[1], again[1], again[0].digest) == (True, False, first[0].digest)
     assert build(seed=1)[1] and build(freeze=("w1",))[1]
+
+
+def test_a_run_takes_what_prepare_has_just_made(build, tmp_path):
+    prepare(tmp_path / "model.onnx", tmp_path / "prepared", freeze="w1")
+    assert not build(freeze=("w1",))[1]
 
 
 def test_other_external_weights_and_a_damaged_entry_are_prepared_afresh(build, tmp_path):

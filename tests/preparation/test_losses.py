@@ -8,6 +8,8 @@ from tests.support.bundles import (
     PYTORCH,
     TWO_LAYER_WEIGHTS,
     cross_entropy,
+    exported,
+    index_of,
     prepared,
     randn,
     reference_output,
@@ -198,7 +200,7 @@ def test_an_onnxblock_is_a_loss(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"loss": {"output": "score"}}, "no float output score; did you mean scores"),
+        ({"loss": {"output": "score"}}, "no output or inner tensor score; did you mean scores"),
         ({"loss": {"class_weights": [1, 2]}}, "2 class_weights for 3 classes"),
         ({"loss": ["cross-entropy", "mse"]}, "give the term a target of its own"),
         ({"class_axis": 2}, "axis 2 of output scores cannot hold the classes"),
@@ -251,3 +253,57 @@ def test_a_loss_graph_that_does_not_fit_is_refused(tmp_path, text, message):
     onnx.checker.check_model(loss)
     with pytest.raises(fedort.InputError, match=f"{loss.name}: .*{message}"):
         prepared(tmp_path, loss=loss)
+
+
+@pytest.mark.parametrize("ending", ["ArgMax<axis = 1>(scores)", "NonZero(scores)"])
+def test_the_loss_may_read_an_inner_tensor(ending, tmp_path):
+    text = f"(float[n, 4] x) => (int64[m, k] label) {{ scores = MatMul(x, w) label = {ending} }}"
+    path = write_model(tmp_path, text, {"w": (w := randn(4, 3))})
+    trainer = fedort.Trainer(prepared(tmp_path, path, loss={"output": "scores"}))
+    assert trainer.step(BATCH) == pytest.approx(cross_entropy(BATCH[0] @ w, BATCH[1]), rel=1e-5)
+    assert fedort.Predictor(exported(trainer, tmp_path)).output_names == ["label"]
+
+
+def test_bce_takes_a_sigmoid_s_mean_over_time_as_a_probability(tmp_path):
+    text = """(float[n, 5, 4] x) => (float[n, 1] y) {
+        a = MatMul(x, w) p = Sigmoid(a) y = ReduceMean<axes = [1], keepdims = 0>(p)
+    }"""
+    x, w, labels = randn(6, 5, 4), randn(4, 1), np.arange(6)[:, None] % 2
+    p = (1 / (1 + np.exp(-x @ w))).mean(axis=1)
+    trainer = fedort.Trainer(prepared(tmp_path, write_model(tmp_path, text, {"w": w}), loss="bce"))
+    assert trainer.step((x, labels)) == pytest.approx(-np.log(np.where(labels, p, 1 - p)).mean(), rel=1e-5)
+
+
+COX = """(float[n, 1] risk, float[n, 1] time) => (float loss) {
+    others = Transpose(time) at_risk = GreaterOrEqual(others, time) counted = Cast<to = 1>(at_risk)
+    hazard = Exp(risk) total = MatMul(counted, hazard) log_total = Log(total)
+    terms = Sub(log_total, risk) loss = ReduceMean<keepdims = 0>(terms)
+}"""
+
+
+def test_a_loss_that_couples_examples_is_evaluated_whole_or_says_that_it_is_not(
+    tmp_path, monkeypatch, caplog
+):
+    path = write_model(
+        tmp_path, "(float[n, 4] x) => (float[n, 1] risk) { risk = MatMul(x, w) }", {"w": randn(4, 1)}
+    )
+    trainer = fedort.Trainer(prepared(tmp_path, path, loss=write_model(tmp_path, COX, {})))
+    x, time = randn(600, 4), randn(600, 1, seed=1)
+
+    def cox(rows):
+        risk = (x @ randn(4, 1))[rows].astype(np.float64)
+        return np.mean(np.log((time[rows] <= time[rows].T) @ np.exp(risk)) - risk)
+
+    assert trainer.evaluate({"x": x, "time": time})["loss"] == pytest.approx(cox(slice(None)), rel=1e-5)
+    assert not caplog.records
+    monkeypatch.setattr("fedort.engine.evaluator._COUPLED_LIMITS", (500, 2**20))
+    halves = (cox(slice(300)) + cox(slice(300, None))) / 2
+    assert trainer.evaluate({"x": x, "time": time})["loss"] == pytest.approx(halves, rel=1e-5)
+    assert "the mean over batches of 300" in caplog.text
+
+
+def test_a_loss_graph_that_is_a_mean_over_examples_is_evaluated_in_batches(tmp_path):
+    text = (
+        "(float[n, 3] scores) => (float loss) { s = Mul(scores, scores) loss = ReduceMean<keepdims = 0>(s) }"
+    )
+    assert not index_of(prepared(tmp_path, loss=write_model(tmp_path, text, {}))).couples_examples

@@ -1,10 +1,13 @@
 """The [model] table."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fedort.core.settings.base import Amount, Count, Fraction, Names, Positive, Table
 
 LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce")
+
+InputShape = tuple[Count, ...] | dict[str, tuple[Count, ...]]  # of one example: for every input, or by name
+Pinned = bool | int | float | tuple[Any, ...]  # a number for the whole input, or nested lists
 
 
 class Loss(Table, frozen=True, kw_only=True):
@@ -54,11 +57,13 @@ class ModelSettings(Table, frozen=True, kw_only=True):
 
     path: str | None = None
     name: Literal["mlp", "lenet", "cnn"] | None = None
-    input_shape: tuple[Count, ...] | None = None
+    input_shape: InputShape | None = None
+    inputs: dict[str, Pinned] | None = None
     classes: Count | None = None
     loss: tuple[Loss, ...] | None = None
     class_axis: int | None = None
     batch_norm: Literal["train", "frozen"] | None = None
+    random: Literal["always", "training"] | None = None
     train: Names | None = None
     freeze: Names | None = None
     tie: tuple[Names, ...] | None = None
@@ -73,5 +78,9 @@ class ModelSettings(Table, frozen=True, kw_only=True):
             raise ValueError("give either path (an ONNX file or a bundle) or name (a built-in model)")
         if self.classes and not self.name:
             raise ValueError("classes sizes a built-in model; to give your own a new classifier, set head")
+        if self.name and (isinstance(self.input_shape, dict) or self.inputs):
+            raise ValueError(
+                "a built-in model has one input, so it takes input_shape as a list, and no inputs"
+            )
         if self.loss == ():
             raise ValueError("loss needs at least one term")

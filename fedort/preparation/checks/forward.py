@@ -1,165 +1,163 @@
-"""In inference mode, the rewritten graph must compute what the user's does."""
+"""In inference mode, the rewritten graph must compute what the user's does, example by example."""
 
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from fedort.core.arrays import Array
-from fedort.engine.runtime import cpu_session, gist
-from fedort.preparation.graph.ops import IR_VERSION, attribute, describe, op
+from fedort.engine.runtime import gist
+from fedort.preparation.checks.differences import noise
+from fedort.preparation.checks.oracles import Evaluate, Oracle, Original, Parts, agree, close, runner
+from fedort.preparation.graph.ops import Value, attribute, describe, op
 from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import Refusal, data_inputs
+from fedort.preparation.graph.structure import Refusal, cloned, keeping, set_array
 from fedort.preparation.graph.trace import announce
-from fedort.preparation.inputs import Inputs, Sizes, sample
-from fedort.preparation.lowering import make_runnable
+from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes.batch import WAY_OUT
-from fedort.preparation.passes.precision import use_float32
-
-Feeds = Mapping[str, Array]
-Evaluate = Callable[[Feeds], Sequence[Array]]
+from fedort.preparation.samples import Feeds, Sizes, ragged, sample
 
 _TOLERANCE = 1e-3  # of an output's largest value
 _HALF_TOLERANCE = 5e-2  # where the original computes in 16 bits
+_NEIGHBOUR_TOLERANCE = 1e-5  # one graph on batches of one shape rounds alike
+
+
+@dataclass(frozen=True)
+class Verdict:
+    optimize: bool  # whether the two also agree under ORT's optimizer
+    mixes_examples: bool  # whether the user's own graph makes an example's output depend on the others
+
+
+def check_forward(
+    original: ir.Model, rewritten: ir.Model, inputs: Inputs, sizes: Sizes, weights: Collection[Value]
+) -> Verdict:
+    """Raise unless the two agree on a plain batch, and on ragged ones."""
+    count = 2 * inputs.fixed_batch if inputs.fixed_batch else max(sizes[0], 3)
+    random = np.random.default_rng(2)
+    plain = {field.name: sample(field, (count, sizes[1]), random) for field in inputs.fields}
+    pair = _Pair(cloned(original), cloned(rewritten), inputs.fixed_batch)
+    pair.make_telling(sorted(value.name for value in weights), random)
+
+    oracle, optimize = pair.compare(plain, True)
+    mixes_examples = pair.compare_mixing(plain, oracle, optimize)
+    for feeds in ragged(plain, inputs.fields, inputs.padding):
+        if _takes(oracle, feeds):
+            _, optimize = pair.compare(feeds, optimize)
+            mixes_examples |= pair.compare_mixing(feeds, oracle, optimize)
+    return Verdict(optimize, mixes_examples)
+
+
+def _takes(oracle: Oracle, feeds: Feeds) -> bool:
+    """What we padded may have been no sequence, or the output's size may follow the longest of a batch."""
+    try:
+        return all(len({np.shape(part) for part in parts}) == 1 for parts in oracle(feeds))
+    except Exception:  # ORT's errors share no narrower base
+        return False
 
 
 @rewrite(
     "", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", nested=True
 )
-def _without_noise(node: ir.Node) -> ir.Value:
+def _fixed_noise(node: ir.Node) -> ir.Value:
     """The same stand-in on both sides, so that a random operator raises no false alarm."""
     like = node.outputs[0].dtype or ir.DataType(attribute(node, "dtype", ir.DataType.FLOAT))
     shape = op.Shape(node.inputs[0]) if node.inputs else attribute(node, "shape")
     return op.Expand(np.array(0.5, like.numpy()), shape)  # type: ignore[no-any-return]
 
 
-def check_forward(original: ir.Model, rewritten: ir.Model, inputs: Inputs, sizes: Sizes) -> bool:
-    """Raise unless the two agree, output by output. Returns whether they do under ORT's optimizer."""
-    step = inputs.fixed_batch or sizes[0]  # the original takes a fixed batch at a time
-    count = 2 * step if inputs.fixed_batch else step
-    random = np.random.default_rng(2)
-    feeds = {field.name: sample(field, (count, sizes[1]), random) for field in inputs.fields}
-    batches = [{name: a[at : at + step] for name, a in feeds.items()} for at in range(0, count, step)]
-    original, rewritten = original.clone(), rewritten.clone()
-    for model in (original, rewritten):
-        _without_noise(model.graph)
-    tolerance = _HALF_TOLERANCE if _has_halves(original) else _TOLERANCE
+class _Pair:
+    def __init__(self, original: ir.Model, rewritten: ir.Model, fixed_batch: int | None) -> None:
+        self._models, self._fixed_batch = (original, rewritten), fixed_batch
+        self._original = Original(original, fixed_batch)
+        self._runner = cache(lambda optimize: runner(rewritten, optimize))
+        values = [*original.graph.inputs, *original.graph.initializers.values()]
+        has_halves = any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in values)
+        self._tolerance = _HALF_TOLERANCE if has_halves else _TOLERANCE
 
-    @cache
-    def actual(optimize: bool) -> Sequence[Array]:
+    def make_telling(self, weights: Sequence[str], random: np.random.Generator) -> None:
+        """Fix the noise, and vary the weights that start as all zeros or ones, which would hide a fault."""
+        for model in self._models:
+            _fixed_noise(model.graph)
+        for name in weights:
+            values = [m.graph.initializers[name] for m in self._models if name in m.graph.initializers]
+            if values and (array := _array(values[0])).min() == array.max():
+                varied = (array + 0.1 * noise(random, array.shape)).astype(array.dtype)
+                for value in values:
+                    set_array(value, varied.astype(_array(value).dtype))
+
+    def compare(self, feeds: Feeds, optimize: bool) -> tuple[Oracle, bool]:
+        """What runs the original to the same outputs, and whether it does so with the optimizer on."""
+        actual = cache(lambda optimized: self._outputs(feeds, optimized))
+        for oracle, expected in self._original.opinions(feeds):
+            for optimized in (True, False) if optimize else (False,):
+                results = actual(optimized)
+                if results and all(
+                    agree(*two, self._tolerance) for two in zip(expected, results, strict=True)
+                ):
+                    return oracle, optimized
+        raise self._refusal(feeds, "gives other values")
+
+    def compare_mixing(self, feeds: Feeds, oracle: Oracle, optimize: bool) -> bool:
+        """Whether both graphs mix examples. It is a fault if only the rewritten one does."""
+        if not _mixes_examples(self._runner(optimize), feeds):
+            return False
+        if self._fixed_batch or not _mixes_examples(lambda fed: _joined(oracle(fed)), feeds):
+            raise self._refusal(feeds, "makes an example's output depend on the others in its batch")
+        return True
+
+    def _outputs(self, feeds: Feeds, optimize: bool) -> Sequence[Array]:
         announce("running the rewritten graph")
         try:
-            return _runner(rewritten, optimize)(feeds)
+            return self._runner(optimize)(feeds)
         except Exception as error:  # ORT's errors share no narrower base
             if optimize:
                 return []
             raise Refusal(f"the rewritten graph does not run: {gist(error)}") from None
 
-    for expected in _opinions(original, batches):
-        for optimize in (True, False):
-            results = actual(optimize)
-            if results and all(_agree(*pair, tolerance) for pair in zip(expected, results, strict=True)):
-                return optimize
-    way_out = WAY_OUT if inputs.fixed_batch else "Export the model without that node"
-    raise Refusal(f"{_blame(original, rewritten, feeds, batches, tolerance)}. {way_out}")
+    def _refusal(self, feeds: Feeds, fault: str) -> Refusal:
+        node = self._first_to_differ(feeds)
+        way_out = WAY_OUT if self._fixed_batch else "Export the model without that node"
+        place = f"{describe(node)}: " if node else ""
+        return Refusal(f"{place}once rewritten for training, the graph {fault}. {way_out}")
+
+    def _first_to_differ(self, feeds: Feeds) -> ir.Node | None:
+        """Among the values that the rewriting left in place."""
+        original, rewritten = self._models
+        survivors = ir.convenience.create_value_mapping(rewritten.graph, include_subgraphs=False)
+        watched = [value for node in original.graph for value in node.outputs if value.name in survivors]
+        names = [str(value.name) for value in watched]
+        _, expected = next(Original(keeping(original, names), self._fixed_batch).opinions(feeds))
+        for value, parts, whole in zip(
+            watched, expected, runner(keeping(rewritten, names))(feeds), strict=True
+        ):
+            is_values = isinstance(whole, np.ndarray) and whole.dtype.kind in "fb"  # and not sizes or places
+            if is_values and not agree(parts, whole, self._tolerance):
+                return value.producer()
+        return None
 
 
-def _opinions(original: ir.Model, batches: Sequence[Feeds]) -> Iterator[list[Sequence[Array]]]:
-    """Each output's value on each batch, by one implementation after another, since none is always right."""
-    failures: list[str] = []
-    for oracle in (_runner, _reference, _mended):
-        # The other two divide an overhanging window by its full size, unlike PyTorch and later ORT.
-        overhangs = any(attribute(node, "ceil_mode") for node in original.graph.all_nodes())
-        if oracle is _mended and len(failures) < 2 and not overhangs:
-            return
-        announce("running the original graph")
-        try:
-            evaluate = oracle(original)
-            results = [evaluate(batch) for batch in batches]
-        except Exception as error:
-            failures.append(gist(error))
-        else:
-            yield list(zip(*results, strict=True))
-    if len(failures) == 3:
-        raise Refusal(f"the model cannot be checked, because it does not run as it is: {failures[0]}")
+def _mixes_examples(evaluate: Evaluate, feeds: Feeds) -> bool:
+    """Change the first example, and then all the others. No element of an output may follow both."""
 
+    def changed(rows: slice) -> Sequence[Array]:
+        copies = {name: array.copy() for name, array in feeds.items()}
+        for name, array in feeds.items():
+            copies[name][rows] = np.roll(array, -1, axis=0)[rows]
+        return evaluate(copies)
 
-def _runner(model: ir.Model, optimize: bool = False) -> Evaluate:
-    proto = to_proto(model)
-    proto.ir_version = min(proto.ir_version, IR_VERSION)
-    session = cpu_session(proto.SerializeToString(), threads=0, optimize=optimize)
-    return lambda feeds: list(session.run(None, _typed(model, feeds)))
-
-
-def _mended(model: ir.Model) -> Evaluate:
-    """The last resort: ORT, after only the passes that make a model run at all."""
-    copy = model.clone()
-    use_float32(copy)
-    make_runnable(copy, Counter())
-    return _runner(copy)
-
-
-def _reference(model: ir.Model) -> Evaluate:
-    evaluator = ReferenceEvaluator(to_proto(model))
-
-    def evaluate(feeds: Feeds) -> Sequence[Array]:
-        with warnings.catch_warnings(action="ignore"):
-            return evaluator.run(None, _typed(model, feeds))  # type: ignore[return-value]
-
-    return evaluate
-
-
-def _typed(model: ir.Model, feeds: Feeds) -> dict[str, Array]:
-    return {v.name: feeds[v.name].astype(v.dtype.numpy()) for v in data_inputs(model.graph)}
-
-
-def _has_halves(model: ir.Model) -> bool:
-    values = [*model.graph.inputs, *model.graph.initializers.values()]
-    return any(value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) for value in values)
-
-
-def _agree(parts: Sequence[Array], whole: Array, tolerance: float) -> bool:
-    """Whether the batches' results, joined along some axis, are the whole's."""
-    for expected in _joinings([np.asarray(part, np.float64) for part in parts]):
-        if expected.size == whole.size and (expected.shape == whole.shape or len(parts) > 1):
-            scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-            if np.allclose(
-                whole.ravel(), expected.ravel(), rtol=0, atol=tolerance * scale + 1e-6, equal_nan=True
-            ):
+    for base, *others in zip(evaluate(feeds), changed(slice(1)), changed(slice(1, None)), strict=True):
+        if all(other.shape == base.shape for other in others):
+            first, rest = (close(base.astype(np.float64), other, _NEIGHBOUR_TOLERANCE) for other in others)
+            if not (first | rest).all():
                 return True
     return False
 
 
-def _joinings(parts: list[Array]) -> Iterator[Array]:
-    yield parts[0]
-    if len(parts) > 1:
-        yield from (np.stack(parts, axis) for axis in range(parts[0].ndim + 1))
+def _joined(parts: Parts) -> list[Array]:
+    return [np.stack(batches) for batches in parts]
 
 
-def _blame(
-    original: ir.Model, rewritten: ir.Model, feeds: Feeds, batches: Sequence[Feeds], tolerance: float
-) -> str:
-    """Name the first node whose result differs, among the values that the rewriting left in place."""
-    survivors = ir.convenience.create_value_mapping(rewritten.graph, include_subgraphs=False)
-    watched = [
-        v for node in original.graph for v in node.outputs if v.name in survivors and not v.is_graph_output()
-    ]
-    watched = [*watched, *original.graph.outputs]
-    original.graph.outputs[:] = watched
-    rewritten.graph.outputs[:] = [survivors[str(value.name)] for value in watched]
-    expected = next(_opinions(original, batches))
-    for value, parts, whole in zip(watched, expected, _runner(rewritten)(feeds), strict=True):
-        node = value.producer()
-        if (
-            node
-            and isinstance(whole, np.ndarray)
-            and whole.dtype.kind == "f"
-            and not _agree(parts, whole, tolerance)
-        ):
-            return f"{describe(node)}: once rewritten for training, the graph gives other values here"
-    return "once rewritten for training, the graph gives other outputs"
+def _array(value: Value) -> Array:
+    return np.asarray(value.const_value.numpy())

@@ -24,7 +24,7 @@ from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linea
 from fedort.preparation.graph.ops import Value, describe
 from fedort.preparation.graph.structure import Refusal
 from fedort.preparation.graph.trace import announce, shapes
-from fedort.preparation.inputs import sample
+from fedort.preparation.samples import sample
 from fedort.preparation.training_graph import Halves
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
@@ -56,7 +56,11 @@ def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) 
 
 
 def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
-    """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed."""
+    """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed.
+
+    Only the first batch is ragged. A short mask can hide a whole row of windowed attention, and then finite
+    differences see no slope, because the masking value rounds the scores away.
+    """
     random, traced = np.random.default_rng(3), {value.name: value for value in inputs}
     sizes = [math.prod(shape) for shape in shapes(inputs[0])]
     start = sizes.index(min(sizes))
@@ -64,7 +68,7 @@ def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
     def draw(field: Field, turn: int) -> Array:
         seen = shapes(traced[field.name])
         batch, *shape = seen[(start + turn) % len(seen)]
-        return sample(replace(field, shape=tuple(shape)), (batch, 0), random)
+        return sample(replace(field, shape=tuple(shape)), (batch, 0), random, even=turn > 0)
 
     return [
         Dataset({f.name: draw(f, turn) for f in bundle.signature}, "the self-check")

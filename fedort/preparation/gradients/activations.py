@@ -71,7 +71,7 @@ _SLOPES: dict[str, Callable[[Step], Value]] = {
     "Tanh": lambda s: 1.0 - _square(s.y),
     "ThresholdedRelu": lambda s: _above(s.x, s("alpha", 1.0)),
 }
-RULES.update(dict.fromkeys(_SLOPES, lambda s: s.g * _SLOPES[s.node.op_type](s)))
+RULES.update(dict.fromkeys(_SLOPES, lambda s: s.where_selected(s.g * _SLOPES[s.node.op_type](s))))
 
 
 @rule("PRelu")
@@ -79,7 +79,7 @@ def prelu(s: Step) -> list[Value]:
     slope = s.node.inputs[1]
     return [
         op.Where(op.Greater(s.x, 0.0), s.g, s.g * slope),
-        unbroadcast(s.g * op.Min(s.x, 0.0), slope, s.y),
+        unbroadcast(s.where_selected(s.g * op.Min(s.x, 0.0)), slope, s.y),
     ]
 
 
@@ -95,9 +95,15 @@ def clip(s: Step) -> list[Value | None]:
 
 @rule("Softmax")
 def softmax(s: Step) -> Value:
-    return s.y * (s.g - op.ReduceSum(s.g * s.y, [s("axis", -1)]))
+    y = _without_nan(s, s.y)
+    return y * (s.g - op.ReduceSum(s.g * y, [s("axis", -1)]))
 
 
 @rule("LogSoftmax")
 def log_softmax(s: Step) -> Value:
-    return s.g - op.Exp(s.y) * op.ReduceSum(s.g, [s("axis", -1)])
+    return s.g - _without_nan(s, op.Exp(s.y)) * op.ReduceSum(s.g, [s("axis", -1)])
+
+
+def _without_nan(s: Step, probabilities: Value) -> Value:
+    """A row that is masked throughout gives NaN, which the model then replaces. It has no gradient."""
+    return op.Where(op.IsNaN(probabilities), 0.0, probabilities) if s.guarded else probabilities

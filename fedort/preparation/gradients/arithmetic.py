@@ -48,10 +48,13 @@ _PARTIALS: dict[str, Callable[..., Sequence[Value | None]]] = {
     "Where": lambda s, condition, a, b: [None, op.Where(condition, s.g, 0.0), op.Where(condition, 0.0, s.g)],
     "Expand": lambda s, x, shape: [s.g, None],
 }
+_HAVE_SLOPES = {"Mul", "Div", "Mod", "Pow", "Max", "Min"}  # the others only pass the gradient on
 
 
 def _broadcasting(s: Step) -> list[Value | None]:
     partials = _PARTIALS[s.node.op_type](s, *s.node.inputs)
+    if s.node.op_type in _HAVE_SLOPES:
+        partials = [s.where_selected(partial) for partial in partials]
     return [
         unbroadcast(partial, x, s.y) if needed else None
         for partial, x, needed in zip(partials, s.node.inputs, s.needed, strict=True)

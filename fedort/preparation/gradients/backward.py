@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fedort.preparation.gradients.guards import unselected_infinities
 from fedort.preparation.graph.ops import Value, attribute, building, describe, op
 from fedort.preparation.graph.structure import operands, refuse
 from fedort.preparation.graph.trace import RANDOM, is_float
@@ -26,6 +27,7 @@ class Step:
     node: ir.Node
     gradients: Sequence[Value | None]  # of its outputs
     needed: Sequence[bool]  # for each operand: whether its gradient is wanted
+    guarded: bool = False  # whether NaN or infinity may lie in elements that nothing selects afterwards
     results: Sequence[Value | None] = ()  # the operands' gradients, once the rule has run
 
     @property
@@ -43,6 +45,12 @@ class Step:
     def __call__(self, name: str, default: Any = None) -> Any:
         """An attribute."""
         return attribute(self.node, name, default)
+
+    def where_selected(self, gradient: Value, g: Value | None = None) -> Value:
+        """The gradient, with zero wherever none came in, even if the slope there is not finite."""
+        return (
+            op.Where(op.Equal(self.g if g is None else g, 0.0), 0.0, gradient) if self.guarded else gradient
+        )
 
 
 # Returns the first operand's gradient, or one for each operand. Those not needed are pruned afterwards.
@@ -84,10 +92,11 @@ def backward(
             parts[value] = [op.Sum(*parts[value])]
         return parts[value][0] if parts[value] and value in active else None
 
-    steps = []
+    steps, guarded = [], unselected_infinities(nodes)
     for node in reversed(nodes):
         inputs = operands(node)
-        step = Step(node, [total(value) for value in node.outputs], [value in active for value in inputs])
+        incoming = [total(value) for value in node.outputs]
+        step = Step(node, incoming, [value in active for value in inputs], node in guarded)
         if any(step.needed) and any(gradient is not None for gradient in step.gradients):
             _apply_rule(step)
             steps.append(step)
@@ -107,7 +116,8 @@ def _apply_rule(step: Step) -> None:
         raise refuse(
             node,
             "fedort has no gradient for this operator. Export the model without it (and unoptimized), "
-            "or freeze every weight that comes before it with model.freeze or model.train",
+            "let the loss's output name a tensor before it, or freeze every weight that comes before it "
+            "with model.freeze or model.train",
         )
     with building(None, describe(node)):
         result = RULES[node.op_type](step)

@@ -47,7 +47,8 @@ def _reduction(s: Step) -> Value:
         return s.g
     axes = [axis % rank(s.x) for axis in axes or range(rank(s.x))]
     y, g = (v if s("keepdims", 1) else op.Unsqueeze(v, axes) for v in (s.y, s.g))
-    return _SPREAD[s.node.op_type](s.x, y, g, axes)
+    gradient = _SPREAD[s.node.op_type](s.x, y, g, axes)
+    return gradient if s.node.op_type in ("ReduceSum", "ReduceMean") else s.where_selected(gradient, g)
 
 
 RULES.update(dict.fromkeys(_SPREAD, _reduction))

@@ -1,6 +1,7 @@
 """Walking and editing a graph's structure."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 
 import onnx_ir as ir
 
@@ -111,12 +112,18 @@ def inline(graph: ir.Graph, inputs: Sequence[Value]) -> list[Value]:
             for at, outer in enumerate(inner.inputs):
                 inner.replace_input_with(at, values.get(outer, outer))
         made = make_node(node.op_type, operands_now, len(node.outputs), node.domain, **node.attributes)
-        made.meta.update(original.meta, origin=original.meta.get("origin") or made.meta["origin"])
+        made.meta.update(original.meta, origin=_origin(original) or made.meta["origin"])
         for old, new in zip(node.outputs, made.outputs, strict=True):
             values[old], new.name = new, old.name and new.name
         for at in range(len(node.inputs)):
             node.replace_input_with(at, None)
     return [values.get(value, value) for value in copy.outputs]
+
+
+def _origin(node: ir.Node) -> str | None:
+    """How to describe a copy of the node, if it has a name or an origin that its user would know."""
+    is_known = node.meta.get("origin") or not (node.name or "node_").startswith(("node_", "fedort/"))
+    return describe(node) if is_known else None
 
 
 def literal(value: Value) -> Array | None:
@@ -140,11 +147,7 @@ def set_array(value: Value, array: Array) -> None:
 
 
 def unused_name(graph: ir.Graph, wanted: str) -> str:
-    taken = {
-        *graph.initializers,
-        *(v.name for v in graph.inputs),
-        *(v.name for n in graph for v in n.outputs),
-    }
+    taken = ir.convenience.create_value_mapping(graph)
     return next(name for count in range(len(taken) + 1) if (name := wanted + "_" * count) not in taken)
 
 
@@ -152,9 +155,18 @@ def data_inputs(graph: ir.Graph) -> list[Value]:
     return [value for value in graph.inputs if value.name not in graph.initializers]
 
 
+def cloned(model: ir.Model) -> ir.Model:
+    """An independent copy. onnx-ir's own shares each value's type, so that changing one changes both."""
+    copy = model.clone()
+    for graph in copy.graphs():
+        for value in [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]:
+            value.type = deepcopy(value.type)
+    return copy
+
+
 def keeping(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     """A copy with only these values as outputs."""
-    copy = model.clone()
+    copy = cloned(model)
     values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
     copy.graph.outputs[:] = [values[name] for name in outputs]
     prune(copy.graph)

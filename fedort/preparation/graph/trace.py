@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from fedort.core.arrays import Array
-from fedort.engine.runtime import cpu_session, gist, ort
+from fedort.engine.runtime import gist, open_session, ort, session_options
 from fedort.preparation.graph.ops import IR_VERSION, OPSET, Value, describe
 from fedort.preparation.graph.structure import Refusal, captured, operands, refuse
 
@@ -196,4 +196,6 @@ def _session(node: bytes, types: tuple[tuple[str, bytes], ...]) -> Any:
     opsets = [helper.make_opsetid(domain, version) for domain, version in DOMAINS.items()]
     graph = helper.make_graph([proto], "node", inputs, outputs)
     model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
-    return cpu_session(model.SerializeToString(), threads=1, optimize=False)
+    options = session_options(threads=1, optimize=False)
+    options.enable_cpu_mem_arena = False  # or each cached session would keep the most that it ever needed
+    return open_session(model.SerializeToString(), options, None)

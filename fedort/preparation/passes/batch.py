@@ -22,7 +22,7 @@ from fedort.preparation.graph.ops import (
     set_attributes,
     set_inputs,
 )
-from fedort.preparation.graph.shapes import join
+from fedort.preparation.graph.shapes import along, counting, join
 from fedort.preparation.graph.structure import RESHAPES, Refusal, prune, refuse, replace
 from fedort.preparation.graph.trace import rank, shapes, trace
 from fedort.preparation.passes.control_flow import explicit_squeeze, fixed_branch
@@ -108,6 +108,8 @@ class _Mender:
         elif node.op_type == "Expand" and (at := axis - rank(lead) + shapes(node.inputs[1])[0][0]) >= 0:
             if trace(node.inputs[1]).samples[0][at] > 1:
                 self._scale(node, 1, at)
+        elif node.op_type in ("Gather", "GatherND") and lead is node.inputs[0]:
+            self._index_each_example(node, lead, axis)
         elif node.op_type in ("RNN", "GRU", "LSTM"):
             self._stretch_inputs(node, lead, {4: 0, 5: axis, 6: axis})
         elif node.op_type in ("Concat", "GatherElements", "ScatterElements"):
@@ -157,6 +159,27 @@ class _Mender:
         if entries and len(set(entries)) == 1 and entries[0] > 0:
             chosen = np.arange(shapes(shape)[0][0]) == at
             node.replace_input_with(which, op.Where(chosen, shape / self.size * self.batch, shape))
+
+    def _index_each_example(self, node: ir.Node, x: Value, axis: int) -> None:
+        """Mend `x[arange(batch), …]`, by which transformers read each example's mask or last token.
+
+        The exporter has made the range a constant. So every example gets the first one's indices, and then
+        the distance to its own rows.
+        """
+        indices: Value = node.inputs[1]
+        rows, sizes = self.minor.get(x, 1), shapes(indices)[0]
+        if node.op_type == "Gather":
+            column = np.array(attribute(node, "axis", 0) % rank(x) == axis)
+        else:
+            column, sizes = np.arange(sizes[-1]) == axis - attribute(node, "batch_dims", 0), sizes[:-1]
+        if not column.any() or self.size not in sizes or shapes(x)[0][axis] != self.size * rows:
+            return
+        if (own_axis := _batch_axis(indices)) is None:
+            self._stretch_inputs(node, None, {1: (own_axis := sizes.index(self.size))})
+            indices = node.inputs[1]
+        if sizes[own_axis] == self.size and (trace(indices).samples[-1] * column).max() < rows:
+            distances = along(counting(self.batch) * rows, own_axis, rank(indices)) * column.astype(np.int64)
+            node.replace_input_with(1, indices + op.CastLike(distances, indices))
 
     def _stretch_inputs(self, node: ir.Node, lead: Value, axes: dict[int, int]) -> None:
         """Give each example a copy of the inputs that hold one for each example of the fixed batch."""

@@ -12,7 +12,7 @@ from fedort.preparation.gradients.normalization import BATCH_STATISTICS
 from fedort.preparation.graph.ops import Value, attribute, building, describe, op, set_attributes, set_inputs
 from fedort.preparation.graph.shapes import along
 from fedort.preparation.graph.structure import literal, refuse, replace
-from fedort.preparation.graph.trace import rank
+from fedort.preparation.graph.trace import rank, shapes, trace
 
 TRAINS = "trains"
 
@@ -46,6 +46,14 @@ def choose_batch_norm(graph: ir.Graph, mode: str | None) -> list[ir.Node]:
                 node, 'BatchNorm cannot train inside a loop or a branch; set model.batch_norm = "frozen"'
             )
     return nodes
+
+
+def needs_two_examples(node: ir.Node) -> bool:
+    """Whether a BatchNorm sees one value of each channel for each example, as after a dense layer."""
+    x = node.inputs[0]
+    assert node.graph is not None
+    examples = shapes(node.graph.inputs[0])[0][0]
+    return trace(x).samples[0][:, 0].size == examples  # type: ignore[no-any-return]
 
 
 def use_batch_statistics(nodes: Iterable[ir.Node]) -> dict[Value, Value]:

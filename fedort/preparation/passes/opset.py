@@ -115,6 +115,29 @@ def _scatter(node: ir.Node) -> Value:
     return op.ScatterElements(*node.inputs, axis=attribute(node, "axis", 0))
 
 
+def _image_scaler(node: ir.Node) -> Value:
+    bias = np.array(attribute(node, "bias", [0.0]), np.float32).reshape(-1, 1, 1)
+    return op.Add(op.Mul(node.inputs[0], attribute(node, "scale", 1.0)), bias)
+
+
+def _crop(node: ir.Node) -> Value:
+    left, top, right, bottom = attribute(node, "border")
+    size = attribute(node, "scale")
+    ends = [top + size[0], left + size[1]] if size else [-bottom or _ALWAYS, -right or _ALWAYS]
+    return op.Slice(node.inputs[0], [top, left], ends, [2, 3])
+
+
+def _affine(node: ir.Node) -> Value:
+    return op.Mul(node.inputs[0], attribute(node, "alpha", 1.0)) + attribute(node, "beta", 0.0)
+
+
+def _scaled(activation: str) -> Callable[[ir.Node], Value]:
+    """alpha · f(beta · x)"""
+    return lambda node: (
+        op(activation, op.Mul(node.inputs[0], attribute(node, "beta", 1.0))) * attribute(node, "alpha", 1.0)
+    )
+
+
 _ALWAYS = 10**6
 # Each change, and the opset from which it is no longer needed.
 _CHANGES: dict[str, tuple[int, Callable[[ir.Node], Value | None]]] = {
@@ -130,6 +153,13 @@ _CHANGES: dict[str, tuple[int, Callable[[ir.Node], Value | None]]] = {
         lambda node: set_attributes(node, {"coordinate_transformation_mode": "output_half_pixel"}),
     ),
     "Scatter": (_ALWAYS, _scatter),
+    # Experimental operators, which left the standard and live on in files from Core ML and CNTK.
+    "ImageScaler": (_ALWAYS, _image_scaler),
+    "Crop": (_ALWAYS, _crop),
+    "Affine": (_ALWAYS, _affine),
+    "ScaledTanh": (_ALWAYS, _scaled("Tanh")),
+    "ParametricSoftplus": (_ALWAYS, _scaled("Softplus")),
+    "DynamicSlice": (_ALWAYS, lambda node: op.Slice(*node.inputs)),
     "Log1p": (_ALWAYS, lambda node: op.Log(op.Add(*node.inputs, 1.0))),
     "Expm1": (_ALWAYS, lambda node: op.Exp(node.inputs[0]) - 1.0),
 }

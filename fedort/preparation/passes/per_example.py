@@ -1,6 +1,7 @@
-"""Run a graph that takes one example at a time as a Scan over the batch.
+"""Run a graph that takes a fixed batch as a Scan over the examples.
 
 It is slower than freeing the batch size, but works where that size is built into tables of indices.
+Each example fills a whole batch with copies of itself.
 """
 
 from collections.abc import Sequence
@@ -13,8 +14,10 @@ from fedort.preparation.graph.structure import prune, redirect
 from fedort.preparation.graph.trace import forget, shapes
 from fedort.preparation.outputs import without
 
+LOOPED_SIZES = range(1, 9)  # a larger batch of copies would waste too much
 
-def loop_over_examples(graph: ir.Graph) -> None:
+
+def loop_over_examples(graph: ir.Graph, size: int) -> None:
     """The inputs must have samples of the sizes that the graph is to take afterwards."""
     forget(graph)
     nodes, outputs = list(graph), list(graph.outputs)
@@ -25,14 +28,17 @@ def loop_over_examples(graph: ir.Graph) -> None:
 
     def step(_: Sequence[Value], example: Sequence[Value], body: ir.Graph) -> list[Value]:
         for uses, value in zip(readers, example, strict=True):
-            redirect(uses, op.Unsqueeze(value, [0]))
+            batch = op.Unsqueeze(value, [0])
+            redirect(uses, op.Concat(*[batch] * size, axis=0) if size > 1 else batch)
         body.extend(nodes)
         results = []
         for output in outputs:
             output.name, logits = fresh_name(), without("Sigmoid", output)
             sigmoids.append(logits is not None)
             result = output if logits is None else logits
-            results.append(op.Squeeze(result, [0]) if shapes(result)[0][:1] == (1,) else result)
+            if shapes(result)[0][:1] == (size,):
+                result = op.Squeeze(result, [0]) if size == 1 else op.Gather(result, 0)
+            results.append(result)
         return results
 
     with building(graph):

@@ -26,9 +26,11 @@ def _is_float_initializer(value: Value) -> bool:
 
 def _own_initializer(graph: ir.Graph, node: ir.Node, tensor: ir.TensorProtocol) -> None:
     """Replace a node with an initializer of its output's name."""
-    output = node.outputs[0]
+    output, is_inner = node.outputs[0], node.graph is not graph
     discard(node)
-    output.replace_all_uses_with(add_initializer(graph, str(output.name), tensor.numpy()))
+    name, output.name = str(output.name), None
+    name = unused_name(graph, name) if is_inner else name  # two branches may use one name
+    output.replace_all_uses_with(add_initializer(graph, name, tensor.numpy()))
 
 
 def separate_identities(graph: ir.Graph) -> dict[str, str]:
@@ -106,12 +108,26 @@ def _keep_first_copy(graph: ir.Graph, value: Value) -> None:
     graph.sort()
 
 
+def hoist_initializers(graph: ir.Graph) -> int:
+    """Move the float initializers of branches and loops to the top, where they can be parameters."""
+    inner = [v for body in graph.subgraphs() for v in body.initializers.values() if _is_float_initializer(v)]
+    movable: list[Value] = [
+        value for value in inner if not (value.is_graph_input() or value.is_graph_output())
+    ]
+    for value in movable:
+        del value.graph.initializers[value.name]
+        name, value.name = str(value.name), None
+        value.name = unused_name(graph, name)  # two branches may use one name
+        graph.register_initializer(value)
+    return len(movable)
+
+
 def lift_constants(graph: ir.Graph) -> int:
     """Some converters keep every weight in a Constant node. Beside initializers, those are just literals."""
     if any(_is_float_initializer(value) for value in graph.initializers.values()):
         return 0
     count = 0
-    for node in graph:
+    for node in list(graph.all_nodes()):
         tensor = ir.convenience.get_const_tensor(node.outputs[0]) if node.op_type == "Constant" else None
         if tensor is not None and tensor.dtype.is_floating_point() and not node.outputs[0].is_graph_output():
             _own_initializer(graph, node, tensor)

@@ -1,7 +1,9 @@
 """Tell weights from constants. ONNX stores both as initializers, so this is partly a guess."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -9,15 +11,19 @@ import onnx_ir as ir
 from fedort.core.arrays import Array
 from fedort.preparation.graph.ops import Value
 from fedort.preparation.graph.structure import Refusal
+from fedort.preparation.weights.patterns import filter_kind, is_mask, is_position_table, is_uniform
 from fedort.preparation.weights.provenance import declared_kind, folded_from, module_tensors
-from fedort.preparation.weights.uses import Usage, Use, is_vector
+from fedort.preparation.weights.uses import Usage, Use, is_vector, layer_of
 
-_MADE_UP_NAME = re.compile(r"val_\d+|.*(Const|/[xy]):0")
-_WEIGHT_NAME = re.compile(r"weight|bias|gamma|beta|kernel|coef|intercept|embed|token|ReadVariableOp", re.I)
-_BUFFER_NAME = re.compile(
-    r"(.*[./_])?(mean|std|var|pe|cos|sin|inv_freq|freqs|mask|eps|epsilon)(_cached?)?", re.I
+_MADE_UP_NAME = re.compile(r"val_\d+|.*(Const|/[xy]):0|p2o\.helper\.constant\.\d+|Constant@\d+")
+_FOLDED_NAME = re.compile(r"(onnx::\w+_)?\d+")  # what TorchScript calls a value that it computed
+_WEIGHT_NAME = re.compile(
+    r"weight|bias|gamma|beta|kernel|coef|intercept|embed|token|ReadVariableOp|\.[wb]_\d+$", re.I
 )
-_MASKING = 1e4  # no weight is this large, and values that mask attention are
+_BUFFER_NAME = re.compile(
+    r"(.*[./_])?(mean|std|var|variance|pe|cos|sin|inv_freq|freqs|mask|eps|epsilon|window|buffer)(_cached?)?",
+    re.I,
+)
 
 
 @dataclass
@@ -26,9 +32,9 @@ class Initializer:
 
     value: Value
     uses: list[Use]
-    role: str  # "weight", "statistic" or "constant" at first
-    reason: str
-    is_guess: bool = False
+    role: str = ""  # "weight", "statistic" or "constant" at first
+    reason: str = ""
+    is_guess: bool = False  # neither the file nor the user says so
 
     @property
     def name(self) -> str:
@@ -45,108 +51,132 @@ class Initializer:
 Inventory = dict[str, Initializer]
 
 
+class _Verdict(NamedTuple):
+    role: str
+    reason: str
+    is_guess: bool = True
+
+
 def take_inventory(model: ir.Model) -> Inventory:
-    usage = Usage(model.graph)
-    # PyTorch's older exporter keeps literals in Constant nodes, so its initializers are mostly weights.
-    by_torchscript = model.producer_name == "pytorch" and not any(
-        k.startswith("pkg.") for k in model.graph.metadata_props
+    usage, kinds = Usage(model.graph), module_tensors(model.graph)
+    inventory = {
+        name: Initializer(value, usage.uses(value))
+        for name, value in model.graph.initializers.items()
+        if (tensor := value.const_value) is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size
+    }
+    formulas = {name: _formula(found) for name, found in inventory.items()}
+    fixed_layers = {use.node for name, found in inventory.items() if formulas[name] for use in found.uses}
+    judge = _Judge(
+        fixed_layers,
+        usage.raw_data(fixed_layers),
+        by_torchscript=model.producer_name == "pytorch"
+        and not any(key.startswith("pkg.") for key in model.graph.metadata_props),
     )
-    inventory, kinds = {}, module_tensors(model.graph)
-    for name, value in model.graph.initializers.items():
-        if (
-            value.const_value is not None
-            and value.const_value.dtype == ir.DataType.FLOAT
-            and value.const_value.size
-        ):
-            found = inventory[name] = Initializer(value, usage.uses(value), "", "")
-            found.role, found.reason, found.is_guess = _judge(found, usage, by_torchscript)
-            if found.uses and (sources := folded_from(value)):
-                _heed_sources(found, {name: kinds[name] for name in sources if name in kinds})
-            if found.role != "constant" and not np.isfinite(found.array).all():
-                raise Refusal(f"initializer {name} holds NaN or infinity")
+    for name, found in inventory.items():
+        found.role, found.reason, found.is_guess = judge.verdict(found, formulas[name])
+        if found.uses and (sources := folded_from(found.value)):
+            _heed_sources(found, {name: kinds[name] for name in sources if name in kinds}, formulas[name])
+        elif kinds and not formulas[name] and found.reason in ("a single number", "a mask"):
+            found.is_guess = False  # the exporter lists the module's tensors, and this is none of them
+        if found.role != "constant" and not np.isfinite(found.array).all():
+            raise Refusal(f"initializer {name} holds NaN or infinity")
     return inventory
 
 
-def _judge(found: Initializer, usage: Usage, by_torchscript: bool) -> tuple[str, str, bool]:
-    """The role, the reason, and whether it is a guess."""
-    if not found.uses:
-        return "constant", "a setting", False
+def _formula(found: Initializer) -> str | None:
+    """What the values are, if a formula gave them."""
     kinds = {use.kind for use in found.uses}
-    if kinds & {"mean", "variance"}:
-        return "statistic", "BatchNorm's running statistics", False
-    if declared := declared_kind(found.value):
-        return (
-            ("weight", "a parameter in PyTorch", False)
-            if declared == "PARAMETER"
-            else ("constant", "a buffer in PyTorch", False)
-        )
-    in_layers = [use for use in found.uses if use.kind != "elementwise"]
-    if use := next((use for use in in_layers if use.direct), None):
-        return _judge_in_layer(found, use)
-    return _judge_elsewhere(found, usage, by_torchscript)
+    if not np.isfinite(found.array).all():
+        return None
+    if kinds and kinds <= {"embedding", "elementwise"} and is_position_table(found.array):
+        return "a table of sines and cosines"
+    return filter_kind(found.array) if kinds == {"kernel"} else None
 
 
-def _heed_sources(found: Initializer, sources: dict[str, str]) -> None:
+def _is_zero_buffer(found: Initializer) -> bool:
+    """BART and its kin add one to their logits. A layer's own bias has one axis, and keeps its name."""
+    is_marked = bool(_FOLDED_NAME.fullmatch(found.name)) or found.name.endswith("final_logits_bias")
+    return is_marked and found.array.ndim == 2 and not found.array.any()
+
+
+def _is_folded_literal(found: Initializer) -> bool:
+    """A round number without a name of its own. A folded parameter would have a long tail of digits."""
+    number = found.array.item()
+    return bool(_FOLDED_NAME.fullmatch(found.name) and np.float32(f"{number:.3g}") == number)
+
+
+def _heed_sources(found: Initializer, sources: dict[str, str], formula: str | None) -> None:
     """Correct a judgement by the module's tensors from which the exporter computed this one."""
     parameter = next((name for name, kind in sources.items() if kind == "PARAMETER"), None)
-    if found.role == "weight" and not parameter and (sources or _is_uniform(found.array)):
+    if found.role == "weight" and not parameter and (sources or is_uniform(found.array)):
         found.become("constant", "computed by the exporter from constants")
     elif found.role == "constant" and parameter:  # perhaps from its shape alone
-        found.reason, found.is_guess = f"{found.reason}, but computed from {parameter}", True
+        found.reason = formula or f"{found.reason}, but computed from {parameter}"
+        found.is_guess = True
+    elif found.role == "constant" or parameter:
+        found.is_guess = False
 
 
-def _judge_in_layer(found: Initializer, use: Use) -> tuple[str, str, bool]:
-    array, place = found.array, f"{use.node.op_type} {use.kind}"
-    named = bool(_WEIGHT_NAME.search(found.name))
-    if use.kind in ("scale", "shift", "bias") and _is_uniform(array) and not named:
-        if _MADE_UP_NAME.fullmatch(found.name) or use.node.op_type == "LSTM":
-            return "constant", f"a placeholder for a {place}", False
-    elif use.kind in ("kernel", "embedding", "bias"):
-        if use.kind == "embedding" and _is_position_table(array):
-            return "constant", "a table of sines and cosines", True
-        if not named and (_is_mask(array) or _BUFFER_NAME.fullmatch(found.name)):
-            return "constant", f"a fixed {place}", True
-    return "weight", place, False
+@dataclass(frozen=True)
+class _Judge:
+    fixed_layers: Container[ir.Node]  # those whose kernel a formula gave
+    raw_data: Container[Value]  # data that has met no other layer yet
+    by_torchscript: bool  # it keeps literals in Constant nodes, so its initializers are mostly weights
 
+    def verdict(self, found: Initializer, formula: str | None) -> _Verdict:
+        declared = declared_kind(found.value)
+        if not found.uses:
+            return _Verdict("constant", "a setting", False)
+        if any(use.kind in ("mean", "variance") for use in found.uses):
+            return _Verdict("statistic", "BatchNorm's running statistics", False)
+        if declared not in (None, "PARAMETER"):
+            return _Verdict("constant", "a buffer in PyTorch", False)
+        if formula:  # the exporter's record does not say which parameters were frozen
+            return _Verdict("constant", formula)
+        if declared:
+            return _Verdict("weight", "a parameter in PyTorch", False)
+        if use := next((use for use in found.uses if use.kind != "elementwise" and use.direct), None):
+            return self._in_layer(found, use)
+        return self._elsewhere(found)
 
-def _judge_elsewhere(found: Initializer, usage: Usage, by_torchscript: bool) -> tuple[str, str, bool]:
-    array, uses = found.array, found.uses
-    named = bool(_WEIGHT_NAME.search(found.name))
-    on_raw_input = all(use.other in usage.untouched for use in uses if use.kind == "elementwise")
-    if _is_mask(array):
-        return "constant", "a mask", False
-    if array.size > 1 and any(use.follows_norm for use in uses) and is_vector(found.value):
-        return "weight", "scales or shifts a normalization", False
-    if _is_position_table(array):
-        return "constant", "a table of sines and cosines", True
-    if _BUFFER_NAME.fullmatch(found.name):
-        return "constant", "named like a buffer", True
-    if named:
-        return "weight", "named like a weight", False
-    if array.size == 1 and not by_torchscript:
-        return "constant", "a single number", False
-    if on_raw_input and is_vector(found.value) and all(use.direct for use in uses):
-        return "constant", "rescales the input", True
-    if _MADE_UP_NAME.fullmatch(found.name) if _is_uniform(array) else np.array_equal(array, array.round()):
-        return "constant", "computed by the exporter", True
-    return "weight", f"an operand of {uses[0].node.op_type}", True
+    def _in_layer(self, found: Initializer, use: Use) -> _Verdict:
+        array, place = found.array, f"{use.node.op_type} {use.kind}"
+        named = bool(_WEIGHT_NAME.search(found.name))
+        if use.kind == "bias" and layer_of(use) in self.fixed_layers and not array.any():
+            return _Verdict("constant", "the zero bias of a fixed filter")
+        if use.kind == "bias" and use.node.op_type == "Add" and _is_zero_buffer(found):
+            return _Verdict("constant", "a buffer of zeros")
+        if named:  # an exporter names a tensor after the layer's own attribute
+            return _Verdict("weight", place, False)
+        if use.kind in ("scale", "shift", "bias") and is_uniform(array):
+            if _MADE_UP_NAME.fullmatch(found.name) or use.node.op_type == "LSTM":
+                return _Verdict("constant", f"a placeholder for a {place}")
+        elif use.kind in ("kernel", "embedding", "bias") and (
+            is_mask(array) or _BUFFER_NAME.fullmatch(found.name)
+        ):
+            return _Verdict("constant", f"a fixed {place}")
+        return _Verdict("weight", place)
 
+    def _elsewhere(self, found: Initializer) -> _Verdict:
+        array, uses = found.array, found.uses
+        if is_mask(array):
+            return _Verdict("constant", "a mask")
+        if array.size > 1 and any(use.follows_norm for use in uses) and is_vector(found.value):
+            return _Verdict("weight", "scales or shifts a normalization", not _WEIGHT_NAME.search(found.name))
+        if _BUFFER_NAME.fullmatch(found.name):
+            return _Verdict("constant", "named like a buffer")
+        if _WEIGHT_NAME.search(found.name):
+            return _Verdict("weight", "named like a weight")
+        if array.size == 1 and (not self.by_torchscript or _is_folded_literal(found)):
+            return _Verdict("constant", "a single number")
+        is_count = array.size == 1 and not any(use.direct for use in uses)
+        if (is_vector(found.value) or is_count) and all(self._rescales_input(use) for use in uses):
+            return _Verdict("constant", "rescales the input")
+        if _MADE_UP_NAME.fullmatch(found.name) if is_uniform(array) else np.array_equal(array, array.round()):
+            return _Verdict("constant", "computed by the exporter")
+        return _Verdict("weight", f"an operand of {uses[0].node.op_type}")
 
-def _is_uniform(array: Array) -> bool:
-    return bool(array.min() == array.max())
-
-
-def _is_mask(array: Array) -> bool:
-    zeros_and_ones = not _is_uniform(array) and np.isin(array, (0, 1)).all()
-    return bool(zeros_and_ones or np.abs(array).max() >= _MASKING)
-
-
-def _is_position_table(array: Array) -> bool:
-    """Position 0 gives sin 0 and cos 0 exactly, which no trained or random table would."""
-    table = array.squeeze()
-    if table.ndim != 2 or _is_uniform(table) or not 0.8 < np.abs(table).max() <= 1:
-        return False
-    # A zero row is also what padding leaves, but only sines have sin 2θ = 2 sin θ cos θ beneath it.
-    first, rest = table[0], table[1:3]
-    doubles = len(rest) == 2 and np.allclose(rest[1] ** 2, 4 * rest[0] ** 2 * (1 - rest[0] ** 2), atol=1e-3)
-    return bool(np.isin(first, (0, 1)).all() and (first.any() or doubles))
+    def _rescales_input(self, use: Use) -> bool:
+        """A standard deviation may be worked out in the graph, from a variance and a count."""
+        is_scaling = use.kind == "elementwise" and (use.direct or use.node.op_type in ("Div", "Sub"))
+        return is_scaling and use.other in self.raw_data

@@ -1,13 +1,13 @@
 """How the graph uses an initializer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from fedort.preparation.graph.ops import Value, attribute
-from fedort.preparation.graph.structure import REARRANGEMENTS, data_inputs, operands
+from fedort.preparation.graph.structure import REARRANGEMENTS, data_inputs, literal, operands
 
 _SETTING = "setting"  # it configures a node, and is not computed with
 _NORM = {1: "scale", 2: "shift"}
@@ -55,20 +55,30 @@ class Use:
 
 class Usage:
     def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
         self._data: set[Value] = set(data_inputs(graph))
-        self.untouched = set(self._data)  # data that has met no layer yet
         for node in graph.all_nodes():
-            inputs = operands(node)
-            if node.op_type not in ("Shape", "Size") and not self._data.isdisjoint(inputs):
+            if node.op_type not in ("Shape", "Size") and not self._data.isdisjoint(operands(node)):
                 self._data.update(node.outputs)
-                if node.op_type not in _SLOTS and self.untouched >= self._data.intersection(inputs):
-                    self.untouched.update(node.outputs)
             if body := attribute(node, "body"):  # whatever a loop carries, but for unchanging weights
                 self._data.update(
                     inner
                     for outer, inner in zip(node.inputs, body.inputs, strict=False)
                     if outer is None or not _is_passed_on(inner)
                 )
+
+    def raw_data(self, fixed_layers: Container[ir.Node]) -> set[Value]:
+        """The data that has met no layer yet, other than these."""
+        raw = set(data_inputs(self._graph))
+        for node in self._graph.all_nodes():
+            is_layer = node not in fixed_layers and any(
+                kind != _SETTING and node.inputs[at] not in self._data
+                for at, kind in _SLOTS.get(node.op_type, {}).items()
+                if at < len(node.inputs)
+            )
+            if not is_layer and raw >= self._data.intersection(operands(node)):
+                raw.update(self._data.intersection(node.outputs))
+        return raw
 
     def uses(self, value: Value) -> list[Use]:
         return list(self._follow(value, direct=True, seen=set()))
@@ -88,7 +98,7 @@ class Usage:
                 for output in node.outputs:
                     yield from self._follow(output, direct and node.op_type in _MOVES, seen)
             else:
-                is_bias = node.op_type == "Add" and _is_product(_source(other)) and is_vector(value)
+                is_bias = node.op_type == "Add" and _is_bias_of(_source(other), value)
                 yield Use("bias" if is_bias else kind, node, value, direct, other)
 
 
@@ -116,8 +126,15 @@ def _is_norm(node: ir.Node | None) -> bool:
     return node is not None and node.op_type in _NORMS
 
 
-def _is_product(node: ir.Node | None) -> bool:
-    return node is not None and _SLOTS.get(node.op_type, {}).get(1) == "kernel"
+def _is_bias_of(node: ir.Node | None, value: Value) -> bool:
+    """A bias has a value for each of a product's outputs. One number for several is a literal."""
+    if node is None or _SLOTS.get(node.op_type, {}).get(1) != "kernel" or not is_vector(value):
+        return False
+    kernel = literal(node.inputs[1])
+    if kernel is None or value.const_value is None or value.const_value.size > 1:
+        return True
+    outputs_first = node.op_type == "Conv" or attribute(node, "transB")
+    return kernel.ndim == 1 or kernel.shape[0 if outputs_first else 1 if kernel.ndim > 2 else -1] == 1
 
 
 def layer_of(use: Use) -> ir.Node | None:

@@ -96,7 +96,7 @@ class Pool:
 
     def _update(self, block: Block, reply: Reply, slot: int) -> Update:
         if isinstance(reply, Diverged):
-            raise ClientDiverged(reply.client)
+            raise ClientDiverged(reply.client, reply.cause)
         if isinstance(reply, Failed):
             raise (InputError if reply.bad_input else FedortError)(reply.message)
         assert isinstance(reply, Done)

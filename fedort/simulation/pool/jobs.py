@@ -46,6 +46,7 @@ class Done(msgspec.Struct, frozen=True, tag=True):
 
 class Diverged(msgspec.Struct, frozen=True, tag=True):
     client: str
+    cause: str
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

@@ -37,7 +37,7 @@ def serve(
     try:
         total = worker.perform(job.block, given, map(dataset, job.shares), states, sums)
     except ClientDiverged as error:
-        return Diverged(error.client)
+        return Diverged(error.client, error.cause)
     except (FedortError, OSError) as error:  # the disk may be too full for a client's state
         return Failed(str(error), isinstance(error, InputError))
     return Done(total.scalars, list(total.vectors), total.scale)

@@ -34,6 +34,22 @@ def test_freed(body, same_as, n, tmp_path):
     assert case.check(tmp_path).index.rewrites[f"batch size freed from {n}"] == 1
 
 
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize(
+    "picking",
+    [
+        "p = GatherND(a, {pairs})",
+        "f = Reshape(a, [-1, 4]) starts = Mul({rows}, 3) places = Add(starts, [2, 0]) p = Gather(f, places)",
+    ],
+    ids=["dynamo", "TorchScript"],
+)
+def test_indexing_by_a_folded_range_of_examples_runs_batched(picking, n, tmp_path):
+    picking = picking.format(pairs=[[[at, 2], [at, 0]] for at in range(n)], rows=[[at] for at in range(n)])
+    body, same_as = (f"a = MatMul(x, w) {p} y = Tanh(p)" for p in (picking, "p = Gather<axis=1>(a, [2, 0])"))
+    case = Case(body, (n, 3, 4), {"w": (4, 4)}, same_as=same_as, sizes=({N: 7}, {N: 1}))
+    assert case.check(tmp_path).index.rewrites[f"batch size freed from {n}"] == 1
+
+
 @pytest.mark.parametrize(
     ("body", "w"),
     [("y = Mul(x, w)", (4, 3)), ("a = Mul(x, w) y = Add(a, [[1.0], [2.0], [3.0], [4.0]])", (3,))],
@@ -46,4 +62,4 @@ def test_a_batch_that_cannot_be_freed_is_refused(body, w, tmp_path):
 
 def test_an_output_that_keeps_the_fixed_size_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"output y keeps that size.*dynamic first axis"):
-        prepare(parse("a = MatMul(x, w) y = Gather(a, [0, 1])", {"x": (2, 3)}, {"w": (3, 3)}), tmp_path)
+        prepare(parse("a = MatMul(x, w) y = Slice(a, [0], [9], [0])", {"x": (9, 3)}, {"w": (3, 3)}), tmp_path)

@@ -62,6 +62,17 @@ CHANGES = [
         "b = Pad(a, [0, 0, 0, 0, 0, 0, 1, 0]) c = Reshape(b, [0, 2, 2, 2, 2, 2]) "
         "y = Transpose<perm=[0, 1, 3, 5, 2, 4]>(c)",
     ),
+    (
+        8,
+        "y = ImageScaler<scale=0.5, bias=[1.0, -2.0]>(a)",
+        "b = Mul(a, 0.5) y = Add(b, [[[1.0]], [[-2.0]]])",
+    ),
+    (7, "y = Crop<border=[1, 0, 0, 1]>(a)", "y = Slice(a, [0, 1], [2, 4], [2, 3])"),
+    (7, "y = Crop<border=[1, 1, 0, 0], scale=[1, 2]>(a)", "y = Slice(a, [1, 1], [2, 3], [2, 3])"),
+    (7, "y = Affine<alpha=2.0, beta=0.5>(a)", "b = Mul(a, 2.0) y = Add(b, 0.5)"),
+    (7, "y = ScaledTanh<alpha=2.0, beta=0.5>(a)", "b = Mul(a, 0.5) c = Tanh(b) y = Mul(c, 2.0)"),
+    (7, "y = ParametricSoftplus<alpha=2.0, beta=0.5>(a)", "b = Mul(a, 0.5) c = Softplus(b) y = Mul(c, 2.0)"),
+    (9, "y = DynamicSlice(a, [1], [3], [3])", "y = Slice(a, [1], [3], [3])"),
     (29, "b = Abs(a) y = Log1p(b)", "b = Abs(a) c = Add(b, 1.0) y = Log(c)"),
     (29, "y = Expm1(a)", "b = Exp(a) y = Sub(b, 1.0)"),
 ]

@@ -1,4 +1,4 @@
-"""A model whose batch of one is built into its indices runs as a loop over the examples."""
+"""A model whose fixed batch is built into its indices runs as a loop over the examples."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from fedort.core.errors import InputError
 from fedort.core.settings import Loss
 from tests.support.graphs import Case, N, parse, prepare
 
-PICKED = "a = MatMul(x, w) p = GatherND(a, [[0, 2]]) "  # as PyTorch writes a[arange(1), 2]
+PICKED = "a = MatMul(x, w) first = Gather(a, 0) p = Gather(first, [2]) "  # as PyTorch writes a[0][[2]]
 W = {"w": (4, 4)}
 
 
@@ -28,6 +28,13 @@ def test_it_trains_at_any_batch_size(body, same_as, length, tmp_path):
     same_as = "a = MatMul(x, w) " + same_as
     case = Case(PICKED + body, (1, length, 4), W, same_as=same_as, sizes=({N: 6, "L": 4}, {N: 1, "L": 7}))
     assert any("an example at a time" in line for line in case.check(tmp_path).index.rewrites)
+
+
+def test_a_larger_fixed_batch_is_filled_with_copies_of_each_example(tmp_path):
+    body = "a = MatMul(x, w) y = ScatterND(a, [[0, 0], [1, 0]], [[1.0, 2.0], [1.0, 2.0]])"
+    same_as = "a = MatMul(x, w) y = Where([[True], [False], [False]], [1.0, 2.0], a)"
+    case = Case(body, (2, 3, 4), {"w": (4, 2)}, same_as=same_as, sizes=({N: 5}, {N: 1}))
+    assert any("an example at a time" in line for line in case.check(tmp_path).index.guesses)
 
 
 def test_the_loss_still_looks_through_a_final_sigmoid(tmp_path):

@@ -1,6 +1,7 @@
 """Models in float16 or float64 train in float32."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -24,6 +25,16 @@ def test_gradients_have_float32s_precision(dtype, casts, tmp_path):
 
     x, w = x.astype(np.float64), w.astype(np.float64)
     assert_close(trainer.gradients["w"], x.T @ (coefficients((4, 2)) / np.cosh(x @ w) ** 2))
+
+
+def test_an_old_float16_model_is_checked_and_exported_in_float16(tmp_path):
+    weights = {"k": np.random.default_rng(0).uniform(-1, 1, (2, 3, 1, 1)).astype(np.float16)}
+    model = parse("c = Conv(x, k) p = GlobalAveragePool(c) y = Softmax(p)", {"x": (1, 3, 4, 4)}, weights, 7)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    path = fedort.Trainer(prepare(model, tmp_path).folder).export(tmp_path / "trained.onnx")
+    assert onnx.load(path).graph.input[0].type == model.graph.input[0].type
+    assert fedort.Predictor(path)(np.ones((1, 3, 4, 4))).dtype == np.float16
 
 
 @pytest.mark.parametrize("op_type", ["ArgMax", "ArgMin"])

@@ -45,7 +45,10 @@ def test_weights_are_told_from_constants_and_the_guesses_are_reported(tmp_path):
     assert trained(bundle) == {"w", "b0", "gain"}
     assert index_of(bundle).guesses == (
         "offset is not trained (rescales the input); model.train overrides that",
+        "w, b0 are trained (in a layer); model.freeze overrides that",
+        "half is not trained (a single number); model.train overrides that",
         "gain is trained (an operand of Mul); model.freeze overrides that",
+        "blocked is not trained (a mask); model.train overrides that",
         "no gradient reaches spare, so training leaves that as it is",
     )
 
@@ -144,7 +147,7 @@ def test_layers_that_share_an_untrained_weight_get_a_warning(tmp_path):
         c = LayerNormalization(b, "ln.weight") y = MatMul(c, w)
     }"""
     path = write_model(tmp_path, text, {"ln.weight": np.ones(4, np.float32), "w": randn(4, 3)})
-    assert "several layers share ln.weight" in index_of(prepared(tmp_path, path)).guesses[0]
+    assert "several layers share ln.weight" in index_of(prepared(tmp_path, path)).guesses[-1]
 
 
 def test_the_dynamo_exporter_s_record_of_what_it_folded_is_heeded(tmp_path):
