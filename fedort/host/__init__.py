@@ -29,7 +29,7 @@ from fedort.data.sources import read
 from fedort.data.statistics import Moments, standardized
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.wheels import WHEELS
-from fedort.host.budget import announce, resolve_noise
+from fedort.host.budget import announce, correct_epsilon, resolve_noise
 from fedort.host.callbacks import Callback, Callbacks
 from fedort.host.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
 from fedort.host.recorder import OnRound, Recorder, check_stopping
@@ -170,6 +170,8 @@ class Host:
         self._recorder.prune(checkpoint)  # first, in case the disk is full
         journal.start(self._header(self.schema))
         self.bundle = Bundle.open(journal.folder / BUNDLE)
+        if self.aggregator.mechanism:
+            checkpoint = correct_epsilon(self.aggregator.mechanism, journal, checkpoint)
         self.coordinator = Coordinator(experiment, self.aggregator, schedule, checkpoint, pinned)
         if experiment.privacy.clip:
             announce(experiment, is_simulated=self._driver == "simulate")

@@ -1,13 +1,18 @@
-"""Settling a private run's noise, once."""
+"""A private run's start: settling its noise once, and saying what it has spent."""
 
 import logging
+from dataclasses import replace
+
+from msgspec import structs
 
 from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
-from fedort.privacy.accounting import calibrate
-from fedort.privacy.mechanism import sampling_rate
+from fedort.core.messages import Checkpoint, Metrics
+from fedort.privacy.calibration import calibrated_multiplier
+from fedort.privacy.mechanism import Mechanism
 from fedort.privacy.noise import SEEDED_NOISE
 from fedort.store.journal import Journal
+from fedort.store.run import read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +29,30 @@ def resolve_noise(experiment: Experiment, journal: Journal) -> Experiment:
             f"{privacy.epsilon}, which means other noise. To keep the noise under the new budget, also set "
             f"privacy.noise_multiplier = {first['noise_multiplier']}"
         )
-    multiplier = (
-        first["noise_multiplier"]
-        if first
-        else calibrate(privacy.epsilon, sampling_rate(experiment), experiment.rounds, privacy.delta)
-    )
+    multiplier = first["noise_multiplier"] if first else calibrated_multiplier(experiment)
     return experiment.override({"privacy.noise_multiplier": multiplier})
+
+
+def correct_epsilon(mechanism: Mechanism, journal: Journal, last: Checkpoint) -> Checkpoint:
+    """Raise each recorded ε that is too low, as release 1's were with an adaptive clip.
+
+    The checkpoint comes back corrected too, since its line of metrics may have yet to be written.
+    """
+
+    def corrected(line: Metrics) -> Metrics:
+        if last.ledger is None or line.get("epsilon") is None:
+            return line
+        spent = mechanism.epsilon(structs.replace(last.ledger, releases=line["round"]))  # at the least
+        return line | {"epsilon": spent} if spent > line["epsilon"] * (1 + 1e-6) else line
+
+    lines = read_metrics(journal.folder)
+    if lines and (newest := corrected(lines[-1])) != lines[-1]:
+        journal.rewrite_metrics([corrected(line) for line in lines])
+        log.warning(
+            "%s: ε after round %d is %.4g, and not %.4g as an earlier fedort recorded; metrics corrected",
+            *(journal.folder, len(lines), newest["epsilon"], lines[-1]["epsilon"]),
+        )
+    return replace(last, metrics=corrected(last.metrics))
 
 
 def announce(experiment: Experiment, is_simulated: bool) -> None:

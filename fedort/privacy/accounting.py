@@ -1,6 +1,7 @@
 """ε, from dp-accounting: exact without sampling, and by privacy-loss distributions with it."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -27,15 +28,29 @@ def epsilon(noise_multiplier: float, sampling_rate: float, releases: int, delta:
     return float(losses.get_epsilon_for_delta(delta))
 
 
-def calibrate(budget: float, sampling_rate: float, releases: int, delta: float) -> float:
-    """The least noise multiplier, to four digits, that stays within the budget."""
+def calibrate(
+    budget: float,
+    sampling_rate: float,
+    releases: int,
+    delta: float,
+    effective: Callable[[float], float] = float,
+) -> float:
+    """The least noise multiplier, to four digits, that stays within the budget.
+
+    `effective` gives the multiplier that the accountant may count on, if that is less than the nominal one.
+    """
+
+    def is_enough(multiplier: float) -> bool:
+        return epsilon(effective(multiplier), sampling_rate, releases, delta) <= budget
+
     high = 1.001 * accountant().get_sigma_gaussian(budget, delta) * math.sqrt(releases)
+    while not is_enough(high):
+        high *= 2
     low = high * sampling_rate / 2
-    while epsilon(low, sampling_rate, releases, delta) <= budget:
+    while is_enough(low):
         low, high = low / 2, low
     while low < (middle := _short(math.sqrt(low * high))) < high:
-        enough = epsilon(middle, sampling_rate, releases, delta) <= budget
-        low, high = (low, middle) if enough else (middle, high)
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
     return float(high)
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from msgspec import structs
 
 from fedort.core.arrays import Array
-from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Clipping, Ledger, Update
 from fedort.privacy import accounting
+from fedort.privacy.calibration import effective_multiplier, sampling_rate, split_noise
 from fedort.privacy.clipping import clipped
 from fedort.privacy.noise import Noise
 
@@ -24,9 +24,8 @@ class Mechanism:
         assert privacy.clip is not None and privacy.noise_multiplier is not None
         self._privacy, self._clip, self._noise = privacy, privacy.clip, noise
         self._adaptive = privacy.clip.kind == "adaptive"
-        self._multiplier, self._count_noise = privacy.noise_multiplier, 0.0
-        if self._adaptive:
-            self._share_noise(privacy.noise_multiplier)
+        self._experiment = experiment
+        self._multiplier, self._count_noise = split_noise(experiment, privacy.noise_multiplier)
         assert privacy.clip.norm is not None
         self._opening = Ledger(0, privacy.noise_multiplier, sampling_rate(experiment), privacy.clip.norm)
 
@@ -55,35 +54,14 @@ class Mechanism:
         return structs.replace(ledger, releases=ledger.releases + 1)
 
     def epsilon(self, ledger: Ledger) -> float:
-        return accounting.epsilon(
-            ledger.noise_multiplier, ledger.sampling_rate, ledger.releases, self._privacy.delta
-        )
+        multiplier = effective_multiplier(self._experiment, ledger.noise_multiplier)
+        return accounting.epsilon(multiplier, ledger.sampling_rate, ledger.releases, self._privacy.delta)
 
     def overdraft(self, last: Checkpoint) -> str | None:
         """Why there can be no further round, if that would pass the budget."""
         if (budget := self._privacy.epsilon) and (spent := self.epsilon(self.write_off(last))) > budget:
             return f"round {last.round + 1} would bring ε to {spent:.4g}, and privacy.epsilon is {budget:g}"
         return None
-
-    def _share_noise(self, multiplier: float) -> None:
-        """Between Δ and the count of unclipped clients, which together spend what Δ alone would."""
-        count_noise = self._clip.count_noise
-        if count_noise is None:
-            count_noise = multiplier and max(self._denominator / 20, 2 * multiplier)
-        if multiplier and 2 * count_noise <= multiplier:
-            raise InputError(
-                f"privacy.clip.count_noise would use up the whole budget; raise it above {multiplier / 2:g}"
-            )
-        self._count_noise = count_noise
-        self._multiplier = multiplier and (multiplier**-2 - (2 * count_noise) ** -2) ** -0.5
-
-
-def sampling_rate(experiment: Experiment) -> float:
-    """The chance of taking part that the accountant may count on."""
-    if experiment.privacy.sampling == "none":
-        return 1.0
-    assert experiment.round.clients and experiment.data.clients
-    return experiment.round.clients / experiment.data.clients
 
 
 def enforced(update: Update, clipping: Clipping | None) -> Update:

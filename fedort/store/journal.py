@@ -119,6 +119,10 @@ class Journal:
             os.fsync(file.fileno())
         self.recorded += 1
 
+    def rewrite_metrics(self, lines: list[Metrics]) -> None:
+        with replacing(self.folder / METRICS) as file:
+            file.writelines(json.dumps(line, allow_nan=False).encode() + b"\n" for line in lines)
+
     def prune(self, newest: int, spared: Collection[int | None]) -> None:
         for number in self._kept[:-newest]:
             if number not in spared:
