@@ -13,15 +13,8 @@ from cryptography import x509
 from fedort.core.errors import InputError, suggestion
 from fedort.core.files import replacing
 from fedort.enrollment.certificates import Authority, hosts_of
-from fedort.wire.credentials import (
-    PEM,
-    REVOKED,
-    key_pem,
-    name_of,
-    read_certificates,
-    read_key,
-    read_revocations,
-)
+from fedort.wire.credentials import PEM, key_pem, name_of, read_certificates, read_key
+from fedort.wire.revocations import Revocations
 
 _CA, _CA_KEY, _SERVER, _DEVICES = "ca.pem", "ca.key", "server.pem", "devices"
 _ISSUED = "issued"  # devices' certificates without their keys, so that they can be revoked once handed out
@@ -73,14 +66,17 @@ class _Office:
         if self._authority.chain[0] != read_certificates(folder / _CA)[0]:
             raise InputError(f"{folder}: the folder belongs to another authority than --ca")
         self._folder, self._days = folder, days
-        listed = read_revocations(folder / REVOKED) if (folder / REVOKED).exists() else ()
-        self._revoked = {entry.serial_number: entry.revocation_date_utc for entry in listed}
+        self._revocations = Revocations(folder, self._authority.chain)
+        self._listed = _listed(self._revocations)
+        self._revoked = dict.fromkeys(self._revocations.recorded(), datetime.now(UTC)) | self._listed
         self._issued: dict[str, list[x509.Certificate]] = {}
         for path in sorted((folder / _ISSUED).glob("*.pem")):
             certificate = read_certificates(path)[0]
             self._issued.setdefault(name_of(certificate), []).append(certificate)
 
     def revoke(self, names: Collection[str]) -> Iterator[str]:
+        """Revoke these devices, and put back whatever the list has lost."""
+        path, lost = self._revocations.list_path, self._revoked.keys() - self._listed.keys()
         for name in names:
             if name not in self._issued:
                 raise InputError(
@@ -88,11 +84,14 @@ class _Office:
                 )
             for certificate in self._issued[name]:
                 self._revoked.setdefault(certificate.serial_number, datetime.now(UTC))
-        if names:
-            _write(self._folder / REVOKED, self._authority.revoke(self._revoked).public_bytes(PEM))
+        if names or lost:
+            _write(path, self._authority.revoke(self._revoked).public_bytes(PEM))
+        self._revocations.record(self._revoked)
+        if lost:
+            yield f"{path}: written again, with the {len(lost)} revoked credentials that it had lost"
         for name in names:
             (self._folder / _DEVICES / f"{name}.pem").unlink(missing_ok=True)
-            yield f"{self._folder / REVOKED}: revoked {name}"
+            yield f"{path}: revoked {name}"
 
     def certify_server(self, hosts: Collection[str], renew: bool) -> Iterator[str]:
         path = self._folder / _SERVER
@@ -126,6 +125,16 @@ class _Office:
         chain = b"".join(link.public_bytes(PEM) for link in (certificate, *self._authority.chain))
         _write(path, key_pem(key) + chain, _SECRET)
         return f"{path}: valid until {certificate.not_valid_after_utc:%Y-%m-%d}"
+
+
+def _listed(revocations: Revocations) -> dict[int, datetime]:
+    """The list's entries, or none if it is unusable and the record can replace it."""
+    try:
+        return revocations.listed()
+    except InputError as error:
+        if revocations.recorded():
+            return {}
+        raise InputError(f"{error}. Restore it, or delete it and --revoke the same devices again") from None
 
 
 def _found(folder: Path, given: Authority | None) -> str:

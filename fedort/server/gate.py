@@ -1,21 +1,18 @@
 """Who may call, and how often. Every call passes here before its handler."""
 
-import logging
 import time
 from datetime import UTC, datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import grpc
 from cryptography import x509
 
 from fedort.core.errors import InputError
+from fedort.server.revoked import Revoked
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
-from fedort.wire.credentials import REVOKED, Credential, name_of, read_revocations
-
-log = logging.getLogger(__name__)
+from fedort.wire.credentials import Credential, name_of
 
 Code = grpc.StatusCode
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -32,19 +29,19 @@ class Denied(Exception):
 
 class Gate:
     def __init__(self, credential: Credential | None, calls_per_second: int) -> None:
-        self._revocations = _Revocations(credential.path.with_name(REVOKED)) if credential else None
+        self._revoked = Revoked(credential) if credential else None
         self._interval = 1 / calls_per_second
         self._rested_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
         self._next_sweep = 0.0
 
     def check_credential(self, context: Context, claimed: str | None = None) -> None:
         """TLS has checked the signature, but perhaps long ago."""
-        if self._revocations is None:
+        if self._revoked is None:
             return
         name, serial, expiry = _read_peer(next(iter(context.auth_context()["x509_pem_cert"])))
         if claimed not in (None, name):
             raise Denied(Code.PERMISSION_DENIED, "impostor", f"{name} cannot call as {claimed}")
-        if serial in self._revocations.current():
+        if serial in self._revoked:
             raise Denied(Code.UNAUTHENTICATED, "revoked", f"the credential of {name} has been revoked")
         if datetime.now(UTC) > expiry:
             raise Denied(Code.UNAUTHENTICATED, "expired", f"the credential of {name} has expired")
@@ -85,32 +82,3 @@ def _read_peer(pem: bytes) -> tuple[str, int, datetime]:
         certificate.serial_number,
         certificate.not_valid_after_utc,
     )
-
-
-class _Revocations:
-    """Reads the list again whenever it changes. A list that is lost or damaged lets nobody back in."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._seen = self._stamp()
-        self._serials = self._read() if self._seen else frozenset[int]()
-
-    def current(self) -> frozenset[int]:
-        if (stamp := self._stamp()) != self._seen:
-            self._seen = stamp
-            try:
-                self._serials = self._read()
-                log.info("%s: %d credentials are revoked", self._path, len(self._serials))
-            except (InputError, OSError) as error:
-                log.warning("%s; the earlier revocations stand", error)
-        return self._serials
-
-    def _stamp(self) -> tuple[int, ...]:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_mtime_ns, status.st_size
-
-    def _read(self) -> frozenset[int]:
-        return frozenset(entry.serial_number for entry in read_revocations(self._path))

@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from fedort.core.errors import InputError
 
 PEM = serialization.Encoding.PEM
-REVOKED = "revoked.crl"  # beside the server's credential
 _MAX_BYTES = 2**20
 
 
@@ -89,16 +88,6 @@ def read_certificates(path: Path) -> list[x509.Certificate]:
         return x509.load_pem_x509_certificates(content)
     except ValueError:
         raise InputError(f"{path}: the file holds no certificate in PEM form; see fedort enroll") from None
-
-
-def read_revocations(path: Path) -> x509.CertificateRevocationList:
-    content = path.read_bytes()
-    try:
-        return (
-            x509.load_pem_x509_crl(content) if b"-----BEGIN" in content else x509.load_der_x509_crl(content)
-        )
-    except ValueError:
-        raise InputError(f"{path}: not a certificate revocation list") from None
 
 
 def _read(path: Path) -> bytes:

@@ -94,6 +94,14 @@ def test_revocation_needs_no_restart_and_a_lost_list_undoes_nothing(server, offi
     assert_only_counts(server, ada)
 
 
+def test_a_revocation_holds_though_its_list_is_lost_before_any_call(server, office, caplog):
+    bob, ada = (Device(server.address, name, tls=tls(office, name)) for name in ("bob", "ada"))
+    list(enroll(office, revoke=["bob"]))
+    (office / "revoked.crl").unlink()
+    assert status_of(bob.describe)[0] == "UNAUTHENTICATED" and ada.describe()
+    assert caplog.text.count("revoked.crl: No such file or directory; the earlier revocations stand") == 1
+
+
 def test_a_revoked_device_s_seat_is_freed_and_its_update_is_not_taken(server, office):
     bob = leased(server, "bob", tls=tls(office, "bob"))
     bob.upload(bob.delta(9))
