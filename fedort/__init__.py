@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from fedort.core.text import escape_log_records as _escape_log_records
+
 if TYPE_CHECKING:
     from fedort import strategies
     from fedort.client import Client
@@ -61,6 +63,8 @@ _HOMES = {
     "sweep": "sweeping",
     "tensorboard": "reporting.events",
 }
+
+_escape_log_records()
 
 
 def __getattr__(name: str) -> object:

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from fedort.aggregation.updates import Updates
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 
 
@@ -25,6 +26,7 @@ class Median:
         return np.concatenate([_middle(block, (len(block) - 1) // 2) for block in updates.blocks()])
 
 
+@checked
 @dataclass(frozen=True)
 class TrimmedMean:
     """Per coordinate, unweighted, with ⌊trim·n⌋ values cut from each end. Yin et al. 2018."""
@@ -36,6 +38,7 @@ class TrimmedMean:
         return np.concatenate([_middle(block, cut) for block in updates.blocks()])
 
 
+@checked
 @dataclass(frozen=True)
 class Krum:
     """The mean of the `keep` updates closest to their n − f − 2 neighbours. Blanchard et al. 2017."""

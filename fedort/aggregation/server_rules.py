@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.messages import State
 
@@ -24,6 +25,7 @@ class ServerRule(Protocol):
         ...
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ServerSgd:
     """w += ηΔ̄"""
@@ -34,6 +36,7 @@ class ServerSgd:
         return aggregate.delta if self.lr == 1 else self.lr * aggregate.delta
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ServerMomentum:
     """v = momentum·v + Δ̄;  w += ηv.  Hsu et al. 2019."""
@@ -46,6 +49,7 @@ class ServerMomentum:
         return self.lr * state["v"]
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class ServerAdam:
     """m = β₁m + (1 − β₁)Δ̄;  v = β₂v + (1 − β₂)Δ̄²;  w += ηm / (√v + τ)

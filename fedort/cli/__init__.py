@@ -4,15 +4,18 @@ import errno
 import os
 import signal
 import sys
+import traceback
 from contextlib import closing
 from typing import NoReturn
 
 import click
 
-from fedort.cli import doctor, enroll, partition, research  # noqa: F401  (they add their commands to the group)
+from fedort.cli import doctor, enroll, partition, research, terminal  # noqa: F401  (four add commands)
 from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
+from fedort.core import open_files
 from fedort.core.errors import FedortError, InputError
+from fedort.core.text import escaped
 
 _BAD_PATH = {errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _BAD_PATH |= {errno.EACCES, errno.EPERM, errno.EROFS}
@@ -21,25 +24,23 @@ _BAD_PATH |= {errno.EACCES, errno.EPERM, errno.EROFS}
 def main() -> NoReturn:
     """Exit with 0 on success, 2 on bad input and 1 on any other failure, with one message."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    terminal.set_up()
     interrupts = Interrupts()
     try:
         _invoke(interrupts)
     except click.exceptions.Exit as done:
         sys.exit(done.exit_code)
     except click.ClickException as error:
+        if not isinstance(error, click.exceptions.NoArgsIsHelpError):  # whose message is the help
+            error.message = escaped(error.message)  # type: ignore[misc]
         error.show()
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         _fail("stopped; the same command goes on from here", 128 + (interrupts.number or signal.SIGINT))
-    except FedortError as error:
-        _fail(f"error: {error}", 2 if isinstance(error, InputError) else 1)
     except BrokenPipeError:  # whoever was reading our output has seen enough, but the work is not done
         os._exit(128 + signal.SIGPIPE)
-    except MemoryError:
-        _fail("error: out of memory", 1)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        _fail(f"error: {place}{error.strerror or error}", 2 if error.errno in _BAD_PATH else 1)
+    except Exception as error:
+        _report(error)
     sys.exit(0)
 
 
@@ -53,6 +54,20 @@ def _invoke(interrupts: Interrupts) -> None:
         raise
 
 
+def _report(error: Exception) -> NoReturn:
+    if cause := open_files.exhaustion(error):  # first, since the file that came next may have been blamed
+        _fail(f"error: {cause}; {open_files.advice()}", 1)
+    if isinstance(error, FedortError):
+        _fail(f"error: {error}", 2 if isinstance(error, InputError) else 1)
+    if isinstance(error, MemoryError):
+        _fail("error: out of memory", 1)
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(f"error: {place}{error.strerror or error}", 2 if error.errno in _BAD_PATH else 1)
+    terminal.tell(*"".join(traceback.format_exception(error)).rstrip().split("\n"))  # a fault of ours
+    sys.exit(1)
+
+
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"fedort: {message}", err=True)
+    terminal.tell(f"fedort: {message}")
     sys.exit(status)

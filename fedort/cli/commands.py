@@ -8,7 +8,8 @@ import click
 
 import fedort as api
 from fedort.cli import flags
-from fedort.cli.output import log_to_stderr, round_progress, summary, watching
+from fedort.cli.output import round_progress, summary, watching
+from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 
 
@@ -16,7 +17,6 @@ from fedort.core.errors import InputError
 @click.version_option(package_name="fedort", message="fedort %(version)s")
 def fedort() -> None:
     """Federated learning for any ONNX model. Start with: fedort demo"""
-    log_to_stderr()
 
 
 @fedort.command()
@@ -27,7 +27,7 @@ def demo(output: Path) -> None:
 
     with round_progress(ROUNDS) as on_round:
         run, model = run_demo(output, on_round)
-    click.echo(f"Test accuracy: {run.metrics[-1]['test_accuracy']:.1%}\nExported model: {model}")
+    say(f"Test accuracy: {run.metrics[-1]['test_accuracy']:.1%}", f"Exported model: {model}")
 
 
 @fedort.command()
@@ -40,9 +40,7 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
     """Turn a model into a bundle that is checked and ready to train."""
     from fedort.cli.inspection import bundle_summary
 
-    click.echo(
-        bundle_summary(api.prepare(source, output, loss=loss, train=train or None, freeze=freeze or None))
-    )
+    say(bundle_summary(api.prepare(source, output, loss=loss, train=train or None, freeze=freeze or None)))
 
 
 @fedort.command()
@@ -60,14 +58,14 @@ def simulate(
     settings = api.Experiment.load(experiment, overrides)
     with watching(settings.rounds, tensorboard) as on_round:
         run = api.simulate(settings, output, on_round=on_round, **options)
-    click.echo(summary(run.folder, run.metrics))
+    say(summary(run.folder, run.metrics))
 
 
 @fedort.command()
 @click.argument("experiment", type=flags.PATH, metavar="EXPERIMENT.toml")
 @flags.output("RUN", "The run's folder. If it holds a run, that is resumed.")
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Port 0 takes a free one.")
-@click.option("--status", metavar="[HOST:]PORT|off", default="0", callback=flags.unless_off,
+@click.option("--status", metavar="[HOST:]PORT|off", default="0",
               help="The status page and metrics. Default: a free port on loopback.")  # fmt: skip
 @flags.overrides
 @flags.credential
@@ -82,7 +80,7 @@ def server(
     settings = api.Experiment.load(experiment, overrides)
     with watching(settings.rounds, tensorboard) as on_round:
         run = api.Server(settings, output, on_round=on_round, **options).run()
-    click.echo(summary(run.folder, run.metrics))
+    say(summary(run.folder, run.metrics))
 
 
 @fedort.command()
@@ -116,7 +114,7 @@ def client(server: str, data: Path, check: bool, **options: Any) -> None:
     """Train a server's model on local data."""
     device = api.Client(server, data, **options)
     if check:
-        click.echo(device.check())
+        say(*device.check().splitlines())
     else:
         device.run()
 
@@ -131,7 +129,7 @@ def export(run: Path, output: Path, number: str | None, client: str | None) -> N
     if not (number is None or number == "best" or number.isdecimal()):
         raise InputError(f"--round {number}: give a round's number, or best")
     choice: Any = int(number) if number and number.isdecimal() else number
-    click.echo(api.Run(run).export(output, choice, client=client))
+    say(api.Run(run).export(output, choice, client=client))
 
 
 @fedort.command()
@@ -143,6 +141,6 @@ def inspect(folder: Path, as_json: bool) -> None:
 
     facts = facts_of(folder)
     if as_json:
-        click.echo(json.dumps(facts, indent=2))
+        say(*json.dumps(facts, indent=2).splitlines())
     else:
         show(facts)

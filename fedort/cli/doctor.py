@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-import click
-
 from fedort.cli.commands import fedort
+from fedort.cli.terminal import say
 from fedort.core.errors import FedortError
 from fedort.engine import wheels
 
@@ -26,12 +25,10 @@ _TOLERANCE = 0.02  # of the largest change. A GPU may multiply with only ten bit
 def doctor() -> None:
     """Check the installation, and train one step on each usable device."""
     versions = ", ".join(f"{d.name} {d.version}" for n in _LIBRARIES for d in metadata.distributions(name=n))
-    click.echo(
-        f"Python {platform.python_version()} on {sys.platform} {platform.machine()}, with {versions}\n"
-    )
+    say(f"Python {platform.python_version()} on {sys.platform} {platform.machine()}, with {versions}", "")
     broken = []
     for verdict, subject, particulars in _examine():
-        click.echo(f"{verdict:8}{subject:21}{particulars}")
+        say(f"{verdict:8}{subject:21}{particulars}")
         broken += [subject] * (verdict == _BROKEN)
     if broken:
         raise FedortError(f"something is broken: {', '.join(broken)}")

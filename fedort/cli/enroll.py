@@ -7,6 +7,7 @@ import click
 
 from fedort.cli import flags
 from fedort.cli.commands import fedort
+from fedort.cli.terminal import say
 
 
 @fedort.command()
@@ -25,4 +26,4 @@ def enroll(devices: tuple[str, ...], output: Path, **options: Any) -> None:
     from fedort import enrollment
 
     for line in enrollment.enroll(output, devices, **options):
-        click.echo(line)
+        say(line)

@@ -28,10 +28,6 @@ def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...
     return parsed
 
 
-def unless_off(_: click.Context, __: click.Parameter, value: str) -> str | None:
-    return None if value == "off" else value
-
-
 def output(metavar: str, help: str) -> Callable[[F], F]:
     return click.option("-o", "--output", type=PATH, metavar=metavar, required=True, help=help)
 

@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 from fedort.cli.output import scores
+from fedort.cli.terminal import say
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.tables import flatten
+from fedort.core.text import escaped
 from fedort.privacy.noise import SEEDED_NOISE
 from fedort.store.bundle import Bundle, is_bundle
 from fedort.store.run import BUNDLE, Run, is_run, read_header
@@ -61,18 +63,18 @@ def show(facts: Facts) -> None:
         console.width = 10_000  # never fold a line that a program may search
     if facts["kind"] == "run":
         metrics, experiment = facts["metrics"], flatten(facts["experiment"])
-        console.print(
+        say(
             f"{facts['folder']}: {len(metrics)} of {experiment['rounds']} rounds, by fedort {facts['driver']}"
         )
         if facts["driver"] == "simulate" and facts["experiment"]["privacy"]["clip"]:
-            console.print(SEEDED_NOISE)
+            say(SEEDED_NOISE)
         _table(console, "Settings", [(k, _setting(v)) for k, v in experiment.items() if v is not None])
         _table(
             console, "Last rounds", [(m["round"], f"{m['clients']} clients", scores(m)) for m in metrics[-5:]]
         )
         _table(console, "Schema", [(key, _brief(value)) for key, value in facts["schema"].items()])
         _table(console, "Versions", list(facts["versions"].items()))
-        console.print()
+        say()
     _show_bundle(console, facts.get("bundle", facts))
 
 
@@ -100,7 +102,7 @@ def _size(bundle: Facts) -> str:
 
 
 def _show_bundle(console: Console, bundle: Facts) -> None:
-    console.print(f"Model: {_size(bundle)}")
+    say(f"Model: {_size(bundle)}")
     fields = [
         (
             f["name"],
@@ -121,7 +123,7 @@ def _show_bundle(console: Console, bundle: Facts) -> None:
             for t in bundle["tensors"]
         ],
     )
-    _table(console, "Rewritten", [(f"{count} ×", what) for what, count in bundle["rewrites"].items()])
+    _table(console, "Rewritten", [(f"{count} x", what) for what, count in bundle["rewrites"].items()])
     _table(console, "Guesses", [(guess,) for guess in bundle["guesses"]])
 
 
@@ -145,6 +147,6 @@ def _table(console: Console, title: str, rows: list[tuple[Any, ...]]) -> None:
         for _ in rows[0]:
             table.add_column(overflow="fold")
         for row in rows:
-            table.add_row(*map(str, row))
+            table.add_row(*(escaped(str(cell)) for cell in row))
         console.print(f"\n{title}", style="bold")
         console.print(table)

@@ -1,6 +1,5 @@
 """Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,24 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import fedort as api
+from fedort.cli.terminal import tell
 
 Metrics = dict[str, Any]
 _SHOWN = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy", "epsilon")
 _BY_INTEREST = ("test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss")  # the bar has room for one
-
-
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up each time, since the bar redirects it to keep itself at the bottom."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("fedort")
-    logger.handlers = [_Stderr()]
-    logger.setLevel(logging.INFO)
 
 
 def scores(metrics: Metrics) -> str:
@@ -52,9 +38,7 @@ def watching(rounds: int, tensorboard: Path | None) -> Iterator[Callable[[Metric
 def round_progress(rounds: int) -> Iterator[Callable[[Metrics], None]]:
     """Yields the function to call after each round."""
     if not sys.stderr.isatty():
-        yield lambda m: print(
-            f"round {m['round']}/{rounds}  {scores(m)}  {m['seconds']:.2f} s", file=sys.stderr
-        )
+        yield lambda m: tell(f"round {m['round']}/{rounds}  {scores(m)}  {m['seconds']:.2f} s")
         return
 
     from rich import progress

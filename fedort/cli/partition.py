@@ -7,6 +7,8 @@ import click
 
 from fedort.cli import flags
 from fedort.cli.commands import fedort
+from fedort.cli.terminal import say
+from fedort.core.text import escaped
 
 if TYPE_CHECKING:
     from fedort.data.splitting import Distribution
@@ -44,10 +46,10 @@ def partition(source: str, output: Path, overrides: dict[str, Any], **options: A
     else:  # the split depends on neither the rounds nor the model
         table = {"rounds": 1, "model": {"name": "mlp"}, "data": {"train": source}}
         experiment = Experiment.from_dict(table).override(overrides)
-    click.echo(_tabulate(write_shares(experiment.data, experiment.seed, output)))
+    say(*_tabulate(write_shares(experiment.data, experiment.seed, output)))
 
 
-def _tabulate(distribution: "Distribution") -> str:
+def _tabulate(distribution: "Distribution") -> list[str]:
     classes, counts = distribution.classes, distribution.counts
     if len(classes) > _MOST_CLASSES:
         header = ["labels", "commonest", "its examples"]
@@ -56,8 +58,6 @@ def _tabulate(distribution: "Distribution") -> str:
         header, cells = classes, {client: [*row] for client, row in counts.items()}
     rows = [["client", "examples", *header]]
     rows += [[client, str(size), *map(str, cells[client])] for client, size in distribution.sizes.items()]
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    rows = [list(map(escaped, row)) for row in rows]  # before they are measured
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

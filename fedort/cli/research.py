@@ -10,6 +10,7 @@ import fedort as api
 from fedort.cli import flags
 from fedort.cli.commands import fedort
 from fedort.cli.output import round_progress
+from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 
 
@@ -69,7 +70,7 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
 def sweep(experiment: Path, output: Path, **options: Any) -> None:
     """Simulate an experiment over a grid of settings and seeds."""
     results = api.sweep(experiment, output, watch=lambda run, _: round_progress(run.rounds), **options)
-    click.echo(results)
+    say(*str(results).splitlines())
 
 
 @fedort.command()
@@ -78,4 +79,4 @@ def sweep(experiment: Path, output: Path, **options: Any) -> None:
 @flags.tensorboard
 def report(sources: tuple[Path, ...], output: Path, tensorboard: Path | None) -> None:
     """Compare runs in one HTML file, with charts."""
-    click.echo(api.report(sources, output, tensorboard=tensorboard))
+    say(api.report(sources, output, tensorboard=tensorboard))

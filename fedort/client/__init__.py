@@ -15,6 +15,7 @@ from fedort.client.local_data import LocalData
 from fedort.client.sending import Terms
 from fedort.client.session import Session
 from fedort.client.state import StateFolder
+from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.data.folders import client_id
 from fedort.data.sources import Source
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 
+@checked
 class Client:
     """Trains the server's model on local data. docs/devices.md describes each argument.
 

@@ -3,15 +3,26 @@
 import difflib
 from collections.abc import Iterable
 
+from fedort.core.text import escaped
+
 LOWER_RATE = "Try a new run with a lower local.lr, or with scaled data"  # the usual cure for divergence
 
 
 class FedortError(Exception):
     """Something stopped fedort, and the message says what."""
 
+    def __str__(self) -> str:
+        return escaped(super().__str__())  # it may quote a file, a model or a peer
+
 
 class InputError(FedortError, ValueError):
     """A model, data file, setting or folder cannot be used as given."""
+
+
+class ArgumentError(InputError, TypeError):
+    """A function of the public API was given an argument of the wrong type."""
+
+    value: object
 
 
 class DivergedError(InputError):

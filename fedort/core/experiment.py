@@ -10,6 +10,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from fedort.core import tables
+from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
 from fedort.core.overrides import overridden
 from fedort.core.references import is_reference, locate_reference
@@ -34,6 +35,7 @@ from fedort.core.settings import (
 PathLike = str | os.PathLike[str]
 
 
+@checked
 class Experiment(Table, frozen=True, kw_only=True):
     """The settings of an experiment file, validated, with absolute paths.
 

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from fedort.core.arguments import refusal
 from fedort.core.settings.base import Amount
 
 
@@ -11,7 +12,10 @@ class Proximal(msgspec.Struct, frozen=True, tag="proximal", forbid_unknown_field
     mu: Amount
 
     def __post_init__(self) -> None:
-        msgspec.structs.force_setattr(self, "mu", float(self.mu))  # a NumPy number could not be sent
+        try:
+            msgspec.structs.force_setattr(self, "mu", float(self.mu))  # a NumPy number could not be sent
+        except (TypeError, ValueError):
+            raise refusal("Proximal", "mu", Amount, self.mu) from None
 
 
 class ControlVariates(msgspec.Struct, frozen=True, tag="control-variates", forbid_unknown_fields=True):

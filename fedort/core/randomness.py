@@ -10,9 +10,9 @@ import numpy as np
 from fedort.core.arrays import Array
 
 
-def derive(seed: int, *labels: str | int) -> int:
+def derive(seed: int | str | None, *labels: str | int) -> int:
     """A 64-bit seed of its own for each list of labels."""
-    text = json.dumps([seed, *labels], separators=(",", ":"))
+    text = json.dumps([seed, *labels], separators=(",", ":"), default=int)  # NumPy's integers
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fedort.core.errors import shape_text
 from fedort.core.settings import Schema
 from fedort.core.signature import Field, Signature
+from fedort.core.text import escaped
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.labels import class_count
@@ -45,7 +46,7 @@ def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signa
     lines += [note[0].upper() + note[1:] for note in examples.notes(schema, signature)]
     if schema.awaits_statistics and len(data) >= MIN_VALUES:
         lines.append("Joining sends each feature's count, sum and sum of squares, for standardizing")
-    return "\n".join(lines)
+    return "\n".join(map(escaped, lines))
 
 
 def _column_names(field: Field, schema: Schema, signature: Signature) -> Sequence[str]:

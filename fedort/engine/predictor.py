@@ -13,6 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import FedortError, InputError, listing, suggestion
 from fedort.core.signature import Field
@@ -26,12 +27,13 @@ from fedort.engine.runtime import gist, open_session, ort, session_on, session_o
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.pins import recorded_pins
-from fedort.store.run import BUNDLE, Run, read_schema
+from fedort.store.run import BUNDLE, RoundChoice, Run, read_schema
 from fedort.store.schemas import read_record
 
 _NEWEST_IR = 10  # that ORT 1.19 loads; later versions only add number formats
 
 
+@checked
 class Predictor:
     """Runs a run's model, or any ONNX file, on NumPy arrays or DLPack tensors such as PyTorch's.
 
@@ -47,7 +49,7 @@ class Predictor:
         self,
         source: Run | str | os.PathLike[str],
         *,
-        round: int | None = None,
+        round: RoundChoice = None,
         provider: str = "cpu",
         threads: int = 0,
     ) -> None:
@@ -165,6 +167,8 @@ def _read(path: Path) -> onnx.ModelProto:
 def _opener(name: str) -> Callable[[bytes, Any], Any]:
     """What opens a session on an execution provider, given ORT's name or a short form such as `cuda:1`."""
     short = name.removesuffix("ExecutionProvider").lower()
+    if short == "auto":
+        short = Compute(device=short).resolved().device
     if re.fullmatch(GPU_NAME, short):
         gpu = Compute(device=short).gpu or 0
         if obstacle := cuda.obstacle(gpu):

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from fedort.core import tables
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import DivergedError, InputError, shape_text, suggestion
 from fedort.core.manifest import Manifest, Parameter
@@ -58,6 +59,7 @@ class Tensors(Mapping[str, Array]):
         return self._find(name)
 
 
+@checked
 class Trainer:
     """Trains a prepared bundle, starting from its initial weights.
 
@@ -76,7 +78,7 @@ class Trainer:
         weight_decay: float | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        seed: int = 0,
+        seed: int | str | None = 0,
         engine: str = "auto",
         device: str = "cpu",
         threads: int = 1,

@@ -8,6 +8,7 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment, PathLike, as_experiment
@@ -17,6 +18,7 @@ from fedort.flower.node import Node, NodeData, check_node
 from fedort.flower.records import Arrays, to_arrays, to_record
 
 
+@checked
 def client_app(
     experiment: Experiment | PathLike | Callable[[Context], Experiment | PathLike],
     *,
@@ -57,6 +59,7 @@ def client_app(
     return app
 
 
+@checked
 class NumPyClient(flwr.client.NumPyClient):
     """The same client for Flower's older API. `context` is the one that Flower gave `client_fn`.
 

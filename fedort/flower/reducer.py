@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.fedopt import FedOpt
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
 from fedort.core.manifest import Manifest
@@ -29,6 +30,7 @@ _OPTIMIZERS = (flower.FedAvgM, FedOpt, flower.QFedAvg)
 _used: WeakValueDictionary[int, flower.Strategy] = WeakValueDictionary()
 
 
+@checked
 def strategy(source: flower.Strategy, *, ignore: Iterable[str] = ()) -> Strategy:
     """A fedort Strategy in which one of `flwr.serverapp.strategy` does the aggregating.
 

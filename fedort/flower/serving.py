@@ -8,6 +8,7 @@ from typing import Any
 from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp.strategy import Result
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
 from fedort.core.experiment import Experiment, PathLike, as_experiment
@@ -23,6 +24,7 @@ from fedort.store.export import export as export_weights
 log = logging.getLogger(__name__)
 
 
+@checked
 def initial_arrays(
     experiment: Experiment | PathLike, *, like: Mapping[str, Any] | None = None, names: Names | None = None
 ) -> ArrayRecord:
@@ -30,6 +32,7 @@ def initial_arrays(
     return to_record(Model(as_experiment(experiment), names).initial(like))
 
 
+@checked
 def evaluate_fn(
     experiment: Experiment | PathLike, *, names: Names | None = None
 ) -> Callable[[int, ArrayRecord], MetricRecord]:
@@ -47,6 +50,7 @@ def evaluate_fn(
     return evaluate
 
 
+@checked
 def export(
     experiment: Experiment | PathLike,
     arrays: Result | Mapping[str, Any] | Sequence[Array],

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedort.core import tables
+from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment, PathLike, locate_model
 from fedort.core.files import PARTIAL
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _STAGED = "bundle" + PARTIAL
 
 
+@checked
 def prepare(source: PathLike | Experiment, output: PathLike, **model: Any) -> Path:
     """Prepare an ONNX file, or an experiment's model, into the folder `output`, and return that.
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 
+from fedort.core.arguments import checked
 from fedort.core.errors import InputError, listing
 from fedort.core.experiment import PathLike
 from fedort.core.files import replacing
@@ -17,6 +18,7 @@ from fedort.reporting.trials import Trial, find_trials
 from fedort.store.run import Run
 
 
+@checked
 def report(
     sources: Run | PathLike | Iterable[Run | PathLike],
     output: PathLike,

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.experiment import PathLike
 from fedort.core.extras import require
@@ -14,6 +15,7 @@ from fedort.core.messages import Metrics
 from fedort.reporting.trials import numbers
 
 
+@checked
 @contextmanager
 def tensorboard(folder: PathLike) -> Iterator[Callable[[Metrics], None]]:
     """Yields an `on_round` function that logs each number in the metrics to `folder`, under its key.

@@ -13,6 +13,8 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from fedort.core import open_files
+from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.messages import Metrics
@@ -36,14 +38,16 @@ from fedort.wire.protocol import SERVICE
 log = logging.getLogger(__name__)
 
 _WIND_DOWN_SECONDS = 5.0
+_OWN_FILES = 32  # that the server has open without any client
 
 
+@checked
 class Server:
     """Runs an experiment with real clients into the folder `output`, or resumes it there.
 
     Call `run`, or use it as a context manager, which serves in the background. Port 0 takes a free port,
     and `address` then says which. With a `credential`, it speaks TLS and serves only enrolled devices.
-    `status` is the port, or HOST:PORT, of the status page and the metrics.
+    `status` is the port, or HOST:PORT, of the status page and the metrics. None or "off" serves neither.
     A server does not train: `engine` only has it refuse a model that such devices could not train.
     `on_round` is called from another thread with each round's metrics.
     """
@@ -73,7 +77,7 @@ class Server:
         self._output = Path(output)
         self._credential = None if credential is None else Credential.load(Path(credential)).check_dates()
         self._address = Address.parse(listen, anywhere=insecure or credential is not None)
-        self._status = None if status is None else status_address(str(status), insecure)
+        self._status = None if status in (None, "off") else status_address(str(status), insecure)
         self._gate = Gate(self._credential, self._experiment.server.max_calls)
         self._on_round = on_round
         self._hooks = Hooks(strategy, tuple(callbacks), self._call_back, Compute(engine))
@@ -100,6 +104,7 @@ class Server:
         if self._thread is not None:
             raise FedortError("a Server starts only once; make another to resume the run")
         _allow_many_files()
+        _check_open_files(self._experiment.data.clients or self._experiment.round.clients or 0)
         stack = ExitStack()
         host = stack.enter_context(open_host(self._experiment, self._output, "server", self._hooks))
         self._thread = threading.Thread(
@@ -196,6 +201,12 @@ async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:
     # gRPC prints a traceback for each call that is still winding down when the loop ends.
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=_WIND_DOWN_SECONDS)
+
+
+def _check_open_files(clients: int) -> None:
+    """Warn ahead, since gRPC says nothing when it cannot accept a connection."""
+    if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
+        log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())
 
 
 def _allow_many_files() -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal
 
+from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
 from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.core.extras import require
@@ -29,6 +30,7 @@ _WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memo
 NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
 
 
+@checked
 def simulate(
     experiment: Experiment | PathLike,
     output: PathLike,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, listing
 from fedort.core.messages import Checkpoint, Metrics
@@ -45,6 +46,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     schema: Schema = PLAIN  # with what was inferred from the data and, before round 1, its statistics
 
 
+@checked
 class Run:
     """The results in a run's folder. It is safe to read them while the run goes on."""
 

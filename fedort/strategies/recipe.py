@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 
 from fedort.aggregation.reducers import Reducer
 from fedort.aggregation.server_rules import ServerRule, ServerSgd
+from fedort.core.arguments import checked
 from fedort.core.local_rules import LocalRule
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Buffered:
     """Train asynchronously, and weigh each update by 1/√(1 + staleness). Nguyen et al. 2022.

@@ -8,6 +8,7 @@ from fedort.aggregation.reducers import Krum, TrimmedMean
 from fedort.aggregation.schedules import Asynchronous, Poisson, Schedule, Synchronous
 from fedort.aggregation.server_rules import ServerAdagrad, ServerAdam, ServerMomentum, ServerSgd, ServerYogi
 from fedort.core import tables
+from fedort.core.arguments import refusal
 from fedort.core.errors import InputError
 from fedort.core.experiment import Experiment
 from fedort.core.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
@@ -91,6 +92,8 @@ def _check_parts(strategy: Strategy) -> None:
         raise InputError(f"a strategy must be a fedort.strategies.Strategy, not {kind_of(strategy)}")
     if not isinstance(strategy.local_rule, LocalRule | None):
         raise InputError("local_rule runs on devices, so it is Proximal, ControlVariates or NormalizedSteps")
+    if strategy.buffered and not isinstance(strategy.buffered, Buffered):
+        raise refusal("Strategy", "buffered", Buffered | None, strategy.buffered)
     for key, method in ("server_rule", "step"), ("reducer", "reduce"):
         part = getattr(strategy, key)
         if (part or key == "server_rule") and (isinstance(part, type) or not hasattr(part, method)):

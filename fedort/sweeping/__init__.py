@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
+from fedort.core.arguments import check_options, checked
 from fedort.core.errors import DivergedError, InputError
 from fedort.core.experiment import Experiment, PathLike
 from fedort.core.messages import Metrics
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 Watch = Callable[[Experiment, Path], AbstractContextManager[OnRound | None]]
 
 
+@checked
 def sweep(
     experiment: Experiment | PathLike,
     output: PathLike,
@@ -41,6 +43,7 @@ def sweep(
     `grid` and `overrides` have dotted keys. `watch(experiment, folder)` is entered around each run, and
     yields its `on_round`. The other options, such as `workers`, are `simulate`'s.
     """
+    check_options(simulate, options)
     folder = Path(output)
     points = expand(experiment, grid or {}, seeds, overrides or {})
     known = _known_runs(folder)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fedort.core.errors import InputError
+from fedort.core.errors import ArgumentError, InputError
 from fedort.core.experiment import Experiment, PathLike
 from fedort.core.tables import flatten, plain
 from fedort.reporting.text import setting_text
@@ -83,6 +83,8 @@ def blaming(values: Mapping[str, Any]) -> Iterator[None]:
     """Name the point in any refusal."""
     try:
         yield
+    except ArgumentError:
+        raise
     except InputError as error:
         raise InputError(f"with {describe(values)}: {error}" if values else str(error)) from None
 

@@ -1,0 +1,26 @@
+"""Text from files, models and peers, made safe to show in a terminal or a log."""
+
+import logging
+import re
+from typing import Any
+
+# C0, DEL and C1; line separators and the controls of writing direction; and a file name's undecodable bytes.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escaped(text: str) -> str:
+    r"""The text as one line, with each control character written as Python writes it: \n, \x1b, \u202e."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def escape_log_records() -> None:
+    """Escape what fedort logs, whichever handlers a program has. A filter would miss the loggers below it."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_escaped_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        if str(record.name).startswith("fedort.") and _UNSAFE.search(message := record.getMessage()):
+            record.msg, record.args = escaped(message), ()
+        return record
+
+    logging.setLogRecordFactory(make_escaped_record)
