@@ -53,7 +53,8 @@ def checked(target: T) -> T:
 
 def check_options(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
     """Refuse now the keyword arguments that `function` would refuse later."""
-    _doubts(function.__name__, _annotations(function), options)
+    for error in _refusals(function.__name__, _annotations(function), options, leniently=True):
+        raise error
 
 
 def refusal(place: str, name: str, annotation: Any, value: object) -> ArgumentError:
@@ -68,14 +69,16 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        doubts = _doubts(place, annotations, dict(zip(annotations, arguments, strict=False)) | options)
+        given = dict(zip(annotations, arguments, strict=False)) | options
+        for refused in _refusals(place, annotations, given, leniently=True):
+            raise refused
         try:
             return function(*arguments, **options)
         except (TypeError, AttributeError) as error:
-            for name, annotation, value in doubts:
+            for refused in _refusals(place, annotations, given, leniently=False):
                 # An inner function may have refused the same value, under a name that the caller never used.
-                if not isinstance(error, ArgumentError) or error.value is value:
-                    raise refusal(place, name, annotation, value) from error
+                if not isinstance(error, ArgumentError) or error.value is refused.value:
+                    raise refused from error
             raise
 
     return call
@@ -86,24 +89,19 @@ def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
     return {p.name: Any if p.annotation is p.empty else p.annotation for p in parameters}
 
 
-def _doubts(
-    place: str, annotations: Mapping[str, Any], given: Mapping[str, Any]
-) -> list[tuple[str, Any, Any]]:
-    """The name, annotation and value of each argument that only may work. One that cannot is refused."""
-    doubts = []
+def _refusals(
+    place: str, annotations: Mapping[str, Any], given: Mapping[str, Any], leniently: bool
+) -> Iterator[ArgumentError]:
+    """An error for each argument that is not of its type, or `leniently`, for each that cannot work."""
     for name, value in given.items():
-        if not _fits(value, annotation := annotations.get(name, Any), leniently=False):
-            doubts.append((name, annotation, value))
-            if not _fits(value, annotation, leniently=True):
-                raise refusal(place, name, annotation, value)
-    return doubts
+        if name in annotations and not _fits(value, annotations[name], leniently):
+            yield refusal(place, name, annotations[name], value)
 
 
 def _fits(value: Any, annotation: Any, leniently: bool) -> bool:
-    options = list(_options(annotation))
     if get_origin(annotation) is Literal:  # the function has a better message for a mistyped word
-        options = [str]
-    return any(_fits_option(value, option, leniently) for option in options)
+        return isinstance(value, str)
+    return any(_fits_option(value, option, leniently) for option in _options(annotation))
 
 
 def _fits_option(value: Any, option: Any, leniently: bool) -> bool:

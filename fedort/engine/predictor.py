@@ -65,9 +65,9 @@ class Predictor:
         else:
             model, self._name = _read(Path(source)), os.fspath(source)
         model.ir_version = min(model.ir_version, _NEWEST_IR)
-        open_on_provider = _opener(provider)
+        open_on_provider, options = _opener(provider), session_options(threads)
         try:
-            self._session = open_on_provider(model.SerializeToString(), session_options(threads))
+            self._session = open_on_provider(model.SerializeToString(), options)
         except FedortError:
             raise
         except Exception as error:  # ORT's errors share no narrower base

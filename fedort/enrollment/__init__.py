@@ -88,7 +88,7 @@ class _Office:
             _write(path, self._authority.revoke(self._revoked).public_bytes(PEM))
         self._revocations.record(self._revoked)
         if lost:
-            yield f"{path}: written again, with the {len(lost)} revoked credentials that it had lost"
+            yield f"{path}: written again, with the revocations that it had lost"
         for name in names:
             (self._folder / _DEVICES / f"{name}.pem").unlink(missing_ok=True)
             yield f"{path}: revoked {name}"

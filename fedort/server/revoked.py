@@ -45,7 +45,7 @@ class Revoked:
         files = self._files
         self._serials |= files.recorded()
         self._serials |= files.listed().keys()
-        log.info("%s: %d credentials are revoked", files.list_path, len(self._serials))
+        log.info("%s: revoked credentials: %d", files.list_path, len(self._serials))
         try:
             files.record(self._serials)
         except OSError as error:

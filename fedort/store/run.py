@@ -147,7 +147,7 @@ class Run:
         if number is None:
             raise InputError(f"{self.folder}: no round has been evaluated yet, so none is the best")
         if number == 0 or number in kept:
-            return number
+            return int(number)
         unbroken = kept[-1] - kept[0] < len(kept)
         have = f"{kept[0]} to {kept[-1]}" if unbroken else listing(kept)
         hint = "; keep_best = true would have kept it" * (choice == "best")

@@ -69,6 +69,7 @@ def test_the_message_says_what_is_taken_and_what_was_given(calls, tmp_path):
         ("Server", {"listen": 8080}, "listen takes text, not int 8080"),
         ("Server", {"credential": False}, "credential takes text, a path or None, not bool False"),
         ("Client", {"max_bytes": None}, "max_bytes takes a whole number, not None"),
+        ("Predictor", {"threads": 1.5}, "threads takes a whole number, not float 1.5"),
         ("Run.weights", {"round": "2"}, "round takes a whole number, 'best' or None, not str '2'"),
         (
             "Experiment.override",
@@ -128,6 +129,7 @@ def test_look_alikes_are_taken_everywhere(calls):
         ("Server", {"status": np.int32(0), "insecure": "yes"}),
         ("Predictor", {"round": "best", "threads": np.int64(1)}),
         ("Experiment.from_dict", {"table": [("rounds", 1), ("model", {"name": "mlp"})]}),
+        ("Run.weights", {"round": 2.0}),
         ("Proximal", {"mu": "0.1"}),
     ]:
         function, given = calls[place]
