@@ -10,6 +10,7 @@ import pytest
 import fedort
 from fedort.engine import wheels
 from tests.support import federation
+from tests.support.damage import editing
 from tests.support.federation import assert_same_weights, snapshot, untimed
 
 
@@ -143,12 +144,9 @@ def test_keep_rounds_drops_old_weights_and_no_metrics(folder, simulate):
     [
         ("run.json", None, "run.json is missing"),
         ("run.json", lambda raw: raw[:50], "run.json: the file is damaged"),
-        ("run.json", lambda raw: raw.replace(b'"format": 1', b'"format": 2'), "has format 2"),
-        ("metrics.jsonl", None, "metrics.jsonl ends at round 0 and the checkpoints at round 3"),
-        ("metrics.jsonl", lambda raw: b"\n" + raw, "line 1 is not the record of round 1"),
-        ("rounds/000003.safetensors", None, "the checkpoints at round 2"),
-        ("rounds/000003.safetensors", lambda raw: raw[:-4], "the checkpoint is damaged"),
-        ("rounds/000003.safetensors", lambda raw: raw[:-4] + bytes(4), "checksum does not match"),
+        ("run.json", lambda raw: raw.replace(b'"format": 2', b'"format": 3'), "has format 3"),
+        ("run.json", lambda raw: raw.replace(b'"rounds": 3', b'"rounds": 7'), "checksum does not match"),
+        ("bundle/bundle.json", lambda raw: raw + b" ", "bundle.json: the file is damaged"),
         ("bundle/training_model.onnx", lambda raw: raw[:-1], "training_model.onnx: the file is damaged"),
     ],
 )
@@ -165,7 +163,7 @@ def test_a_damaged_run_is_refused_and_left_alone(folder, simulate, name, damage,
 
 def test_the_folder_records_the_resolved_experiment_and_versions(finished_run):
     header = json.loads((finished_run.folder / "run.json").read_text())
-    assert header["format"] == 1
+    assert header["format"] == 2
     assert header["experiment"]["round"]["clients"] == header["experiment"]["data"]["clients"] == 3
     assert header["experiment"]["strategy"]["name"] == "fedavg"
     assert header["versions"]["numpy"] == np.__version__
@@ -194,7 +192,7 @@ def test_early_stopping_keeps_the_best_round_and_can_be_relaxed(simulate, cli, t
 
 
 def test_an_export_warns_of_personal_parameters_or_takes_a_client_s(simulate, cli, tmp_path):
-    run = simulate({"strategy.personal": ["w2", "b2"]})
+    run = simulate({"strategy.personal": ["w2", "b2"], "rounds": 4})
     assert (
         "w2, b2 stayed on the clients"
         in cli("export", run.folder, "-o", tmp_path / "all.onnx").exits(0).stderr
@@ -210,10 +208,8 @@ def test_an_export_warns_of_personal_parameters_or_takes_a_client_s(simulate, cl
 
 
 def test_a_run_from_before_a_key_existed_resumes_with_its_default(simulate):
-    path = simulate({"rounds": 1}).folder / "run.json"
-    header = json.loads(path.read_text())
-    header["identity"] = {k: v for k, v in header["identity"].items() if not k.startswith("compression.")}
-    path.write_text(json.dumps(header))
+    with editing(simulate({"rounds": 1}).folder / "run.json") as header:
+        header["identity"] = {k: v for k, v in header["identity"].items() if not k.startswith("compression.")}
     with pytest.raises(fedort.InputError, match=r'compression\.download was "none" and is now "fp16"'):
         simulate({"compression.download": "fp16"})
     assert len(simulate().metrics) == 3

@@ -37,7 +37,8 @@ def facts_of(folder: Path) -> Facts:
     if is_bundle(folder):
         return {"kind": "bundle", "folder": str(folder)} | _bundle_facts(Bundle.open(folder).verify())
     if not is_run(folder):
-        cause = "neither a bundle nor a run" if folder.exists() else "No such file or directory"
+        lacks = "neither a bundle nor a run, since it has no bundle.json or run.json"
+        cause = lacks if folder.exists() else "No such file or directory"
         hint = (
             f"; to see how it would train, run: fedort prepare {folder} -o BUNDLE" if folder.is_file() else ""
         )

@@ -14,7 +14,7 @@ from fedort.client.control import Activity, Control, Stopped, Unavailable
 from fedort.client.local_data import LocalData
 from fedort.client.sending import Terms
 from fedort.client.session import Session
-from fedort.client.state import StateFolder
+from fedort.client.state import CacheLost, StateFolder
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.data.folders import client_id
@@ -154,7 +154,7 @@ class Client:
         """
         with closing(StateFolder(None)) as state, closing(self._connect(Control())) as connection:
             while True:
-                with suppress(Outdated):
+                with suppress(Outdated, CacheLost), state.watching_cache():
                     description = connection.describe()
                     bundle = state.fetch_bundle(
                         connection, description, self._compute.engine, self._max_bytes, Control()
@@ -175,9 +175,10 @@ class Client:
             while True:
                 try:
                     self._control.check_eligible()
-                    self._session(connection, state, earlier)
+                    with state.watching_cache():
+                        self._session(connection, state, earlier)
                     return True
-                except Outdated:  # the server has another bundle or schema by now
+                except (Outdated, CacheLost):  # the server has another bundle or schema, or ours is gone
                     self._control.pause(0.05)
                 except Unavailable:
                     log.info("%s: standing by", self.id)
@@ -215,7 +216,7 @@ class Client:
             bundle,
             schema,
             self._data,
-            state.kept,
+            state,
             self._compute,
             self._model,
             self._terms,

@@ -8,11 +8,21 @@ import hashlib
 import msgspec
 import numpy as np
 
+from fedort.client.sending import Declined
 from fedort.codecs.packing import as_bytes
 from fedort.core.messages import State, Task, Update
 from fedort.core.settings import UNCOMPRESSED
 from fedort.store.client_states import ClientStates
+from fedort.store.documents import read_document, write_document
+from fedort.store.tensors import FORMAT
 from fedort.wire import federation_pb2 as pb
+
+
+class _Receipt(msgspec.Struct):
+    """The last round for which the device drew local noise. It outlasts the update, and shows its loss."""
+
+    round: int
+    format: int = FORMAT
 
 
 class SentUpdate:
@@ -21,6 +31,8 @@ class SentUpdate:
     def __init__(self, states: ClientStates, client: str, lease: pb.Lease, task: Task) -> None:
         self._states, self._client, self._task = states, client, task
         self._owner = f"{lease.run_id}/{client}/sent"
+        self._receipt = states.home(self._owner).with_suffix(".json")
+        self._is_noisy = bool(task.clipping and task.clipping.noise)
         form = task.rule, task.weighted, task.clipping, task.compression
         asked = msgspec.json.encode([lease.weights.digest, task.round, *form])
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
@@ -30,9 +42,12 @@ class SentUpdate:
         return bool(task.masking or (task.clipping and task.clipping.noise))
 
     def recall(self) -> Update | None:
+        """The update that was given for this task before, if any. Declined, if another used its noise."""
         kept = self._states.read(self._owner, self._task.round)
         if not np.array_equal(kept.get("asked", ()), self._asked):
+            self._refuse_a_second_draw()
             return None
+        self._write_receipt()
         scalars = msgspec.json.decode(kept["scalars"].tobytes())
         vectors: State = {name: kept[name] for name in ("delta", "control") if name in kept}
         packed = (kept["packed"],) if "packed" in kept else tuple(vectors.values())
@@ -43,6 +58,24 @@ class SentUpdate:
         if self._task.compression != UNCOMPRESSED:
             kept["packed"] = np.frombuffer(as_bytes(update.packed), np.uint8)
         self._states.write(self._owner, self._task.round, kept | update.vectors, valid_up_to=0)
+        self._write_receipt()
 
     def forget(self) -> None:
         self._states.remove(self._owner)
+
+    def _write_receipt(self) -> None:
+        if self._is_noisy:
+            write_document(self._receipt, _Receipt(self._task.round))
+
+    def _refuse_a_second_draw(self) -> None:
+        if not self._is_noisy:
+            return
+        drawn = max(self._states.rounds(self._owner), default=0)
+        if self._receipt.exists():
+            drawn = max(drawn, read_document(self._receipt, _Receipt, FORMAT, "client state").round)
+        if drawn >= self._task.round:
+            raise Declined(
+                f"this device has already drawn its noise for round {drawn}, and another draw would spend "
+                f"more than the run's ε. Either {self._states.path(self._owner, drawn)} is lost, or the "
+                "server has other settings or an older copy of its run. Undo that, or start a new run"
+            )

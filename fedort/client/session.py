@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.control import Control
+from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
 from fedort.client.sending import Declined, Refused, Sender, Terms
 from fedort.client.sent import SentUpdate
+from fedort.client.state import StateFolder
 from fedort.client.vectors import Vectors
 from fedort.codecs.fixed_point import OutOfRange
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.core.local_rules import ControlVariates
-from fedort.core.messages import State, Task, Update
+from fedort.core.messages import Task, Update
 from fedort.core.settings import Schema
 from fedort.core.split import Split
 from fedort.data.partitions import held_out_count
@@ -28,7 +30,6 @@ from fedort.engine.loop import Progress
 from fedort.masking.phases import Abort
 from fedort.participant import Participant
 from fedort.store.bundle import Bundle
-from fedort.store.client_states import ClientStates
 from fedort.store.export import export
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
@@ -52,14 +53,15 @@ class Session:
         bundle: Bundle,
         schema: Schema,
         data: LocalData,
-        states: ClientStates,
+        folder: StateFolder,
         compute: Compute,
         model_path: Path | None,
         terms: Terms,
     ) -> None:
         self._terms = terms
         self._id, self._connection, self._control = client, connection, control
-        self._bundle, self._schema, self._data, self._states = bundle, schema, data, states
+        self._bundle, self._schema, self._data, self._folder = bundle, schema, data, folder
+        self._kept = KeptState(folder.kept, client)
         self._manifest_digest = bundle.manifest.digest
         self._participant = Participant(bundle, compute, self._on_step)
         self._vectors = Vectors(connection)
@@ -132,7 +134,7 @@ class Session:
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
             if SentUpdate.is_needed(task):
-                self._sent = SentUpdate(self._states, self._id, lease, task)
+                self._sent = SentUpdate(self._folder.kept, self._id, lease, task)
                 if (update := self._sent.recall()) is None:
                     self._sent.keep(update := self._work(lease, task))
             else:
@@ -149,33 +151,34 @@ class Session:
     def _work(self, lease: pb.Lease, task: Task) -> Update:
         training = task.kind == "train"
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
-        state = self._state(lease) if task.keeps_state else {}
+        state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
         split = Split(self._bundle.manifest, task.personal)
         with_control = training and isinstance(task.rule, ControlVariates)
         given = self._vectors.fetch(
             lease, split, state, with_control, partial(self._control.note_download, task.round)
         )
         self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
-        update, state = self._participant.work(task, given, self._id, data, state)
-        if state:  # durable before the update can count
-            self._states.write(f"{lease.run_id}/{self._id}", task.round, state, lease.counted_round)
+        with self._folder.watching_cache():  # here too, so that the server is not told of a failure
+            update, state = self._participant.work(task, given, self._id, data, state)
+        if training and task.keeps_state:  # durable before the update can count
+            self._kept.write(lease, task.round, state)
         return update
 
-    def _state(self, offer: pb.Lease | pb.Model) -> State:
-        owner, number = f"{offer.run_id}/{self._id}", offer.counted_round
-        if number and number not in self._states.rounds(owner):
-            log.warning("%s: its state of round %d is not in %s", self._id, number, self._states.folder)
-        return self._states.read(owner, number)
-
     def _keep_model(self, model: pb.Model, path: Path) -> None:
-        if self._model_kept != (model.run_id, model.round) and not self._schema.awaits_statistics:
-            split, state = Split(self._bundle.manifest, model.personal), self._state(model)
-            given = self._vectors.fetch(
-                model, split, state, False, partial(self._control.note_download, model.round)
-            )
-            personal = state.get("personal", given.get("personal", np.empty(0)))
-            export(self._bundle, split.together(given["weights"], personal), path, self._schema)
-            self._model_kept = model.run_id, model.round
+        if self._model_kept == (model.run_id, model.round) or self._schema.awaits_statistics:
+            return
+        split = Split(self._bundle.manifest, model.personal)
+        state = self._kept.read(model, model.round + 1) if model.personal else {}
+        is_trained = model.round > 0 and ("personal" in state or not model.personal)
+        is_this_runs = self._model_kept is not None and self._model_kept[0] == model.run_id
+        if path.exists() and not is_trained and not (is_this_runs and model.round):
+            return  # what the device has learned before is worth more
+        given = self._vectors.fetch(
+            model, split, state, False, partial(self._control.note_download, model.round)
+        )
+        personal = state.get("personal", given.get("personal", np.empty(0)))
+        export(self._bundle, split.together(given["weights"], personal), path, self._schema)
+        self._model_kept = model.run_id, model.round
 
     def _on_step(self, progress: Progress) -> None:
         if self._unwanted.is_set():

@@ -15,14 +15,14 @@ import msgspec
 from fedort.client.connection import Connection
 from fedort.client.control import Control
 from fedort.client.vetting import check_size, vet
-from fedort.core.errors import InputError
+from fedort.core.errors import FedortError, InputError
 from fedort.core.files import file_digest, replacing
 from fedort.store.bundle import ENGINE_FILES, EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
 from fedort.wire import federation_pb2 as pb
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "client.json"
 CACHE = "cached-bundle"
 _REMEMBERED_INSTANCES = 8
@@ -33,12 +33,17 @@ class Header(msgspec.Struct):
     instances: list[str] = []  # the latest, so that a restart need not wait for the server to miss the last
 
 
+class CacheLost(Exception):
+    """A file of the cached bundle has been deleted since it was fetched. Fetch it again."""
+
+
 class StateFolder:
     """Without a path, a temporary folder serves until it is closed."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path(tempfile.mkdtemp(prefix="fedort-client-"))
         self._is_temporary = path is None
+        self._fetched: list[Path] = []
         # Unlike the bundle, a strategy's state cannot be fetched again, so its folder is never temporary.
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
         self.kept = ClientStates((path or Path(home, "fedort")) / "kept")
@@ -63,6 +68,19 @@ class StateFolder:
             write_document(path, Header(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))
             yield earlier
 
+    @contextmanager
+    def watching_cache(self) -> Iterator[None]:
+        """Raise CacheLost in place of an error that comes from the deletion of the cached bundle."""
+        try:
+            yield
+        except (OSError, FedortError) as error:
+            was_writing = isinstance(error, FileNotFoundError) and str(self.path / CACHE) in str(
+                error.filename
+            )
+            if was_writing or not all(path.exists() for path in self._fetched):
+                raise CacheLost from None
+            raise
+
     def fetch_bundle(
         self,
         connection: Connection,
@@ -74,18 +92,20 @@ class StateFolder:
     ) -> Bundle:
         """The server's bundle, downloading only the files that this engine needs and the cache lacks."""
         files, cache = description.files, self.path / CACHE
+        self._fetched = []
         # The names are our own: the server never chooses a path.
         names = [*ENGINE_FILES[engine], *EXPORT_FILES * for_export, INDEX]
         check_size("files", sum(files[name].size for name in names), max_bytes)
-        cache.mkdir(exist_ok=True)
+        cache.mkdir(parents=True, exist_ok=True)
 
         def fetch(name: str) -> None:
             path, blob = cache / name, files[name]
-            if not (path.is_file() and file_digest(path) == blob.digest):
+            if not _has_digest(path, blob.digest):
                 with replacing(path) as file:
                     connection.download(
                         blob, file, hashlib.sha256, partial(control.note_download, 0, blob.size)
                     )
+            self._fetched.append(path)
 
         fetch(INDEX)  # first, since it says whether the model can use this engine
         bundle = Bundle.open(cache)
@@ -94,3 +114,10 @@ class StateFolder:
             fetch(name)
         vet(bundle, names, max_bytes)
         return bundle
+
+
+def _has_digest(path: Path, digest: str) -> bool:
+    try:
+        return file_digest(path) == digest
+    except InputError:
+        return False

@@ -24,8 +24,9 @@ from fedort.coordinator.seats import Seats
 from fedort.coordinator.tasks import make_task
 from fedort.core.errors import LOWER_RATE, DivergedError, listing
 from fedort.core.experiment import Experiment
-from fedort.core.messages import Checkpoint, Metrics, Task, Update
+from fedort.core.messages import Checkpoint, Ledger, Metrics, Task, Update
 from fedort.core.randomness import generator, lazy_shuffle
+from fedort.privacy.mechanism import Mechanism
 from fedort.strategies.aggregator import Aggregator
 
 _MOST_REPEATS = 5  # attempts, after which a pinned round is given up if others could go on
@@ -290,10 +291,7 @@ class Coordinator:
             "bytes_down": self._downloads * aggregator.download_bytes + int(sums.get("bytes_down", 0)),
         }
         if aggregator.mechanism and reached.ledger:
-            spent = aggregator.mechanism.epsilon(reached.ledger)
-            metrics["epsilon"] = spent if spent < math.inf else None
-            if (clipping := aggregator.mechanism.clipping(self.checkpoint)).adaptive:
-                metrics["clip"] = clipping.norm
+            metrics |= ledger_metrics(aggregator.mechanism, reached.ledger, self.checkpoint)
         if self._experiment.local.schedule:
             metrics["lr"] = self.task("train", reached.round).local.lr
         if aggregator.strategy.buffered:
@@ -311,6 +309,13 @@ class Coordinator:
     def _record(self, scores: Metrics) -> list[Effect]:
         self._begin_round()
         return [Record(self.checkpoint, self._evaluation_is_due, scores)]
+
+
+def ledger_metrics(mechanism: Mechanism, ledger: Ledger, last: Checkpoint) -> Metrics:
+    """What a private round reports, given its ledger and the checkpoint before it."""
+    spent, clipping = mechanism.epsilon(ledger), mechanism.clipping(last)
+    metrics: Metrics = {"epsilon": spent if spent < math.inf else None}
+    return metrics | ({"clip": clipping.norm} if clipping.adaptive else {})
 
 
 def diverged(round_number: int, where: str, cause: str = "") -> DivergedError:

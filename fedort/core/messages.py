@@ -135,7 +135,7 @@ class Checkpoint:
     cohort: tuple[str, ...] = ()
     metrics: Metrics = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
-    # For each device that keeps state, the round of the last task of its that counted.
+    # For each client that keeps state, the round of the last state of its that counted.
     counted: dict[str, int] = field(default_factory=dict)
     ledger: Ledger | None = None
     # Clients whose secure sum from these weights may have been seen. They sit out until the weights change.

@@ -33,11 +33,12 @@ from fedort.host.budget import announce, correct_epsilon, resolve_noise
 from fedort.host.callbacks import Callback, Callbacks
 from fedort.host.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
 from fedort.host.recorder import OnRound, Recorder, check_stopping
+from fedort.host.recovery import resume
 from fedort.preparation import build_bundle, model_identity
 from fedort.privacy.noise import SeededNoise, secret_noise
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
-from fedort.store.run import BUNDLE, Header, read_checkpoint
+from fedort.store.run import BUNDLE, Header, read_bundle
 from fedort.strategies import Strategy, protection, soundness
 from fedort.strategies.aggregator import Aggregator
 from fedort.strategies.named import make_strategy
@@ -81,7 +82,7 @@ def open_host(experiment: Experiment, folder: Path, driver: Driver, hooks: Hooks
 
 
 class Host:
-    """Has a bundle as soon as it is made. The run itself changes only from `start` on."""
+    """Opens or resumes a run: prepares the model, and from `start` on commits each round to disk."""
 
     coordinator: Coordinator
     aggregator: Aggregator
@@ -107,8 +108,8 @@ class Host:
         self._identity = identity_of(experiment, driver)
         if hooks.strategy:
             self._identity["strategy.name"] = describe(hooks.strategy)
-        if journal.committed:
-            self.bundle = Bundle.open(journal.folder / BUNDLE).verify()
+        if journal.settled:
+            self.bundle = read_bundle(journal.folder).verify()
         else:
             self.bundle = build_bundle(experiment.model, experiment.seed, journal.staged_bundle)
         self.bundle.check_engine(self.compute.engine)
@@ -145,6 +146,10 @@ class Host:
         schedule = soundness.plan(self._strategy, experiment)
         noise = SeededNoise(experiment.seed) if self._driver == "simulate" else secret_noise
         self.aggregator = Aggregator(self._strategy, self._split, experiment, self._spool, noise)
+        if journal.committed:
+            checkpoint = resume(journal, experiment, self.aggregator, simulated=self._driver == "simulate")
+        else:
+            checkpoint = Checkpoint(0, self.bundle.initial_weights())
         self._recorder = Recorder(
             experiment,
             journal,
@@ -155,10 +160,6 @@ class Host:
             self._hooks.on_round,
             self.aggregator.mechanism,
         )
-        if journal.committed:
-            checkpoint = read_checkpoint(journal.folder, journal.committed)
-        else:
-            checkpoint = Checkpoint(0, self.bundle.initial_weights())
         if overdraft := self._recorder.check_budget(checkpoint):
             if not (checkpoint.round and journal.header):
                 raise InputError(f"{overdraft}; raise that, or privacy.noise_multiplier")
@@ -207,10 +208,8 @@ class Host:
         for effect in effects:
             match effect:
                 case Commit(checkpoint):
-                    self.journal.commit(self._timed(checkpoint))
-                    orders += self.carry_out(
-                        self.coordinator.committed(self._timed(checkpoint), clock()), clock
-                    )
+                    self.journal.commit(timed := self._timed(checkpoint))
+                    orders += self.carry_out(self.coordinator.committed(timed, clock()), clock)
                 case Record():
                     self._recorder.record(effect)
                     if self._recorder.stopped:
@@ -219,6 +218,8 @@ class Host:
                 case _:
                     if isinstance(effect, Assign) and effect.task.kind == "train":
                         self.note_work()
+                        if self.experiment.privacy.local_noise:
+                            self.journal.note_asked(effect.task.round)
                     orders.append(effect)
         return orders
 

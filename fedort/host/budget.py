@@ -22,7 +22,7 @@ def resolve_noise(experiment: Experiment, journal: Journal) -> Experiment:
     privacy = experiment.privacy
     if privacy.epsilon is None or privacy.noise_multiplier is not None:
         return experiment
-    first = journal.header.experiment["privacy"] if journal.header and journal.committed else None
+    first = journal.settled.experiment["privacy"] if journal.settled else None
     if first and first["epsilon"] != privacy.epsilon:
         raise InputError(
             f"{journal.folder}: cannot resume: privacy.epsilon was {first['epsilon'] or 'unset'} and is now "

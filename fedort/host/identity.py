@@ -49,7 +49,7 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     if experiment.local.schedule:
         overrides["local.schedule"] = schedule = plain(experiment.local.schedule.resolved())
         if schedule["final"] is not None and schedule["rounds"] is None:
-            first = flatten(journal.header.experiment) if journal.header and journal.committed else {}
+            first = flatten(journal.settled.experiment) if journal.settled else {}
             schedule["rounds"] = first.get("local.schedule.rounds") or experiment.rounds
     return experiment.override(overrides)
 
@@ -96,13 +96,14 @@ def check_resumable(
     journal: Journal, driver: str, rounds: int, identity: dict[str, Any], whole: bool
 ) -> None:
     """Refuse whatever would alter past rounds. Until the identity is `whole`, only its keys are compared."""
-    header, done = journal.header, journal.committed
-    if header is None or not done:
+    header, done = journal.settled, journal.committed
+    if header is None:
         return
 
     def refuse(cause: str) -> InputError:
+        why = "" if done else ", and devices may already have sent their noisy updates for round 1"
         return InputError(
-            f"{journal.folder}: cannot resume: {cause}. Undo that, or start a new run in another folder"
+            f"{journal.folder}: cannot resume: {cause}{why}. Undo that, or start a new run in another folder"
         )
 
     if header.driver != driver:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 
-from fedort.core.messages import Broadcast, Task, Update
+from fedort.core.messages import Broadcast, Checkpoint, Task, Update
 
 _LEAST_BLOCKS = 16  # enough to keep the workers evenly busy
 _LARGEST_BLOCK = 8
@@ -32,6 +32,7 @@ class Block(msgspec.Struct, frozen=True):
     clients: tuple[str, ...]
     faulty: frozenset[str]
     committed: int  # the last round that is; what the clients keep belongs to the next
+    counted: dict[str, int]  # for each client, the round of the state that it must have, or 0
     cohort: Cohort | None = None
 
 
@@ -50,7 +51,7 @@ class Backend(Protocol):
 def into_blocks(
     tasks: Mapping[str, Task],
     presum: bool,
-    committed: int,
+    last: Checkpoint,
     is_faulty: Callable[[str], bool],
     cohort: Cohort | None,
 ) -> list[Block]:
@@ -64,6 +65,7 @@ def into_blocks(
         while left := len(clients) - at:
             members = tuple(clients[at : at + max(1, min(size, left // _TAPER))])
             faulty = frozenset(filter(is_faulty, members))
-            blocks.append(Block(tasks[members[0]], members, faulty, committed, cohort))
+            counted = {client: last.counted.get(client, 0) for client in members}
+            blocks.append(Block(tasks[members[0]], members, faulty, last.round, counted, cohort))
             at += len(members)
     return blocks

@@ -45,7 +45,7 @@ class _CarriedStates:
     def __init__(self, given: dict[str, State]) -> None:
         self.given, self.kept = given, dict[str, State]()
 
-    def read(self, client: str, valid_up_to: int) -> State:
+    def read(self, client: str, valid_up_to: int, counted: int) -> State:
         return self.given[client]
 
     def write(self, client: str, number: int, state: State, valid_up_to: int) -> None:
@@ -127,7 +127,7 @@ class Cluster:
 
     def _submit(self, block: Block, given: Any) -> Any:
         stateful = block.clients if block.task.keeps_state else ()
-        states = {client: self._states.read(client, block.committed) for client in stateful}
+        states = {c: self._states.read(c, block.committed, block.counted[c]) for c in stateful}
         return self._task.remote(self._setup, block, given, states, *map(self._data_of, block.clients))
 
     def _data_of(self, client: str) -> Any:

@@ -60,7 +60,7 @@ class Rounds:
     def _perform(self, tasks: Mapping[str, Task], presum: bool) -> None:
         coordinator, effects = self._coordinator, []
         blocks = into_blocks(
-            tasks, presum, coordinator.checkpoint.round, self._fleet.is_faulty, self._cohort(tasks)
+            tasks, presum, coordinator.checkpoint, self._fleet.is_faulty, self._cohort(tasks)
         )
         try:
             for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
@@ -70,17 +70,18 @@ class Rounds:
         self._carry_out(effects)
 
     def _carry_out(self, effects: list[Effect]) -> None:
-        stamped = [
-            replace(e, checkpoint=self._stamp(e.checkpoint)) if isinstance(e, Commit) else e for e in effects
-        ]
+        stamped = [replace(e, checkpoint=self._stamp(e)) if isinstance(e, Commit) else e for e in effects]
         for order in self._host.carry_out(stamped, lambda: self._clock.now):
             assert isinstance(order, Assign)  # to evaluate, which takes no simulated time
             self._publish()
             self._perform(dict.fromkeys(order.clients, order.task), presum=False)
 
-    def _stamp(self, checkpoint: Checkpoint) -> Checkpoint:
+    def _stamp(self, commit: Commit) -> Checkpoint:
+        """Add what only a simulation knows: the virtual clock, and which states its clients now have."""
+        checkpoint, last = commit.checkpoint, self._coordinator.checkpoint
+        counted = {client: checkpoint.round for client, task in commit.tasks.items() if task.keeps_state}
         timeline, metrics = self._clock.timeline, checkpoint.metrics
         if self._host.experiment.fleet.models_time:
-            began = self._coordinator.checkpoint.timeline.now
+            began = last.timeline.now
             metrics = metrics | {"simulated_seconds": timeline.now - began, "simulated_time": timeline.now}
-        return replace(checkpoint, metrics=metrics, timeline=timeline)
+        return replace(checkpoint, metrics=metrics, timeline=timeline, counted=last.counted | counted)

@@ -25,7 +25,7 @@ from fedort.store.bundle import Bundle
 
 
 class States(Protocol):
-    def read(self, client: str, valid_up_to: int) -> State: ...
+    def read(self, client: str, valid_up_to: int, counted: int) -> State: ...
 
     def write(self, client: str, number: int, state: State, valid_up_to: int) -> None: ...
 
@@ -51,7 +51,7 @@ class Worker:
         total = Sum(buffers or {name: np.empty(size, kind) for name, size in stages.sizes.items()})
         self.participant.noise = SeededNoise(task.seed)
         for client, data in zip(block.clients, datasets, strict=True):
-            state = states.read(client, block.committed) if task.keeps_state else {}
+            state = states.read(client, block.committed, block.counted[client]) if task.keeps_state else {}
             fault = self._fault if client in block.faulty and task.kind == "train" else None
             if fault:
                 data = corrupt_data(fault, data, self._bundle.signature)
@@ -71,7 +71,7 @@ class Worker:
                 update = update if task.masking else enforced(update, task.clipping)  # as a server would
             if block.cohort:
                 update = self._as_unmasked(update, task, block.cohort)
-            if state:
+            if task.keeps_state and task.kind == "train":
                 states.write(client, block.committed + 1, state, block.committed)
             with np.errstate(over="ignore", invalid="ignore"):  # the coordinator looks for what is not finite
                 total.add(update)

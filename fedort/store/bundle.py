@@ -131,7 +131,9 @@ class Bundle:
         """Refuse damaged files, by default looking at all of them."""
         for name in names or self.index.files:
             if file_digest(self.folder / name) != self.index.files.get(name):
-                raise InputError(f"{self.folder / name}: the file is damaged; prepare the bundle again")
+                raise InputError(
+                    f"{self.folder / name}: the file is damaged; prepare the bundle again, or restore it"
+                )
         return self
 
     def copy_to(self, folder: Path) -> Self:

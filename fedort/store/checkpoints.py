@@ -4,10 +4,27 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core.messages import Checkpoint, Ledger, Timeline
-from fedort.store.tensors import numbered, numbers_in, read_tensors, write_tensors
+from fedort.core.messages import Checkpoint, Ledger, Metrics, Timeline
+from fedort.store.checksums import reading
+from fedort.store.tensors import numbered, numbers_in, read_facts, read_tensors, write_tensors
 
 _STATE = "state/"
+_WHAT = "checkpoint"
+
+
+class Facts(msgspec.Struct, frozen=True):
+    """What a checkpoint's file holds beside its arrays."""
+
+    cohort: tuple[str, ...]
+    metrics: Metrics
+    timeline: Timeline
+    counted: dict[str, int]
+    ledger: Ledger | None
+    resting: tuple[str, ...]
+    previous_line: Metrics | None = None  # of the round before, from which metrics.jsonl can be rebuilt
+
+
+_FIELDS = [name for name in Facts.__struct_fields__ if name != "previous_line"]
 
 
 class Checkpoints:
@@ -17,33 +34,25 @@ class Checkpoints:
     def rounds(self) -> list[int]:
         return numbers_in(self.folder)
 
-    def write(self, checkpoint: Checkpoint) -> None:
+    def path(self, number: int) -> Path:
+        return numbered(self.folder, number)
+
+    def write(self, checkpoint: Checkpoint, previous_line: Metrics | None = None) -> None:
         tensors = {"weights": checkpoint.weights} | {_STATE + k: v for k, v in checkpoint.state.items()}
-        facts = {
-            "cohort": checkpoint.cohort,
-            "metrics": checkpoint.metrics,
-            "timeline": msgspec.to_builtins(checkpoint.timeline),
-            "counted": checkpoint.counted,
-            "ledger": msgspec.to_builtins(checkpoint.ledger),
-            "resting": checkpoint.resting,
-        }
-        write_tensors(numbered(self.folder, checkpoint.round), tensors, facts)
+        facts = {name: msgspec.to_builtins(getattr(checkpoint, name)) for name in _FIELDS}
+        write_tensors(self.path(checkpoint.round), tensors, facts | {"previous_line": previous_line})
 
     def read(self, number: int) -> Checkpoint:
-        tensors, facts = read_tensors(numbered(self.folder, number), "checkpoint")
-        weights = tensors.pop("weights")
+        with reading(self.path(number), _WHAT):
+            tensors, stored = read_tensors(self.path(number), _WHAT)
+            weights, facts = tensors.pop("weights"), msgspec.convert(stored, Facts)
         state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
-        return Checkpoint(
-            number,
-            weights,
-            state,
-            tuple(facts["cohort"]),
-            facts["metrics"],
-            msgspec.convert(facts["timeline"], Timeline),
-            facts["counted"],
-            facts["ledger"] and msgspec.convert(facts["ledger"], Ledger),
-            tuple(facts["resting"]),
-        )
+        return Checkpoint(number, weights, state, **{name: getattr(facts, name) for name in _FIELDS})
+
+    def facts(self, number: int) -> Facts:
+        """Read a checkpoint's metadata alone, which is quick however large the model is."""
+        with reading(self.path(number), _WHAT):
+            return msgspec.convert(read_facts(self.path(number), _WHAT), Facts)
 
     def remove(self, number: int) -> None:
-        numbered(self.folder, number).unlink()
+        self.path(number).unlink(missing_ok=True)

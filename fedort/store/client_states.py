@@ -1,7 +1,8 @@
-"""What clients keep from round to round: personal parameters and control variates.
+"""What clients keep from round to round: personal parameters, control variates and residuals.
 
-A new state is written beside the last one that counted. Whether it counts too is known only once its round
-is committed, so a reader says up to which round states are valid, and nothing is ever rolled back.
+A new state is written beside the last two that counted. Whether it counts too is known only once its round
+is committed, so a reader says up to which round states are valid. The older of the two lets a run go back
+by a round, if it loses its newest checkpoint.
 """
 
 import hashlib
@@ -17,27 +18,37 @@ class ClientStates:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def rounds(self, client: str) -> list[int]:
-        return numbers_in(self._home(client))
+    def home(self, client: str) -> Path:
+        return self.folder / hashlib.sha256(client.encode()).hexdigest()[:32]  # an id can be any text
 
-    def read(self, client: str, valid_up_to: int) -> State:
-        number = self._newest(client, valid_up_to)
-        return read_tensors(numbered(self._home(client), number), "client's state")[0] if number else {}
+    def path(self, client: str, number: int) -> Path:
+        return numbered(self.home(client), number)
+
+    def rounds(self, client: str) -> list[int]:
+        return numbers_in(self.home(client))
+
+    def read(self, client: str, valid_up_to: int, counted: int = 0) -> State:
+        """The newest valid state, or else an empty one. That of round `counted`, if given, must be there."""
+        valid = [counted] if counted else self._valid(client, valid_up_to)
+        return self.read_round(client, valid[-1]) if valid else {}
+
+    def read_round(self, client: str, number: int) -> State:
+        return read_tensors(self.path(client, number), "client's state")[0]
 
     def write(self, client: str, number: int, state: State, valid_up_to: int) -> None:
-        home, valid = self._home(client), self._newest(client, valid_up_to)
-        if not home.is_dir():
-            home.mkdir(parents=True)
+        for other in set(self.rounds(client)).difference(self._valid(client, valid_up_to)[-2:]):
+            self.path(client, other).unlink()
+        self.add(client, number, state)
+
+    def add(self, client: str, number: int, state: State) -> None:
+        """Write a state, and leave the client's others as they are."""
+        if not self.home(client).is_dir():
+            self.home(client).mkdir(parents=True)
             sync(self.folder)
-        for other in set(self.rounds(client)) - {valid}:
-            numbered(home, other).unlink()
-        write_tensors(numbered(home, number), state, {"client": client})
+        write_tensors(self.path(client, number), state, {"client": client})
 
     def remove(self, client: str) -> None:
-        shutil.rmtree(self._home(client), ignore_errors=True)
+        shutil.rmtree(self.home(client), ignore_errors=True)
 
-    def _newest(self, client: str, up_to: int) -> int:
-        return max((number for number in self.rounds(client) if number <= up_to), default=0)
-
-    def _home(self, client: str) -> Path:
-        return self.folder / hashlib.sha256(client.encode()).hexdigest()[:32]  # an id can be any text
+    def _valid(self, client: str, up_to: int) -> list[int]:
+        return [number for number in self.rounds(client) if number <= up_to]

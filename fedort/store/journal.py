@@ -4,45 +4,44 @@ A round is first committed (its checkpoint appears, whole) and then recorded (it
 appended). A crash between the two leaves a checkpoint that the next process records.
 """
 
+import copy
 import fcntl
-import json
+import logging
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from fedort.core.errors import InputError
-from fedort.core.files import PARTIAL, replacing, sync
+from fedort.core.files import PARTIAL, sync
 from fedort.core.messages import Checkpoint, Metrics
+from fedort.store.bundle import Bundle
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.documents import read_document, write_document
+from fedort.store.history import append_line, write_lines
 from fedort.store.run import (
     BUNDLE,
     CLIENTS,
-    FORMAT,
     HEADER,
     LABELS,
     METRICS,
     ROUNDS,
     UNMASKING,
     Header,
+    Pin,
     is_run,
     read_header,
-    read_metrics,
+    read_history,
 )
+
+log = logging.getLogger(__name__)
 
 LOCK = "lock"
 _STAGED_BUNDLE = BUNDLE + PARTIAL
 _OWN_FILES = {LOCK, BUNDLE, _STAGED_BUNDLE, HEADER + PARTIAL}
-
-
-class _Unmasking(msgspec.Struct):
-    round: int
-    survivors: tuple[str, ...]
-    format: int = FORMAT
 
 
 class Journal:
@@ -51,72 +50,100 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.staged_bundle = folder / _STAGED_BUNDLE
-        self._checkpoints = Checkpoints(folder / ROUNDS)
+        self.checkpoints = Checkpoints(folder / ROUNDS)
         self._made = [path for path in (folder, *folder.parents) if not path.exists()]
         self._lock = self._claim()
         try:
-            self.header = read_header(folder) if is_run(folder) else None
-            self.recorded = len(read_metrics(folder))
-            self._kept = self._checkpoints.rounds()
-            if self.committed and self.header is None:
+            self.header = self._read_header()
+            history = read_history(folder, self.header)
+            # Until `rewind`, these two say how far the run had come, whatever has been lost since.
+            self.committed, self.recorded = max(history.reached, self.asked_round - 1), history.recorded
+            self._kept = history.kept
+            self._last_line: Metrics | None = None
+            if self.header is None and (self.committed or (folder / METRICS).exists()):
                 raise InputError(f"{folder}: {HEADER} is missing, so the run cannot go on; restore it")
-            if self.committed not in (self.recorded, self.recorded + 1):
-                raise InputError(
-                    f"{folder}: {METRICS} ends at round {self.recorded} and the checkpoints at round "
-                    f"{self.committed}, so the run cannot go on; restore the missing files"
-                )
             shutil.rmtree(self.staged_bundle, ignore_errors=True)
         except BaseException:
             os.close(self._lock)
             raise
 
     @property
-    def committed(self) -> int:
-        return self._kept[-1] if self._kept else 0
+    def asked_round(self) -> int:
+        return self.header.asked_round if self.header else 0
+
+    @property
+    def settled(self) -> Header | None:
+        """The header, once a round or a device's noise depends on it. Until then, the run may start anew."""
+        return self.header if self.committed or self.asked_round else None
+
+    def rewind(self, number: int, stand_ins: Sequence[Checkpoint] = ()) -> None:
+        """Go on from a round: forget any later ones, or commit `stand_ins` in their place."""
+        history = read_history(self.folder, self.header)
+        lines = history.through(number if stand_ins else min(number, history.recorded))
+        if any(line["round"] not in history.lines for line in lines):
+            log.warning("%s lacked some lines, which the checkpoints have restored", self.folder / METRICS)
+        for (
+            checkpoint
+        ) in stand_ins:  # before the metrics are cut, which may be the only trace of these rounds
+            self.checkpoints.write(checkpoint, lines[-1])
+            lines.append(checkpoint.metrics)
+        self.committed = number + len(stand_ins)
+        if stand_ins:
+            lines.pop()  # the newest is evaluated and recorded as after a crash
+        for later in history.kept:
+            if later > self.committed:
+                self.checkpoints.remove(later)
+        write_lines(self.folder / METRICS, lines)
+        self._kept, self.recorded = self.checkpoints.rounds(), len(lines)
+        self._last_line = lines[-1] if lines else None
 
     def start(self, header: Header) -> None:
         """Make the folder a run, or pick one up. A staged bundle takes the place of any other."""
         if self.staged_bundle.exists():
-            (self.folder / HEADER).unlink(missing_ok=True)
+            for name in (METRICS, HEADER, LABELS):  # in this order: metrics without a header show damage
+                (self.folder / name).unlink(missing_ok=True)
             for name in (BUNDLE, CLIENTS):
                 shutil.rmtree(self.folder / name, ignore_errors=True)
-            (self.folder / LABELS).unlink(missing_ok=True)
             for path in [*self.staged_bundle.iterdir(), self.staged_bundle]:
                 sync(path)
             self.staged_bundle.rename(self.folder / BUNDLE)
-        write_document(self.folder / HEADER, header)
-        self.header = header
-        self._checkpoints.folder.mkdir(exist_ok=True)
-        for leftover in self._checkpoints.folder.glob(f"*{PARTIAL}"):
+        digest, pin = Bundle.open(self.folder / BUNDLE).digest, self.header.pin if self.header else None
+        self._write_header(replace(header, bundle=digest, pin=pin, asked_round=self.asked_round))
+        (self.folder / UNMASKING).unlink(missing_ok=True)
+        self.checkpoints.folder.mkdir(exist_ok=True)
+        for leftover in self.checkpoints.folder.glob(f"*{PARTIAL}"):
             leftover.unlink()
-        with (self.folder / METRICS).open("a+b") as file:
-            file.seek(0)
-            file.truncate(file.read().rfind(b"\n") + 1)
+        if not self.committed:
+            write_lines(self.folder / METRICS, [])
         sync(self.folder)
 
+    def note_asked(self, number: int) -> None:
+        """Record that devices will add their own noise in this round, before any is asked to."""
+        if self.header and number > self.asked_round:
+            self._write_header(replace(self.header, asked_round=number))
+
     def pin(self, survivors: Collection[str]) -> None:
-        """Note whose secure sum the next round is, before any share is asked for."""
-        write_document(self.folder / UNMASKING, _Unmasking(self.committed + 1, tuple(survivors)))
+        """Record whose secure sum the next round is, before any share is asked for."""
+        assert self.header is not None
+        self._write_header(replace(self.header, pin=Pin(self.committed + 1, tuple(survivors))))
 
     def pinned(self) -> tuple[str, ...]:
-        if not (path := self.folder / UNMASKING).exists():
-            return ()
-        last = read_document(path, _Unmasking, FORMAT, "run")
-        return last.survivors if last.round > self.committed else ()
+        pin = self.header.pin if self.header else None
+        return pin.survivors if pin and pin.round == self.committed + 1 else ()
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        self._checkpoints.write(checkpoint)
+        self.checkpoints.write(checkpoint, self._last_line)
         self._kept.append(checkpoint.round)
+        self.committed = checkpoint.round
 
     def discard(self) -> None:
         """Take back the round that was committed and not yet recorded."""
-        self._checkpoints.remove(self._kept.pop())
+        self.checkpoints.remove(self._kept.pop())
+        self.committed -= 1
 
     def record(self, metrics: Metrics) -> None:
-        with (self.folder / METRICS).open("ab") as file:
-            file.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        append_line(self.folder / METRICS, metrics)
+        self._last_line = copy.deepcopy(metrics)  # a user's `on_round` may change them
         self.recorded += 1
 
     def rewrite_metrics(self, lines: list[Metrics]) -> None:
@@ -126,12 +153,11 @@ class Journal:
     def prune(self, newest: int, spared: Collection[int | None]) -> None:
         for number in self._kept[:-newest]:
             if number not in spared:
-                self._checkpoints.remove(number)
+                self.checkpoints.remove(number)
                 self._kept.remove(number)
 
     def write_label_counts(self, counts: dict[str, list[int]]) -> None:
-        with replacing(self.folder / LABELS) as file:
-            file.write(json.dumps(counts).encode())
+        write_document(self.folder / LABELS, counts)
 
     def close(self) -> None:
         shutil.rmtree(self.staged_bundle, ignore_errors=True)
@@ -142,6 +168,18 @@ class Journal:
                 for path in self._made:
                     path.rmdir()
         os.close(self._lock)
+
+    def _read_header(self) -> Header | None:
+        if not is_run(self.folder):
+            return None
+        header, unmasking = read_header(self.folder), self.folder / UNMASKING
+        if header.format == 1 and unmasking.exists():
+            return replace(header, pin=read_document(unmasking, Pin, 1, "run"))
+        return header
+
+    def _write_header(self, header: Header) -> None:
+        write_document(self.folder / HEADER, header)
+        self.header = header
 
     def _claim(self) -> int:
         folder = self.folder

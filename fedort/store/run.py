@@ -1,6 +1,5 @@
 """A run's folder, as its readers see it. docs/formats.md describes the files."""
 
-import json
 import logging
 import os
 from pathlib import Path
@@ -15,15 +14,17 @@ from fedort.core.messages import Checkpoint, Metrics
 from fedort.core.settings import PLAIN, Schema
 from fedort.core.split import Split, personal_names
 from fedort.core.watch import Watch
-from fedort.store.bundle import Bundle
+from fedort.store.bundle import INDEX, TENSORS, Bundle
 from fedort.store.checkpoints import Checkpoints
+from fedort.store.checksums import FIRST_FORMAT, DamagedError, parse_object, reading, verified
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document
 from fedort.store.export import export
+from fedort.store.history import History
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 HEADER = "run.json"
 METRICS = "metrics.jsonl"
@@ -31,9 +32,16 @@ BUNDLE = "bundle"
 ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
-UNMASKING = "unmasking.json"
+UNMASKING = "unmasking.json"  # in format 1, where the header had no pin
 
 RoundChoice = int | Literal["best"] | None
+
+
+class Pin(msgspec.Struct, frozen=True):
+    """The survivors of the last secure sum whose unmasking began."""
+
+    round: int
+    survivors: tuple[str, ...]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +52,10 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     identity: dict[str, Any]  # whatever decides the result, under dotted keys; files by digest
     versions: dict[str, str]
     schema: Schema = PLAIN  # with what was inferred from the data and, before round 1, its statistics
+    # The journal fills these in.
+    bundle: str | None = None  # the digest of the bundle's index, which has those of its other files
+    pin: Pin | None = None
+    asked_round: int = 0  # the last for which devices were asked for updates with local noise
 
 
 @checked
@@ -70,8 +82,8 @@ class Run:
     @property
     def kept_rounds(self) -> list[int]:
         """The completed rounds whose weights are on disk."""
-        completed = len(self.metrics)
-        return [number for number in Checkpoints(self.folder / ROUNDS).rounds() if number <= completed]
+        history = self._history()
+        return [number for number in history.kept if number <= history.recorded]
 
     @property
     def best_round(self) -> int | None:
@@ -82,14 +94,16 @@ class Run:
     def label_counts(self) -> dict[str, list[int]]:
         """For a simulated classifier, the examples of each class that up to 100 of its clients hold."""
         path = self.folder / LABELS
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        with reading(path, "file"):
+            counts = verified(parse_object(path.read_bytes()), required=False) if path.exists() else {}
+            return msgspec.convert(counts, dict[str, list[int]])
 
     def weights(self, round: RoundChoice = None, *, client: str | None = None) -> dict[str, Array]:
-        """The parameters by name after a round: by default the last, and 0 for the untrained model.
+        """The parameters by name after a round: by default the newest, and 0 for the untrained model.
 
         Personal parameters are those of a simulated `client`, or else as they were before training.
         """
-        return Bundle.open(self.folder / BUNDLE).manifest.split(self._weights(round, client))
+        return read_bundle(self.folder).manifest.split(self._weights(self._checkpoint(round), client))
 
     def export(
         self, path: str | os.PathLike[str], round: RoundChoice = None, *, client: str | None = None
@@ -99,20 +113,27 @@ class Run:
         for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, UNMASKING):
             if target.resolve().is_relative_to((self.folder / name).resolve()):
                 raise InputError(f"{target}: that would alter the run's {name}; export somewhere else")
-        weights = self._weights(round, client)
+        checkpoint = self._checkpoint(round)
+        weights = self._weights(checkpoint, client)
+        if checkpoint.round > self._history().recorded:
+            epsilon = checkpoint.metrics.get("epsilon")
+            spent = f", and has spent ε = {epsilon:.4g}" if epsilon else ""
+            log.info("round %d has no line in %s yet%s", checkpoint.round, self.folder / METRICS, spent)
         if client is None and (personal := self._split().personal_names):
             way_out = "; take one client's with --client ID" * (self._header.driver == "simulate")
             log.warning(
                 "%s stayed on the clients, so the export has them untrained%s", listing(personal), way_out
             )
-        return export(Bundle.open(self.folder / BUNDLE), weights, target, read_schema(self.folder))
+        return export(read_bundle(self.folder), weights, target, read_schema(self.folder))
+
+    def _history(self) -> History:
+        return read_history(self.folder, self._header)
 
     def _split(self) -> Split:
-        manifest = Bundle.open(self.folder / BUNDLE).manifest
+        manifest = read_bundle(self.folder).manifest
         return Split(manifest, personal_names(manifest, self.experiment["strategy"]["personal"]))
 
-    def _weights(self, number: RoundChoice, client: str | None) -> Weights:
-        checkpoint = self._checkpoint(number)
+    def _weights(self, checkpoint: Checkpoint, client: str | None) -> Weights:
         if client is None:
             return checkpoint.weights
         split, states = self._split(), ClientStates(self.folder / CLIENTS)
@@ -122,36 +143,45 @@ class Run:
             )
         if self._header.driver != "simulate":
             raise InputError(f"{self.folder}: personal parameters never leave a real device")
+        # Format 1 has only the cohort to tell which state belongs to the round.
+        counted = (dict.fromkeys(checkpoint.cohort, checkpoint.round) | checkpoint.counted).get(client)
+        refusal = f"{self.folder}: client {client} has no parameters of round {checkpoint.round}"
+        if counted and counted not in states.rounds(client):
+            path = states.path(client, counted)
+            raise InputError(f"{refusal}: only its latest are kept, and {path} is not there")
         if not (state := states.read(client, checkpoint.round)):
             example = f"; ids are like {checkpoint.cohort[0]}" if checkpoint.cohort else ""
             why = "only its latest are kept" if states.rounds(client) else f"it has not trained{example}"
-            raise InputError(
-                f"{self.folder}: client {client} has no parameters of round {checkpoint.round}: {why}"
-            )
+            raise InputError(f"{refusal}: {why}")
         return split.together(split.apart(checkpoint.weights)[0], state["personal"])
 
-    def _checkpoint(self, number: RoundChoice) -> Checkpoint:
+    def _checkpoint(self, choice: RoundChoice) -> Checkpoint:
         while True:
-            completed = len(self.metrics)
+            history = self._history()
             try:
-                return read_checkpoint(self.folder, self._resolve(number))
-            except InputError:
-                if len(self.metrics) == completed:  # or else a newer round has just displaced that one
-                    raise
+                return read_checkpoint(self.folder, self._resolve(choice, history))
+            except InputError as error:
+                if self._history().kept != history.kept:  # a newer round has just displaced that one
+                    continue
+                if choice is None and isinstance(error, DamagedError):
+                    raise DamagedError(f"{error}. Name an earlier round, or resume the run") from None
+                raise
 
-    def _resolve(self, choice: RoundChoice) -> int:
-        kept = self.kept_rounds
-        if not kept and choice != 0:
+    def _resolve(self, choice: RoundChoice, history: History) -> int:
+        """A round counts from its commit on, so a callback finds its own, and lost metrics do not matter."""
+        kept = history.kept
+        if not history.reached and choice != 0:
             raise InputError(f"{self.folder}: the run has not completed a round yet")
-        number = self.best_round if choice == "best" else kept[-1] if choice is None else choice
+        number = self.best_round if choice == "best" else history.reached if choice is None else choice
         if number is None:
             raise InputError(f"{self.folder}: no round has been evaluated yet, so none is the best")
-        if number == 0 or number in kept:
+        if number in (0, history.reached, *kept) or not kept:
             return int(number)
         unbroken = kept[-1] - kept[0] < len(kept)
         have = f"{kept[0]} to {kept[-1]}" if unbroken else listing(kept)
         hint = "; keep_best = true would have kept it" * (choice == "best")
-        raise InputError(f"{self.folder}: round {number} is not kept; it has rounds {have}{hint}")
+        path = Checkpoints(self.folder / ROUNDS).path(number)
+        raise InputError(f"{path}: round {number} is not kept; it has rounds {have}{hint}")
 
 
 def is_run(path: Path) -> bool:
@@ -169,22 +199,24 @@ def read_schema(folder: Path) -> Schema:
     return schema
 
 
+def read_bundle(folder: Path) -> Bundle:
+    """The run's bundle, whose index must be the one that the run began with."""
+    bundle = Bundle.open(folder / BUNDLE)
+    if read_header(folder).bundle not in (None, bundle.digest):
+        raise DamagedError(f"{bundle.folder / INDEX}: the file is damaged, or is another run's; restore it")
+    return bundle
+
+
 def read_checkpoint(folder: Path, number: int) -> Checkpoint:
     if number == 0:
-        return Checkpoint(0, Bundle.open(folder / BUNDLE).initial_weights())
+        return Checkpoint(0, read_bundle(folder).verify(TENSORS).initial_weights())
     return Checkpoints(folder / ROUNDS).read(number)
 
 
+def read_history(folder: Path, header: Header | None) -> History:
+    has_checksums = header is not None and header.format >= FIRST_FORMAT
+    return History(folder / METRICS, Checkpoints(folder / ROUNDS), has_checksums)
+
+
 def read_metrics(folder: Path) -> list[Metrics]:
-    """The whole lines: a crash may have cut the last one short."""
-    path = folder / METRICS
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    metrics = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            metrics.append(json.loads(line))
-            if metrics[-1]["round"] != number:
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path}: line {number} is not the record of round {number}") from None
-    return metrics
+    return read_history(folder, read_header(folder) if is_run(folder) else None).all()

@@ -1,20 +1,21 @@
-"""A file of named arrays and a few facts, under one checksum."""
+"""A file of named arrays and a few facts, each under a checksum."""
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors
 
 from fedort.core.arrays import Array
-from fedort.core.errors import InputError
 from fedort.core.files import replacing
-from fedort.store.documents import check_format
+from fedort.store.checksums import reading, with_checksum
+from fedort.store.documents import parse_versioned
 
 SUFFIX = ".safetensors"
-FORMAT = 1
+FORMAT = 2
 
 
 def numbered(folder: Path, number: int) -> Path:
@@ -27,7 +28,7 @@ def numbers_in(folder: Path) -> list[int]:
 
 def write_tensors(path: Path, tensors: dict[str, Array], facts: Mapping[str, Any]) -> None:
     """Straight from the arrays to the file. The library's writer would first copy them, twice."""
-    facts = {"format": FORMAT, **facts, "crc32": _checksum(tensors)}
+    facts = with_checksum({"format": FORMAT, **facts, "crc32": _checksum(tensors, FORMAT)})
     header: dict[str, Any] = {"__metadata__": {"fedort": json.dumps(facts)}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # so that each is aligned
     for name in names:
@@ -44,20 +45,29 @@ def write_tensors(path: Path, tensors: dict[str, Array], facts: Mapping[str, Any
 
 
 def read_tensors(path: Path, what: str) -> tuple[dict[str, Array], dict[str, Any]]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            facts = json.loads(file.metadata()["fedort"])
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if facts["format"] == FORMAT and _checksum(tensors) != facts["crc32"]:
+    with _opened(path, what) as (file, facts):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(tensors, facts["format"]) != facts["crc32"]:
             raise ValueError("its checksum does not match")
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
-        raise InputError(f"{path}: the {what} is damaged: {error}") from None
-    check_format(path, facts["format"], FORMAT, what)
-    return tensors, facts
+        return tensors, facts
 
 
-def _checksum(tensors: Mapping[str, Array]) -> int:
+def read_facts(path: Path, what: str) -> dict[str, Any]:
+    with _opened(path, what) as (_, facts):
+        return facts
+
+
+@contextmanager
+def _opened(path: Path, what: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    # The library reports any failure to open a file as its absence, so Python opens it first.
+    with reading(path, what), path.open("rb"), safetensors.safe_open(path, "numpy") as file:
+        yield file, parse_versioned(path, file.metadata()["fedort"], FORMAT, what)
+
+
+def _checksum(tensors: Mapping[str, Array], version: int) -> int:
     checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].data, checksum)
+    for name, array in sorted(tensors.items()):
+        if version > 1:  # format 1 covered only the values
+            checksum = zlib.crc32(json.dumps([name, array.dtype.str, array.shape]).encode(), checksum)
+        checksum = zlib.crc32(array.data, checksum)
     return checksum

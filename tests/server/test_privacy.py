@@ -14,7 +14,7 @@ from fedort.core.messages import Update
 from fedort.masking.masker import Masker
 from fedort.masking.phases import Prompt
 from fedort.server.secure import SecureSums
-from fedort.store.run import read_checkpoint
+from fedort.store.run import read_checkpoint, read_header
 from fedort.wire import federation_pb2 as pb
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
@@ -139,7 +139,7 @@ def test_below_the_threshold_no_share_is_asked_for_and_the_round_starts_again(
     play(devices[:staying], ["vector"])
     leave(devices[staying:])
     assert status_of(devices[0].unmasking)[0] == "NOT_FOUND"
-    assert not (tmp_path / "run/unmasking.json").exists()
+    assert read_header(tmp_path / "run").pin is None
 
     devices[staying:] = [Masked(server, 3 + number) for number in range(staying, 3)]
     play(devices, WHOLE)
