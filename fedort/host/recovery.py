@@ -4,11 +4,13 @@ import logging
 from contextlib import suppress
 from dataclasses import replace
 
+from msgspec import structs
+
 from fedort.coordinator import ledger_metrics
 from fedort.coordinator.tasks import make_task
 from fedort.core.experiment import Experiment
 from fedort.core.messages import Checkpoint, Metrics
-from fedort.privacy.mechanism import Mechanism, sampling_rate
+from fedort.privacy.mechanism import Mechanism
 from fedort.store.checksums import DamagedError
 from fedort.store.client_states import ClientStates
 from fedort.store.journal import Journal
@@ -24,7 +26,8 @@ def resume(journal: Journal, experiment: Experiment, aggregator: Aggregator, sim
     for number in sorted({reached, *journal.checkpoints.rounds()}, reverse=True):
         try:
             checkpoint = journal.checkpoints.read(number)
-            _check_ledger(journal, experiment, checkpoint)
+            if aggregator.mechanism:
+                _check_ledger(journal, aggregator.mechanism, checkpoint)
             if simulated:
                 checkpoint = _with_its_clients(journal, experiment, aggregator, checkpoint)
             break
@@ -48,13 +51,10 @@ def resume(journal: Journal, experiment: Experiment, aggregator: Aggregator, sim
     return spent[-1] if spent else checkpoint
 
 
-def _check_ledger(journal: Journal, experiment: Experiment, checkpoint: Checkpoint) -> None:
-    """Compare the ledger with the experiment, since in format 1 it has no checksum."""
-    if not experiment.privacy.clip:
-        return
-    ledger = checkpoint.ledger
-    expected = checkpoint.round, experiment.privacy.noise_multiplier, sampling_rate(experiment)
-    if ledger is None or (ledger.releases, ledger.noise_multiplier, ledger.sampling_rate) != expected:
+def _check_ledger(journal: Journal, mechanism: Mechanism, checkpoint: Checkpoint) -> None:
+    """Compare the ledger with what the settings imply, since in format 1 it has no checksum."""
+    ledger, first = checkpoint.ledger, mechanism.write_off(Checkpoint(0, checkpoint.weights))
+    if ledger is None or ledger != structs.replace(first, releases=checkpoint.round, norm=ledger.norm):
         path = journal.checkpoints.path(checkpoint.round)
         raise DamagedError(f"{path}: the checkpoint is damaged: its privacy ledger does not fit the run")
 

@@ -93,9 +93,8 @@ class Journal:
         for later in history.kept:
             if later > self.committed:
                 self.checkpoints.remove(later)
-        write_lines(self.folder / METRICS, lines)
-        self._kept, self.recorded = self.checkpoints.rounds(), len(lines)
-        self._last_line = lines[-1] if lines else None
+        self._kept = self.checkpoints.rounds()
+        self.rewrite_metrics(lines)
 
     def start(self, header: Header) -> None:
         """Make the folder a run, or pick one up. A staged bundle takes the place of any other."""
@@ -114,7 +113,7 @@ class Journal:
         for leftover in self.checkpoints.folder.glob(f"*{PARTIAL}"):
             leftover.unlink()
         if not self.committed:
-            write_lines(self.folder / METRICS, [])
+            self.rewrite_metrics([])
         sync(self.folder)
 
     def note_asked(self, number: int) -> None:
@@ -147,8 +146,8 @@ class Journal:
         self.recorded += 1
 
     def rewrite_metrics(self, lines: list[Metrics]) -> None:
-        with replacing(self.folder / METRICS) as file:
-            file.writelines(json.dumps(line, allow_nan=False).encode() + b"\n" for line in lines)
+        write_lines(self.folder / METRICS, lines)
+        self.recorded, self._last_line = len(lines), lines[-1] if lines else None
 
     def prune(self, newest: int, spared: Collection[int | None]) -> None:
         for number in self._kept[:-newest]:
