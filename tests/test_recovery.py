@@ -135,6 +135,10 @@ def test_format_1_is_checked_as_far_as_it_can_be(tmp_path, caplog):
     assert make.run(stored, "private", 2).metrics[-1]["epsilon"] >= spent
     assert "ledger does not fit the run; going back to round 1" in caplog.text
 
+    edit(stored / "buffered/run.json", b'"stopping"', b'"stoppinf"')
+    with pytest.raises(DamagedError, match=r"buffered/run\.json: the file is damaged: it lacks 'stopping'"):
+        fedort.Run(stored / "buffered")
+
     (stored / "deployed/unmasking.json").write_text('{"round": 2, "survivors": ["ada"], "format": 1}')
     with fedort.Server(
         fedort.Experiment.load(stored / "experiment.toml", make.RUNS["deployed"]),

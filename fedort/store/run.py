@@ -13,6 +13,7 @@ from fedort.core.errors import InputError, listing
 from fedort.core.messages import Checkpoint, Metrics
 from fedort.core.settings import PLAIN, Schema
 from fedort.core.split import Split, personal_names
+from fedort.core.tables import flatten
 from fedort.core.watch import Watch
 from fedort.store.bundle import INDEX, TENSORS, Bundle
 from fedort.store.checkpoints import Checkpoints
@@ -33,6 +34,8 @@ ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
 UNMASKING = "unmasking.json"  # in format 1, where the header had no pin
+
+_RELIED_ON = {"rounds", "data.holdout", "strategy.personal", "privacy.epsilon", "privacy.noise_multiplier"}
 
 RoundChoice = int | Literal["best"] | None
 
@@ -189,7 +192,12 @@ def is_run(path: Path) -> bool:
 
 
 def read_header(folder: Path) -> Header:
-    return read_document(folder / HEADER, Header, FORMAT, "run")
+    header = read_document(folder / HEADER, Header, FORMAT, "run")
+    with reading(folder / HEADER, "file"):  # format 1 has no checksum, so look for what readers rely on
+        Watch(header.experiment)
+        if lacking := _RELIED_ON.difference(flatten(header.experiment)):
+            raise KeyError(min(lacking))
+    return header
 
 
 def read_schema(folder: Path) -> Schema:
