@@ -11,12 +11,12 @@ from fedort.core.settings.model import Pinned
 from fedort.preparation.graph.ops import Value, as_value, building, op
 from fedort.preparation.graph.structure import Refusal, data_inputs
 from fedort.preparation.inputs import by_name, fixed_size
-from fedort.store.pins import Pin
+from fedort.store.pins import PinnedInput
 
 _CACHE = re.compile(r"past|cache", re.I)
 
 
-def read_pins(values: Sequence[Value], table: Mapping[str, Pinned]) -> list[Pin]:
+def read_pins(values: Sequence[Value], table: Mapping[str, Pinned]) -> list[PinnedInput]:
     given = by_name(values, table, "inputs")
     batch = next((v.shape[0] for v in values if v not in given and v.shape), None)
     return [_pin(value, entry, batch) for value, entry in given.items()]
@@ -31,7 +31,7 @@ def empty_caches(values: Sequence[Value]) -> dict[str, Pinned]:
     }
 
 
-def apply_pins(graph: ir.Graph, pins: Sequence[Pin]) -> None:
+def apply_pins(graph: ir.Graph, pins: Sequence[PinnedInput]) -> None:
     """Turn the pinned inputs into constants, in operators that every opset has."""
     values = {value.name: value for value in data_inputs(graph)}
     pinned = [values.pop(pin.name) for pin in pins]
@@ -52,7 +52,7 @@ def _free_axes(value: Value) -> list[int]:
     return [axis for axis, size in enumerate(value.shape or ()) if fixed_size(size) is None]
 
 
-def _pin(value: Value, entry: Pinned, batch: object) -> Pin:
+def _pin(value: Value, entry: Pinned, batch: object) -> PinnedInput:
     """The entry is broadcast to the input's shape. Of the free axes that it leaves open, one is the batch."""
     place = f"model.inputs: {value.name}"
     if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
@@ -79,7 +79,7 @@ def _pin(value: Value, entry: Pinned, batch: object) -> Pin:
     sizes = [*[min(array.size, 1)] * first_given, *array.shape][: len(declared)]
     shape = tuple(None if a == batch_axis else fixed_size(n) or sizes[a] for a, n in enumerate(declared))
     try:
-        pin = Pin(value.name, typed.tolist(), shape)
+        pin = PinnedInput(value.name, typed.tolist(), shape)
         pin.array(1)
     except ValueError:
         raise Refusal(

@@ -13,7 +13,7 @@ from fedort.core.errors import InputError
 KEY = "fedort.inputs"
 
 
-class Pin(msgspec.Struct, frozen=True):
+class PinnedInput(msgspec.Struct, frozen=True):
     """An input that has the same value for every example."""
 
     name: str
@@ -25,16 +25,16 @@ class Pin(msgspec.Struct, frozen=True):
         return np.zeros(shape) if 0 in shape else np.broadcast_to(self.values, shape)
 
 
-def record_pins(metadata: dict[str, str], pins: Sequence[Pin]) -> None:
+def record_pins(metadata: dict[str, str], pins: Sequence[PinnedInput]) -> None:
     """Those of an earlier training of this graph no longer hold, so they go."""
     metadata.pop(KEY, None)
     if pins:
         metadata[KEY] = msgspec.json.encode(pins).decode()
 
 
-def recorded_pins(model: onnx.ModelProto, source: str) -> list[Pin]:
+def recorded_pins(model: onnx.ModelProto, source: str) -> list[PinnedInput]:
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), "[]")
     try:
-        return msgspec.json.decode(text, type=list[Pin])
+        return msgspec.json.decode(text, type=list[PinnedInput])
     except msgspec.DecodeError as error:
         raise InputError(f"{source}: this fedort cannot read its {KEY} ({error}); upgrade fedort") from None

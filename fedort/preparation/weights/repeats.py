@@ -79,4 +79,5 @@ def _numbering(array: Array) -> Array:
         )
 
     numberings = [along(axis) for axis, size in enumerate(array.shape) if size > 1]
-    return numberings[int(np.argmin([numbers.max() for numbers in numberings]))]
+    fewest: Array = min(numberings, key=lambda numbers: int(numbers.max()))
+    return fewest
