@@ -7,21 +7,21 @@ from fedort.core.text import escape_log_records as _escape_log_records
 
 if TYPE_CHECKING:
     from fedort import strategies
-    from fedort.client import Client
+    from fedort.client.client import Client
     from fedort.client.control import Activity
+    from fedort.config.experiment import Experiment
     from fedort.core.errors import DivergedError, FedortError, InputError
-    from fedort.core.experiment import Experiment
     from fedort.engine.predictor import Predictor
     from fedort.engine.trainer import Trainer
-    from fedort.host.callbacks import Round
-    from fedort.preparation import prepare
     from fedort.preparation.blocks import onnxblock as onnxblock
-    from fedort.reporting import report
+    from fedort.preparation.prepare import prepare
     from fedort.reporting.events import tensorboard
-    from fedort.server import Server
-    from fedort.simulation import simulate
+    from fedort.reporting.report import report
+    from fedort.run.callbacks import Round
+    from fedort.server.server import Server
+    from fedort.simulation.simulate import simulate
     from fedort.store.run import Run
-    from fedort.sweeping import sweep
+    from fedort.sweeping.sweep import sweep
 
 __all__ = [
     "Activity",
@@ -46,21 +46,21 @@ __all__ = [
 # Imported on first use, so that a device loads only what a client needs.
 _HOMES = {
     "Activity": "client.control",
-    "Client": "client",
+    "Client": "client.client",
     "DivergedError": "core.errors",
-    "Experiment": "core.experiment",
+    "Experiment": "config.experiment",
     "FedortError": "core.errors",
     "InputError": "core.errors",
     "Predictor": "engine.predictor",
-    "Round": "host.callbacks",
+    "Round": "run.callbacks",
     "Run": "store.run",
-    "Server": "server",
+    "Server": "server.server",
     "Trainer": "engine.trainer",
     "onnxblock": "preparation.blocks",  # not in __all__, since only the training wheel has it
-    "prepare": "preparation",
-    "report": "reporting",
-    "simulate": "simulation",
-    "sweep": "sweeping",
+    "prepare": "preparation.prepare",
+    "report": "reporting.report",
+    "simulate": "simulation.simulate",
+    "sweep": "sweeping.sweep",
     "tensorboard": "reporting.events",
 }
 

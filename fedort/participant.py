@@ -8,12 +8,9 @@ import numpy as np
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import DivergedError
-from fedort.core.local_rules import ControlVariates, NormalizedSteps, Proximal
-from fedort.core.messages import Broadcast, State, Task, Update
 from fedort.core.randomness import derive
-from fedort.core.split import Split
 from fedort.data.dataset import Dataset
-from fedort.data.partitions import hold_out
+from fedort.data.partition.schemes import hold_out
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.divergence import explained
 from fedort.engine.evaluator import Evaluator, Score
@@ -22,6 +19,9 @@ from fedort.engine.loop import Progress, fit
 from fedort.engine.module import TrainingModule
 from fedort.engine.rules import make_rule
 from fedort.privacy.noise import Noise, secret_noise
+from fedort.rounds.local_rules import ControlVariates, NormalizedSteps, Proximal
+from fedort.rounds.messages import Broadcast, State, Task, Update
+from fedort.rounds.personal import ParameterSplit
 from fedort.store.bundle import Bundle
 from fedort.strategies.stages import Stages
 
@@ -41,7 +41,7 @@ class Participant:
         self._on_step = on_step
         self._bundle = bundle
         self._compute = compute
-        self._split = Split(bundle.manifest)
+        self._split = ParameterSplit(bundle.manifest)
         self._module: TrainingModule | None = None
         self._evaluator: Evaluator | None = None
         self._stages: Stages | None = None
@@ -133,7 +133,7 @@ class Participant:
 
     def _split_for(self, task: Task) -> None:
         if task.personal != self._split.personal_names:
-            self._split = Split(self._bundle.manifest, task.personal)
+            self._split = ParameterSplit(self._bundle.manifest, task.personal)
 
     def _module_for(self, task: Task) -> TrainingModule:
         rule = make_rule(task.local, task.rule, (p.name for p in self._split.shared.parameters))

@@ -51,7 +51,7 @@ def megabytes(key: str) -> float:
 
 
 def read(path: str) -> None:
-    from fedort.core.settings import Schema
+    from fedort.config.settings import Schema
     from fedort.core.signature import Field
     from fedort.data.loading import load
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from fedort.codecs.fixed_point import FixedPoint
-from fedort.core.messages import Masking, Task, Update
-from fedort.core.settings import LocalSettings
-from fedort.masking.masker import Masker
-from fedort.masking.unmasker import Unmasker
+from fedort.config.settings import LocalSettings
+from fedort.rounds.messages import Masking, Task, Update
+from fedort.secure_aggregation.masker import Masker
+from fedort.secure_aggregation.unmasker import Unmasker
 
 MASKING = Masking(range=16, max_dropout=1 / 3, max_colluding=0.05)
 

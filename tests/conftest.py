@@ -75,7 +75,7 @@ def cli(tmp_path_factory):
 @pytest.fixture
 def serve(experiment_file, tmp_path, monkeypatch):
     """Starts a server, by default for one round with one client."""
-    for module in "desk", "service":
+    for module in "lease_manager", "service":
         monkeypatch.setattr(f"fedort.server.{module}.HEARTBEAT_SECONDS", 0.1)  # shorter polls and farewells
     with ExitStack() as stack:
 

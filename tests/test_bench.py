@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fedort.core.settings import ModelSettings
+from fedort.config.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
 from simulations.bench.contenders.architectures import BUILT_IN
 from simulations.bench.contenders.plain_onnx import plain_model

@@ -9,8 +9,8 @@ import pytest
 
 import fedort
 from fedort.cli.commands import fedort as commands
-from fedort.core import settings
-from fedort.core.settings.base import Choice, Table
+from fedort.config import settings
+from fedort.config.settings.base import Choice, Section
 from tests.support.commands import Commands
 
 ROOT = Path(__file__).parents[1]
@@ -152,7 +152,7 @@ def test_the_experiment_files_are_valid(path):
 
 
 def test_every_key_and_option_is_documented():
-    tables = [*Table.__subclasses__(), *Choice.__subclasses__(), settings.DataSettings]
+    tables = [*Section.__subclasses__(), *Choice.__subclasses__(), settings.DataSettings]
     missing = [
         key for table in tables for key in table.__struct_fields__ if not re.search(rf"`\[?{key}\b", MANUAL)
     ]

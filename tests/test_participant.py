@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fedort.core.messages import Task
-from fedort.core.settings import LocalSettings
+from fedort.config.settings import LocalSettings
 from fedort.data.loading import load
 from fedort.participant import Participant
+from fedort.rounds.messages import Task
 from fedort.store.bundle import Bundle
 from tests.support.federation import examples
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array
-from fedort.core.messages import State
+from fedort.rounds.messages import State
 
 
 @dataclass(frozen=True)

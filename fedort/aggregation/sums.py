@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedort.core.arrays import Array
-from fedort.core.messages import Update
+from fedort.rounds.messages import Update
 
 _CHUNK = 2**14  # values at a time: the temporary stays in cache
 

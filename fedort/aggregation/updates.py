@@ -7,7 +7,7 @@ import numpy as np
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.manifest import Manifest
-from fedort.core.messages import State
+from fedort.rounds.messages import State
 
 _BLOCK_VALUES = 2**21  # over all clients, so a block takes 16 MB
 

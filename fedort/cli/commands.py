@@ -23,7 +23,7 @@ def fedort() -> None:
 @click.option("-o", "--output", type=flags.PATH, metavar="FOLDER", default="fedort-demo", show_default=True)
 def demo(output: Path) -> None:
     """Federate handwritten digits, with a real server and clients."""
-    from fedort.demo import ROUNDS, run_demo
+    from fedort.demo.demo import ROUNDS, run_demo
 
     with round_progress(ROUNDS) as on_round:
         run, model = run_demo(output, on_round)

@@ -23,7 +23,7 @@ from fedort.cli.terminal import say
 @click.option("--ca-key", type=flags.PATH, metavar="FILE", help="Its private key.")
 def enroll(devices: tuple[str, ...], output: Path, **options: Any) -> None:
     """Make the server's and the devices' credentials, or revoke one."""
-    from fedort import enrollment
+    from fedort.enrollment.enroll import enroll as issue
 
-    for line in enrollment.enroll(output, devices, **options):
+    for line in issue(output, devices, **options):
         say(line)

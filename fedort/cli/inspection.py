@@ -9,8 +9,8 @@ from rich.table import Table
 
 from fedort.cli.output import scores
 from fedort.cli.terminal import say
+from fedort.config.validation import flatten
 from fedort.core.errors import InputError, listing, shape_text
-from fedort.core.tables import flatten
 from fedort.core.text import escaped
 from fedort.privacy.noise import SEEDED_NOISE
 from fedort.store.bundle import Bundle, is_bundle

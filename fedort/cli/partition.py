@@ -11,7 +11,7 @@ from fedort.cli.terminal import say
 from fedort.core.text import escaped
 
 if TYPE_CHECKING:
-    from fedort.data.splitting import Distribution
+    from fedort.data.partition.site_files import Distribution
 
 _MOST_CLASSES = 20  # side by side
 
@@ -31,8 +31,8 @@ _MOST_CLASSES = 20  # side by side
 @flags.overrides
 def partition(source: str, output: Path, overrides: dict[str, Any], **options: Any) -> None:
     """Split data among clients, as a simulation would."""
-    from fedort.core.experiment import Experiment
-    from fedort.data.splitting import write_shares
+    from fedort.config.experiment import Experiment
+    from fedort.data.partition.site_files import write_shares
 
     flags = {
         "seed": options["seed"],

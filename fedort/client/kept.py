@@ -2,7 +2,7 @@
 
 import logging
 
-from fedort.core.messages import State
+from fedort.rounds.messages import State
 from fedort.store.checksums import DamagedError
 from fedort.store.client_states import ClientStates
 from fedort.wire import federation_pb2 as pb

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from fedort.client.control import Unavailable
-from fedort.core.references import users_code
-from fedort.core.settings import Schema
+from fedort.config.settings import Schema
+from fedort.config.user_code import users_code
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.loading import DEVICE_BYTES, gather
-from fedort.data.preprocessing import preprocess
 from fedort.data.report import describe
+from fedort.data.schema.preprocessing import preprocess
+from fedort.data.schema.statistics import measure
 from fedort.data.sources import Source, read
-from fedort.data.statistics import measure
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.store.bundle import Bundle

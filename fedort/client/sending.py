@@ -9,8 +9,8 @@ from fedort.client.control import Control
 from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.packing import as_bytes
 from fedort.core.errors import InputError
-from fedort.core.messages import Task, Update
-from fedort.masking.phases import Abort, Items, Phase, Prompt
+from fedort.rounds.messages import Task, Update
+from fedort.secure_aggregation.phases import Abort, Items, Phase, Prompt
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 
@@ -48,7 +48,7 @@ class Sender:
 
     def send_masked(self, update: Update, fixed_point: FixedPoint, min_cohort: int) -> None:
         """With fresh keys, even if the update has been sent before. Abort, if it would not be well hidden."""
-        from fedort.masking.masker import Masker  # other clients are spared the library
+        from fedort.secure_aggregation.masker import Masker  # other clients are spared the library
 
         assert self._task.masking is not None
         masker, examples = Masker(self._task.masking, min_cohort), int(update.scalars.get("examples", 0))

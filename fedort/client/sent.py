@@ -10,8 +10,8 @@ import numpy as np
 
 from fedort.client.sending import Declined
 from fedort.codecs.packing import as_bytes
-from fedort.core.messages import State, Task, Update
-from fedort.core.settings import UNCOMPRESSED
+from fedort.config.settings import UNCOMPRESSED
+from fedort.rounds.messages import State, Task, Update
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
 from fedort.store.tensors import FORMAT

@@ -18,17 +18,17 @@ from fedort.client.sent import SentUpdate
 from fedort.client.state import StateFolder
 from fedort.client.vectors import Vectors
 from fedort.codecs.fixed_point import OutOfRange
+from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
-from fedort.core.local_rules import ControlVariates
-from fedort.core.messages import Task, Update
-from fedort.core.settings import Schema
-from fedort.core.split import Split
-from fedort.data.partitions import held_out_count
+from fedort.data.partition.schemes import held_out_count
 from fedort.engine.compute import Compute
 from fedort.engine.faults import EngineError
 from fedort.engine.loop import Progress
-from fedort.masking.phases import Abort
 from fedort.participant import Participant
+from fedort.rounds.local_rules import ControlVariates
+from fedort.rounds.messages import Task, Update
+from fedort.rounds.personal import ParameterSplit
+from fedort.secure_aggregation.phases import Abort
 from fedort.store.bundle import Bundle
 from fedort.store.export import export
 from fedort.wire import federation_pb2 as pb
@@ -152,7 +152,7 @@ class Session:
         training = task.kind == "train"
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
-        split = Split(self._bundle.manifest, task.personal)
+        split = ParameterSplit(self._bundle.manifest, task.personal)
         with_control = training and isinstance(task.rule, ControlVariates)
         given = self._vectors.fetch(
             lease, split, state, with_control, partial(self._control.note_download, task.round)
@@ -167,7 +167,7 @@ class Session:
     def _keep_model(self, model: pb.Model, path: Path) -> None:
         if self._model_kept == (model.run_id, model.round) or self._schema.awaits_statistics:
             return
-        split = Split(self._bundle.manifest, model.personal)
+        split = ParameterSplit(self._bundle.manifest, model.personal)
         state = self._kept.read(model, model.round + 1) if model.personal else {}
         is_trained = model.round > 0 and ("personal" in state or not model.personal)
         is_this_runs = self._model_kept is not None and self._model_kept[0] == model.run_id

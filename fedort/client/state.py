@@ -12,9 +12,9 @@ from pathlib import Path
 
 import msgspec
 
+from fedort.client.bundle_checks import check_size, vet
 from fedort.client.connection import Connection
 from fedort.client.control import Control
-from fedort.client.vetting import check_size, vet
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import file_digest, replacing
 from fedort.store.bundle import ENGINE_FILES, EXPORT_FILES, INDEX, Bundle

@@ -6,11 +6,11 @@ from functools import partial
 
 from fedort.client.connection import Connection
 from fedort.codecs.packing import Packing
+from fedort.config.settings import Compression
 from fedort.core.arrays import Weights
 from fedort.core.errors import FedortError, InputError
-from fedort.core.messages import Broadcast, State
-from fedort.core.settings import Compression
-from fedort.core.split import Split
+from fedort.rounds.messages import Broadcast, State
+from fedort.rounds.personal import ParameterSplit
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.protocol import VectorDigest
 
@@ -24,7 +24,7 @@ class Vectors:
     def fetch(
         self,
         offer: pb.Lease | pb.Model,
-        split: Split,
+        split: ParameterSplit,
         state: State,
         with_control: bool,
         on_bytes: Callable[[int, int], object],

@@ -9,7 +9,7 @@ import numpy as np
 from fedort.codecs.forms import magnitude
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.messages import Task, Update
+from fedort.rounds.messages import Task, Update
 
 _WIDER = 2**30  # how much larger than a change a statistic or a scalar may be
 

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from fedort.config.settings import Compression
 from fedort.core.arrays import Array
-from fedort.core.settings import Compression
 
 Parts = list[Array]
 Layout = list[tuple[str, int]]  # each part's type and length

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedort.codecs.forms import Exact, Parts, magnitude, make_codec
+from fedort.config.settings import Compression
 from fedort.core.arrays import Array
-from fedort.core.settings import Compression
 
 
 class Packing:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedort.core.messages import Checkpoint, Metrics, Task
+from fedort.rounds.messages import Checkpoint, Metrics, Task
 
 
 @dataclass(frozen=True)

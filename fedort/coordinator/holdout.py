@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedort.aggregation.sums import Sum
-from fedort.core.messages import Metrics, Task, Update
+from fedort.rounds.messages import Metrics, Task, Update
 
 _QUANTILES = {"min": 0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fedort.aggregation.schedules import Tally
-from fedort.core.messages import Task
+from fedort.rounds.messages import Task
 
 
 class Seats:

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from fedort.core.experiment import Experiment
-from fedort.core.messages import Checkpoint, Masking, Task
+from fedort.config.experiment import Experiment
 from fedort.privacy.noise import LARGEST_DRAW
+from fedort.rounds.messages import Checkpoint, Masking, Task
 from fedort.strategies.aggregator import Aggregator
 
 

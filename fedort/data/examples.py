@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedort.config.settings import Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.settings import Schema
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
-from fedort.data.labels import Labels
+from fedort.data.schema.labels import Labels
 
 
 class Examples(ABC):

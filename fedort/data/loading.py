@@ -2,14 +2,14 @@
 
 import logging
 
-from fedort.core.settings import PLAIN, Schema
+from fedort.config.settings import PLAIN, Schema
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
-from fedort.data.inference import infer
-from fedort.data.preprocessing import preprocess
+from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.preprocessing import preprocess
+from fedort.data.schema.statistics import measure, standardized
 from fedort.data.sources import Source, Split, read
-from fedort.data.statistics import measure, standardized
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fedort.config.settings import Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.settings import Schema
 from fedort.core.signature import Signature
-from fedort.data.conform import conform
 from fedort.data.dataset import Dataset
 from fedort.data.examples import raw_input
-from fedort.data.frames import from_columns, is_frame
-from fedort.data.indexable import is_row
-from fedort.data.lazy import to_numpy
-from fedort.data.pictures import has_picture_suffix
-from fedort.data.pixels import Pixels, is_picture
-from fedort.data.preprocessing import preprocess
+from fedort.data.formats.frames import from_columns, is_frame
+from fedort.data.formats.indexable import is_row
+from fedort.data.formats.lazy import to_numpy
+from fedort.data.formats.pictures import has_picture_suffix
+from fedort.data.formats.pixels import Pixels, is_picture
+from fedort.data.formats.tabular import TableExamples
+from fedort.data.schema.conform import conform
+from fedort.data.schema.preprocessing import preprocess
 from fedort.data.sources import IN_MEMORY, read
-from fedort.data.tabular import TableExamples
 
 
 def read_query(value: Any, schema: Schema, inputs: Signature) -> Mapping[str, Array] | None:

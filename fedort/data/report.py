@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedort.config.settings import Schema
 from fedort.core.errors import shape_text
-from fedort.core.settings import Schema
 from fedort.core.signature import Field, Signature
 from fedort.core.text import escaped
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
-from fedort.data.labels import class_count
-from fedort.data.statistics import MIN_VALUES
+from fedort.data.schema.labels import class_count
+from fedort.data.schema.statistics import MIN_VALUES
 
 _MOST_LINES = 50
 

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from fedort.config.settings import BUILTIN_DATA
 from fedort.core.errors import InputError, listing
-from fedort.core.settings import BUILTIN_DATA
-from fedort.data import folders, frames, indexable
-from fedort.data.arrays import ArrayExamples
-from fedort.data.delimited import read_columns
 from fedort.data.examples import Examples
-from fedort.data.fashion_mnist import read_fashion_mnist
-from fedort.data.mapped import is_idx, read_idx, read_npy
-from fedort.data.npz import Npz
-from fedort.data.pictures import PictureExamples, has_picture_suffix
-from fedort.data.tabular import TableExamples
-from fedort.data.unpacking import open_unpacked
+from fedort.data.formats import folders, frames, indexable
+from fedort.data.formats.arrays import ArrayExamples
+from fedort.data.formats.delimited import read_columns
+from fedort.data.formats.fashion_mnist import read_fashion_mnist
+from fedort.data.formats.mapped import is_idx, read_idx, read_npy
+from fedort.data.formats.npz import Npz
+from fedort.data.formats.pictures import PictureExamples, has_picture_suffix
+from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.unpacking import open_unpacked
 
 
 class Indexable(Protocol):

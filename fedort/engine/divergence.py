@@ -7,9 +7,9 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
+from fedort.config.settings import LocalSettings
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import LOWER_RATE, DivergedError
-from fedort.core.settings import LocalSettings
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import DEFAULT
 from fedort.engine.graph_files import graph_session, read_graph

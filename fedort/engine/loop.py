@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedort.config.settings import LocalSettings
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
-from fedort.core.settings import LocalSettings
 from fedort.data.dataset import Dataset
 from fedort.engine.module import TrainingModule
 

@@ -17,9 +17,9 @@ from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import FedortError, InputError, listing, suggestion
 from fedort.core.signature import Field
-from fedort.data.conform import conform_array
-from fedort.data.preprocessing import apply
 from fedort.data.queries import read_query
+from fedort.data.schema.conform import conform_array
+from fedort.data.schema.preprocessing import apply
 from fedort.engine import cuda
 from fedort.engine.compute import GPU_NAME, Compute
 from fedort.engine.faults import machine_error, run_error

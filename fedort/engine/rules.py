@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from fedort.core.local_rules import ControlVariates, LocalRule, Proximal
+from fedort.config.settings import LocalSettings
 from fedort.core.manifest import Parameter
-from fedort.core.settings import LocalSettings
 from fedort.engine.fragment import Fragment
+from fedort.rounds.local_rules import ControlVariates, LocalRule, Proximal
 
 STEP_SIZE = "fedort/rule/step_size"  # negative
 _SHRINK = "fedort/rule/shrink"
@@ -85,7 +85,7 @@ class AdamW:
 
 
 @dataclass(frozen=True)
-class Pulled:
+class FedProx:
     """FedProx: the gradient of each weight in `names` gains μ(w − reference)."""
 
     inner: Rule
@@ -105,7 +105,7 @@ class Pulled:
 
 
 @dataclass(frozen=True)
-class Corrected:
+class Scaffold:
     """SCAFFOLD: after each step of SGD, w −= lr·reference. Inside the momentum, it would diverge."""
 
     inner: Rule
@@ -128,7 +128,7 @@ def make_rule(local: LocalSettings, correction: LocalRule | None = None, shared:
     rule = AdamW(local.betas, local.eps, local.decay) if adaptive else Sgd(local.momentum, local.decay)
     match correction:
         case Proximal(mu=mu) if mu:
-            return Pulled(rule, frozenset(shared), mu)
+            return FedProx(rule, frozenset(shared), mu)
         case ControlVariates():
-            return Corrected(rule, frozenset(shared))
+            return Scaffold(rule, frozenset(shared))
     return rule

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from msgspec.structs import asdict
 
-from fedort.core import tables
+from fedort.config import validation
+from fedort.config.settings import LocalSettings, Schema
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import DivergedError, InputError, shape_text, suggestion
 from fedort.core.manifest import Manifest, Parameter
 from fedort.core.randomness import derive
-from fedort.core.settings import LocalSettings, Schema
 from fedort.data.loading import Loader
 from fedort.data.sources import Source
 from fedort.engine import tensors
@@ -86,14 +86,14 @@ class Trainer:
         schema: Mapping[str, Any] | None = None,
     ) -> None:
         table = {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        self._local = tables.convert(table | {"betas": betas, "eps": eps}, LocalSettings)
+        self._local = validation.convert(table | {"betas": betas, "eps": eps}, LocalSettings)
         self._compute = Compute(engine, device, threads).resolved()
         self._bundle = Bundle.open(Path(bundle)).verify()
         self._module = load_module(self._bundle, make_rule(self._local), self._compute, fused=fused)
         self._module.set_weights(self._bundle.initial_weights())
         self._seed, self._calls, self._fused = seed, 0, fused
         self._module.lr = self._local.lr
-        self._loader = Loader(tables.convert(schema or {}, Schema, "schema"), self._bundle.signature)
+        self._loader = Loader(validation.convert(schema or {}, Schema, "schema"), self._bundle.signature)
 
     @property
     def lr(self) -> float:
@@ -102,7 +102,7 @@ class Trainer:
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._module.lr = tables.convert({"lr": value}, LocalSettings).lr
+        self._module.lr = validation.convert({"lr": value}, LocalSettings).lr
 
     @property
     def manifest(self) -> Manifest:
@@ -158,7 +158,7 @@ class Trainer:
     ) -> Progress:
         """Train on shuffled batches, by default for one epoch. `on_step` stops it by returning True."""
         plan = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": self.lr}
-        local = tables.convert(asdict(self._local) | plan, LocalSettings)
+        local = validation.convert(asdict(self._local) | plan, LocalSettings)
         examples, seed, start = self._loader.load(data), self._next_seed(), self.get_vector()
         try:
             return fit(self._module, examples, local, seed, on_step)

@@ -13,8 +13,8 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import Strategy
 
-from fedort.core.messages import State
 from fedort.flower.records import to_arrays, to_record
+from fedort.rounds.messages import State
 
 INDEX = "index"  # the JSON, in which arrays stand as their names
 

@@ -5,8 +5,8 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from fedort.core.experiment import Experiment
-from fedort.preparation import build_bundle
+from fedort.config.experiment import Experiment
+from fedort.preparation.prepare import build_bundle
 from fedort.store.bundle import Bundle
 
 

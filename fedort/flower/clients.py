@@ -8,10 +8,10 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedort.config.experiment import Experiment, PathLike, as_experiment
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.engine.compute import Compute
 from fedort.flower.matching import Names
 from fedort.flower.node import Node, NodeData, check_node

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text, suggestion
-from fedort.core.split import Split
 from fedort.flower.origins import Origin, find_origins, whole
 from fedort.flower.records import Arrays
+from fedort.rounds.personal import ParameterSplit
 from fedort.store.bundle import TEMPLATE, Bundle, Copy
 
 # An array's name, to its initializer's with or without ".T". A glob to None leaves arrays alone.
@@ -63,7 +63,7 @@ class Match:
 
 
 class Matcher:
-    def __init__(self, bundle: Bundle, split: Split, names: Names | None) -> None:
+    def __init__(self, bundle: Bundle, split: ParameterSplit, names: Names | None) -> None:
         self._bundle = bundle
         self._shapes = {p.name: p.shape for p in split.whole.parameters}
         self._personal = split.personal_names

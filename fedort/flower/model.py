@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from fedort.config.experiment import Experiment
+from fedort.config.settings import BUILTIN_DATA, Schema
+from fedort.config.user_code import is_reference
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, shape_text
-from fedort.core.experiment import Experiment
-from fedort.core.references import is_reference
-from fedort.core.settings import BUILTIN_DATA, Schema
-from fedort.core.split import Split, personal_names
 from fedort.data.examples import Examples
-from fedort.data.inference import infer
-from fedort.data.population import Population, load_population
+from fedort.data.partition.population import Population, load_population
+from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.statistics import standardized
 from fedort.data.sources import read
-from fedort.data.statistics import standardized
 from fedort.flower.bundles import bundle_for
 from fedort.flower.matching import Match, Matcher, Names
 from fedort.flower.records import Arrays, to_arrays
+from fedort.rounds.personal import ParameterSplit, personal_names
 
 
 class Model:
@@ -30,7 +30,7 @@ class Model:
         self.experiment = experiment
         self.bundle = bundle_for(experiment)
         manifest = self.bundle.manifest
-        self.split = Split(manifest, personal_names(manifest, experiment.strategy.personal))
+        self.split = ParameterSplit(manifest, personal_names(manifest, experiment.strategy.personal))
         self.shared, self.personal = self.split.apart(self.bundle.initial_weights())
         self._matcher = Matcher(self.bundle, self.split, names)
 

@@ -9,14 +9,13 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
+from fedort.config.experiment import Experiment
+from fedort.config.user_code import users_code
 from fedort.core.errors import InputError
-from fedort.core.experiment import Experiment
-from fedort.core.messages import State
-from fedort.core.references import users_code
 from fedort.data.dataset import Dataset
 from fedort.data.loading import DEVICE_BYTES, load
-from fedort.data.partitions import hold_out
-from fedort.data.shares import Numbered
+from fedort.data.partition.schemes import hold_out
+from fedort.data.partition.shares import Numbered
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.flower.matching import Names
@@ -24,6 +23,7 @@ from fedort.flower.model import Model
 from fedort.flower.records import Arrays, to_arrays, to_record
 from fedort.flower.settings import ROUND_KEYS, amount, check_carries_over, check_population, training_task
 from fedort.participant import Participant
+from fedort.rounds.messages import State
 
 NodeData = Callable[[Context], Source]
 

@@ -14,11 +14,11 @@ from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
 from fedort.core.manifest import Manifest
-from fedort.core.messages import State
 from fedort.flower import attributes
 from fedort.flower.cohort import Cohort, flower_runtime
 from fedort.flower.records import to_arrays, to_record
 from fedort.flower.settings import MU_KEYS, ROUND_KEYS
+from fedort.rounds.messages import State
 from fedort.strategies import Proximal, Strategy, Updates
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from typing import Any
 from flwr.app import ArrayRecord, MetricRecord
 from flwr.serverapp.strategy import Result
 
+from fedort.config.experiment import Experiment, PathLike, as_experiment
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
-from fedort.core.experiment import Experiment, PathLike, as_experiment
 from fedort.data.loading import HOST_BYTES, gather
-from fedort.data.preprocessing import preprocess
+from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import DEFAULT
 from fedort.engine.evaluator import Evaluator
 from fedort.flower.matching import Names

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fedort.config.experiment import Experiment
+from fedort.config.validation import flatten
 from fedort.core.errors import InputError
-from fedort.core.experiment import Experiment
-from fedort.core.local_rules import Proximal
-from fedort.core.messages import Task
-from fedort.core.tables import flatten
+from fedort.rounds.local_rules import Proximal
+from fedort.rounds.messages import Task
 
 # The spellings of Flower's two APIs and of its examples.
 ROUND_KEYS = ("server-round", "server_round", "current_round")

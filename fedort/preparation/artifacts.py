@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 
 from fedort.core.manifest import Manifest
 from fedort.engine.runtime import training_module
-from fedort.preparation.graph.ops import IR_VERSION, Value
-from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import cloned, prune
-from fedort.preparation.graph.trace import DOMAINS
+from fedort.graph.ops import IR_VERSION, Value
+from fedort.graph.serialization import to_proto
+from fedort.graph.structure import cloned, prune
+from fedort.preparation.tracing.trace import DOMAINS
 from fedort.store.bundle import CONSTANTS
 
 _SHARED_FROM_BYTES = 4096  # smaller constants stay in the graph, where shape inference can read them

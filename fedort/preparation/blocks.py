@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError
-from fedort.core.settings import ModelSettings
 from fedort.engine.runtime import gist, training_module
-from fedort.preparation.graph.serialization import to_proto
+from fedort.graph.serialization import to_proto
 from fedort.preparation.template import make_template
 
 onnxblock: Any = training_module("onnxblock")  # which ORT itself cannot import without PyTorch

@@ -4,11 +4,11 @@ import math
 
 import onnx_ir as ir
 
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError, shape_text
 from fedort.core.randomness import generator
-from fedort.core.settings import ModelSettings
-from fedort.preparation.graph.ops import FLOAT, Value, building, op
-from fedort.preparation.graph.structure import add_initializer
+from fedort.graph.ops import FLOAT, Value, building, op
+from fedort.graph.structure import add_initializer
 from fedort.preparation.weights.initialization import uniform
 
 # The channels of each 5×5 convolution, their padding, and the widths of the hidden dense layers.

@@ -10,9 +10,9 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL, cache_folder, file_digest
-from fedort.core.settings import ModelSettings
 from fedort.engine.wheels import WHEELS
 from fedort.preparation.identity import portable_settings
 from fedort.store.bundle import Bundle

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core import tables
+from fedort.config import validation
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import cause_of_death, follow_parent, reap, spawn
-from fedort.core.settings import ModelSettings
 
 _ERRORS = {"input": InputError, "other": FedortError}
 
@@ -26,7 +26,7 @@ def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
         try:
             activity = "starting"
             with suppress(EOFError, ConnectionError):
-                ours.send_bytes(msgspec.json.encode([tables.plain(settings), seed, str(folder)]))
+                ours.send_bytes(msgspec.json.encode([validation.plain(settings), seed, str(folder)]))
                 while True:
                     kind, text = msgspec.json.decode(ours.recv_bytes())
                     if kind == "done":
@@ -49,8 +49,8 @@ def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
 
 def main(pipe: str) -> None:
     follow_parent()
-    from fedort.preparation.graph.trace import watchers
     from fedort.preparation.pipeline import build
+    from fedort.preparation.tracing.trace import watchers
 
     connection, activities = Connection(int(pipe)), ["starting"]
 
@@ -62,7 +62,7 @@ def main(pipe: str) -> None:
         tell("doing", activity)
 
     table, seed, folder = msgspec.json.decode(connection.recv_bytes())
-    settings = tables.convert(table, ModelSettings)
+    settings = validation.convert(table, ModelSettings)
     watchers.append(note)
     try:
         build(settings, seed, Path(folder))

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from fedort.core import tables
+from fedort.config import validation
+from fedort.config.experiment import locate_model
+from fedort.config.settings import Loss, ModelSettings
 from fedort.core.errors import InputError
-from fedort.core.experiment import locate_model
 from fedort.core.files import file_digest
-from fedort.core.settings import Loss, ModelSettings
 from fedort.store.bundle import INDEX, Bundle, is_bundle
 
 
@@ -17,8 +17,8 @@ def portable_settings(settings: ModelSettings) -> dict[str, Any]:
     def digest(path: str) -> str:
         return "sha256:" + file_digest(Path(path, INDEX) if is_bundle(Path(path)) else Path(path))
 
-    table = tables.plain(locate_model(settings, digest))
-    return table | {"loss": table["loss"] or [tables.plain(Loss())]}
+    table = validation.plain(locate_model(settings, digest))
+    return table | {"loss": table["loss"] or [validation.plain(Loss())]}
 
 
 def model_identity(settings: ModelSettings, bundle: Bundle) -> dict[str, Any]:

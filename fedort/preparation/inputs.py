@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from fedort.config.settings.model import InputShape
 from fedort.core.errors import listing, shape_text, suggestion
-from fedort.core.settings.model import InputShape
 from fedort.core.signature import Field
-from fedort.preparation.graph.ops import Value, attribute
-from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal, literal
+from fedort.graph.ops import Value, attribute
+from fedort.graph.structure import REARRANGEMENTS, Refusal, literal
 
 T = TypeVar("T")
 

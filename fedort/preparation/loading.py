@@ -11,7 +11,7 @@ from onnx import external_data_helper, numpy_helper
 
 from fedort.core.errors import InputError
 from fedort.core.files import file_digest
-from fedort.preparation.graph.serialization import hide_map_types
+from fedort.graph.serialization import hide_map_types
 
 MAX_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB, and the export is one message
 

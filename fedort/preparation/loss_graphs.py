@@ -5,8 +5,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from fedort.core.errors import InputError
-from fedort.preparation.graph.ops import attribute
-from fedort.preparation.graph.structure import Refusal, data_inputs
+from fedort.graph.ops import attribute
+from fedort.graph.structure import Refusal, data_inputs
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log, make_runnable
 from fedort.preparation.passes.functions import inline_functions

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedort.core.settings import Loss
+from fedort.config.settings import Loss
 from fedort.core.signature import Field
-from fedort.preparation.graph.ops import INT64, Value, as_value, op
-from fedort.preparation.graph.shapes import along, as_float, count_of
-from fedort.preparation.graph.structure import Refusal
-from fedort.preparation.graph.trace import fixed_sizes, rank, seen_sizes
+from fedort.graph.ops import INT64, Value, as_value, op
+from fedort.graph.structure import Refusal
 from fedort.preparation.outputs import binary_logits, class_logits
+from fedort.preparation.tracing.shapes import along, as_float, count_of
+from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes
 from fedort.store.bundle import SHAPE_CHECK
 
 Feed = Callable[[Field], Value]  # makes a graph input for a field of the data

@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
+from fedort.graph.ops import BOOL, INT64, IR_VERSION, OPSET, Value
+from fedort.graph.rewrite import Rewrite
+from fedort.graph.structure import data_inputs, prune, subgraphs
 from fedort.preparation.gradients import flow
-from fedort.preparation.graph.ops import BOOL, INT64, IR_VERSION, OPSET, Value
-from fedort.preparation.graph.rewrite import Rewrite
-from fedort.preparation.graph.structure import data_inputs, prune, subgraphs
-from fedort.preparation.graph.trace import forget, is_float, trace
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes import (
     batch,
@@ -28,6 +27,7 @@ from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.preparation.passes.spectral_conv import spectral_conv
 from fedort.preparation.samples import Sizes, example_size, feed_samples
 from fedort.preparation.sizes import find_sizes
+from fedort.preparation.tracing.trace import forget, is_float, trace
 
 Log = Counter[str]  # how often each rewrite was made
 

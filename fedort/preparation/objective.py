@@ -7,19 +7,19 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from fedort.config.settings import Loss
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
-from fedort.core.settings import Loss
 from fedort.core.signature import Field
-from fedort.preparation.graph.ops import Value, building, describe, op
-from fedort.preparation.graph.shapes import count_of, join
-from fedort.preparation.graph.structure import Refusal, inline
-from fedort.preparation.graph.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
+from fedort.graph.ops import Value, building, describe, op
+from fedort.graph.structure import Refusal, inline
 from fedort.preparation.inputs import field_of
 from fedort.preparation.loss_graphs import SCORED_BY
 from fedort.preparation.losses import Term, builtin_term
 from fedort.preparation.outputs import batch_first
 from fedort.preparation.samples import Sizes, sample
+from fedort.preparation.tracing.shapes import count_of, join
+from fedort.preparation.tracing.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
 from fedort.preparation.weights.roles import Inventory
 from fedort.store.bundle import EVAL_OUTPUTS, LOSS
 

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from fedort.config.settings import Loss
 from fedort.core.errors import listing, shape_text, suggestion
-from fedort.core.settings import Loss
-from fedort.preparation.graph.ops import Value, attribute, op
-from fedort.preparation.graph.shapes import join, shape_of
-from fedort.preparation.graph.structure import REARRANGEMENTS, Refusal, data_inputs, operands, upstream
-from fedort.preparation.graph.trace import rank, shapes, trace
+from fedort.graph.ops import Value, attribute, op
+from fedort.graph.structure import REARRANGEMENTS, Refusal, data_inputs, operands, upstream
+from fedort.preparation.tracing.shapes import join, shape_of
+from fedort.preparation.tracing.trace import rank, shapes, trace
 
 _SMALLEST = float(np.finfo(np.float32).tiny)
 _DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Multinomial"}

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from fedort.config.settings import ModelSettings
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import listing
 from fedort.core.manifest import Manifest, Role
-from fedort.core.settings import ModelSettings
+from fedort.graph.ops import Value
+from fedort.graph.structure import Refusal, prune, refuse, set_array
 from fedort.preparation.gradients import flow
 from fedort.preparation.gradients.backward import QUANTIZED
-from fedort.preparation.graph.ops import Value
-from fedort.preparation.graph.structure import Refusal, prune, refuse, set_array
-from fedort.preparation.graph.trace import trace
 from fedort.preparation.guesses import role_guesses
 from fedort.preparation.template import Template
+from fedort.preparation.tracing.trace import trace
 from fedort.preparation.weights import lora, masks, merged, repeats, selection, ties
 from fedort.preparation.weights.initialization import fresh_array
 from fedort.preparation.weights.roles import Initializer, Inventory

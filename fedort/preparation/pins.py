@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fedort.config.settings.model import Pinned
 from fedort.core.errors import shape_text
-from fedort.core.settings.model import Pinned
-from fedort.preparation.graph.ops import Value, as_value, building, op
-from fedort.preparation.graph.structure import Refusal, data_inputs
+from fedort.graph.ops import Value, as_value, building, op
+from fedort.graph.structure import Refusal, data_inputs
 from fedort.preparation.inputs import by_name, fixed_size
 from fedort.store.pins import PinnedInput
 

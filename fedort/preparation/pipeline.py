@@ -9,17 +9,16 @@ import onnx_ir as ir
 import safetensors.numpy
 from msgspec.structs import replace
 
+from fedort.config.settings import Loss, ModelSettings
 from fedort.core.errors import InputError, listing
-from fedort.core.settings import Loss, ModelSettings
-from fedort.preparation import artifacts, lowering, require_preparing
+from fedort.graph.ops import describe
+from fedort.graph.serialization import to_proto
+from fedort.graph.structure import Refusal, cloned, data_inputs, keeping, prune
+from fedort.preparation import artifacts, lowering
 from fedort.preparation.checks.additivity import couples_examples
 from fedort.preparation.checks.forward import check_forward
 from fedort.preparation.checks.gradient import check_gradients, jittered, sample_batches
 from fedort.preparation.checks.portable import check_portable
-from fedort.preparation.graph.ops import describe
-from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import Refusal, cloned, data_inputs, keeping, prune
-from fedort.preparation.graph.trace import announce
 from fedort.preparation.guesses import subject
 from fedort.preparation.identity import portable_settings
 from fedort.preparation.inputs import read_inputs
@@ -32,11 +31,13 @@ from fedort.preparation.passes.modes import choose_batch_norm, needs_two_example
 from fedort.preparation.passes.noise_off import random_nodes, switch_off_noise
 from fedort.preparation.passes.per_example import LOOPED_SIZES
 from fedort.preparation.passes.precision import use_float32
-from fedort.preparation.passes.randomness import Noise
+from fedort.preparation.passes.randomness import SeededRandomness
 from fedort.preparation.pins import apply_pins, empty_caches, read_pins
 from fedort.preparation.portable_graph import make_portable
+from fedort.preparation.prepare import require_preparing
 from fedort.preparation.sizes import NoSizeFits
 from fedort.preparation.template import make_template
+from fedort.preparation.tracing.trace import announce
 from fedort.preparation.training_graph import differentiate
 from fedort.preparation.weights.roles import take_inventory
 from fedort.store import bundle as files
@@ -146,7 +147,7 @@ class _Pipeline:
         parameters.edit(graph)
         norms = choose_batch_norm(graph, self.settings.batch_norm)
         manifest, vector = parameters.settle(graph, norms)
-        unseeded, noise = cloned(model), Noise(graph)
+        unseeded, noise = cloned(model), SeededRandomness(graph)
         lowering.apply([noise.seed_operators], graph, log)
         constants = artifacts.ConstantsFile(folder)
         evaluation = self._for_evaluation(unseeded)

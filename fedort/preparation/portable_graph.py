@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from fedort.graph.ops import FLOAT, Value, building, describe, op
+from fedort.graph.structure import prune, refuse, replace
 from fedort.preparation.gradients.convolution import standard_conv_grad
-from fedort.preparation.graph.ops import FLOAT, Value, building, describe, op
-from fedort.preparation.graph.structure import prune, refuse, replace
-from fedort.preparation.graph.trace import announce
+from fedort.preparation.tracing.trace import announce
 from fedort.preparation.training_graph import RESET
 from fedort.store.bundle import GRADIENT, GRADIENT_BUFFER, NEXT_VALUE
 

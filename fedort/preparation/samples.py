@@ -7,8 +7,8 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.signature import Field
-from fedort.preparation.graph.ops import Value
-from fedort.preparation.graph.trace import Trace, assume
+from fedort.graph.ops import Value
+from fedort.preparation.tracing.trace import Trace, assume
 
 Sizes = tuple[int, int]  # of the batch, and of every other free axis
 Feeds = Mapping[str, Array]

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from fedort.core.errors import listing, shape_text
-from fedort.preparation.graph.structure import Refusal
-from fedort.preparation.graph.trace import Misfit, forget, trace
+from fedort.graph.structure import Refusal
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.samples import example_size, feed_samples
+from fedort.preparation.tracing.trace import Misfit, forget, trace
 
 # Small ones first: each trial tells what the larger ones would cost.
 _LIKELY_SIZES = (32, 64, 12, 6, 48, 28, 128, 96, 160, 224, 256, 299, 384, 512, 784, 1024)

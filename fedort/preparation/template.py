@@ -5,9 +5,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from fedort.core.settings import ModelSettings
+from fedort.config.settings import ModelSettings
+from fedort.graph.structure import cloned
 from fedort.preparation.builtin import builtin_model
-from fedort.preparation.graph.structure import cloned
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log
 from fedort.preparation.passes.functions import inline_functions

@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.manifest import Manifest
+from fedort.graph.ops import BOOL, FLOAT, Value, building, op
+from fedort.graph.structure import add_initializer
 from fedort.preparation.artifacts import finished
 from fedort.preparation.gradients import Step, backward, flow
-from fedort.preparation.graph.ops import BOOL, FLOAT, Value, building, op
-from fedort.preparation.graph.shapes import zeros_like
-from fedort.preparation.graph.structure import add_initializer
-from fedort.preparation.graph.trace import announce
 from fedort.preparation.passes.modes import use_batch_statistics
+from fedort.preparation.tracing.shapes import zeros_like
+from fedort.preparation.tracing.trace import announce
 from fedort.store.bundle import GRADIENT_BUFFER, HIDDEN_OUTPUT, LOSS_GRADIENT
 
 RESET = "lazy_reset_grad"  # the input by which a Module has the buffers overwritten

@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError
-from fedort.core.experiment import Experiment
 from fedort.privacy.accounting import calibrate
 
 

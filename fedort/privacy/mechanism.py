@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from fedort.config.experiment import Experiment
 from fedort.core.arrays import Array
-from fedort.core.experiment import Experiment
-from fedort.core.messages import Checkpoint, Clipping, Ledger, Update
 from fedort.privacy import accounting
 from fedort.privacy.calibration import effective_multiplier, sampling_rate, split_noise
 from fedort.privacy.clipping import clipped
 from fedort.privacy.noise import Noise
+from fedort.rounds.messages import Checkpoint, Clipping, Ledger, Update
 
 _NORMS = 1e-8, 1e12  # between which an adaptive norm stays, as a given one must
 

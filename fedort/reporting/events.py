@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedort.config.experiment import PathLike
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError
-from fedort.core.experiment import PathLike
 from fedort.core.extras import require
-from fedort.core.messages import Metrics
 from fedort.reporting.trials import numbers
+from fedort.rounds.messages import Metrics
 
 
 @checked

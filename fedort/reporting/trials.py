@@ -10,9 +10,9 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from fedort.config.validation import flatten
 from fedort.core.errors import InputError
-from fedort.core.messages import Metrics
-from fedort.core.tables import flatten
+from fedort.rounds.messages import Metrics
 from fedort.store.documents import read_document
 from fedort.store.run import Run, is_run, read_header
 

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from fedort.coordinator.effects import Commit, Effect, Revoke
 from fedort.core.errors import listing
-from fedort.host import Host
-from fedort.server.desk import Desk
+from fedort.run.host import Host
 from fedort.server.events import Events
+from fedort.server.lease_manager import LeaseManager
 from fedort.server.monitor import Monitor
 from fedort.server.transfers import Published
 
@@ -30,7 +30,7 @@ class Dispatcher:
     def __init__(self, host: Host, monitor: Monitor) -> None:
         self._host = host
         self._events = Events(host.coordinator)
-        self.desk = Desk(host, monitor, self._events)
+        self.desk = LeaseManager(host, monitor, self._events)
         self.stall = ""  # what the round is waiting for, while it cannot go on
         self._is_recovering = True
         self._next_complaint = self._gathered_by = math.inf

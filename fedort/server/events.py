@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
-from fedort.coordinator import Coordinator
+from fedort.coordinator.coordinator import Coordinator
 from fedort.coordinator.effects import Effect
 from fedort.server.waiting import Doorbell
 

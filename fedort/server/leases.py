@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.packing import Packing
+from fedort.config.settings import UNCOMPRESSED, ServerSettings
 from fedort.core.errors import listing
-from fedort.core.messages import Task, Update
-from fedort.core.settings import UNCOMPRESSED, ServerSettings
-from fedort.masking.unmasker import are_usable
 from fedort.privacy.mechanism import enforced
+from fedort.rounds.messages import Task, Update
+from fedort.secure_aggregation.unmasker import are_usable
 from fedort.server.transfers import Published, Spool, Upload
 from fedort.wire import federation_pb2 as pb
 
@@ -19,11 +19,11 @@ _NOTHING = Packing(UNCOMPRESSED, {}, 0)  # what an evaluation uploads
 _MAX_SCALAR = 1e100  # far above any honest value, and low enough that no sum overflows
 
 
-class Refusal(Exception):
+class UpdateRefused(Exception):
     """An update cannot be counted. That costs only its sender."""
 
 
-class BlowUp(Refusal):
+class BlowUp(UpdateRefused):
     """The update is finite, and so large that its sender has as good as diverged."""
 
 
@@ -68,19 +68,21 @@ class Lease:
         """The update's scalars, if every part of it is sound. A masked one has none to show."""
         upload, expected, limits = self.upload, self._expected, self._expected.limits
         if result.manifest_sha256 != expected.manifest_digest:
-            raise Refusal("the update is for another manifest")
+            raise UpdateRefused("the update is for another manifest")
         if list(result.vectors) != list(self._packing.sizes):
-            raise Refusal(f"the update's vectors are not those expected: {listing(self._packing.sizes)}")
+            raise UpdateRefused(
+                f"the update's vectors are not those expected: {listing(self._packing.sizes)}"
+            )
         if upload.received != upload.size:
-            raise Refusal(f"the update has {upload.received} bytes, not the {upload.size} expected")
+            raise UpdateRefused(f"the update has {upload.received} bytes, not the {upload.size} expected")
         if result.upload.digest != upload.digest.hexdigest():
-            raise Refusal("the update does not match its digest")
+            raise UpdateRefused("the update does not match its digest")
         if self.task.masking:
             if not self.is_asked(pb.PHASE_VECTOR):
-                raise Refusal("the masked update came out of turn")
+                raise UpdateRefused("the masked update came out of turn")
             return {}
         if not math.isfinite(change := self._packing.largest_change(upload.content())):
-            raise Refusal("the update holds NaN or infinity, or cannot be decoded")
+            raise UpdateRefused("the update holds NaN or infinity, or cannot be decoded")
         if change > limits.max_change:
             raise BlowUp(
                 f"the update changes a weight by {change:.3g}, and server.max_change is {limits.max_change:g}"
@@ -88,7 +90,7 @@ class Lease:
 
         def claimed(name: str, low: float = -_MAX_SCALAR, high: float = _MAX_SCALAR) -> float:
             if not low <= (value := result.scalars.get(name, math.nan)) <= high:
-                raise Refusal(f"the update's {name} is {value:g}")
+                raise UpdateRefused(f"the update's {name} is {value:g}")
             return value
 
         if self.task.kind == "train":
@@ -112,9 +114,9 @@ class Lease:
 
     def take_keys(self, request: pb.ExchangeRequest) -> None:
         if not are_usable(request.keys):
-            raise Refusal("the keys are unusable")
+            raise UpdateRefused("the keys are unusable")
         if not (request.examples or self.task.clipping):
-            raise Refusal("the update's examples is 0")
+            raise UpdateRefused("the update's examples is 0")
         self.counts = self._counts(request.examples)
         self.keys, self.min_cohort = request.keys, request.min_cohort
 
@@ -135,5 +137,5 @@ class Lease:
 
     def _within_limit(self, examples: float) -> int:
         if examples > (most := self._expected.limits.max_examples):
-            raise Refusal(f"the update claims {examples:g} examples, and server.max_examples is {most}")
+            raise UpdateRefused(f"the update claims {examples:g} examples, and server.max_examples is {most}")
         return int(examples)

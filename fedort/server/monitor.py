@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 
-from fedort.core.messages import Metrics
+from fedort.rounds.messages import Metrics
 
 _MAX_POINTS = 500
 _MAX_FAILURES = 50

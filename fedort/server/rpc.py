@@ -11,7 +11,7 @@ from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
 from fedort.core.errors import InputError
-from fedort.server.gate import Code, Context, Denied, Gate
+from fedort.server.admission import Admission, Code, Context, Denied
 from fedort.server.monitor import Monitor
 from fedort.server.service import Service
 from fedort.server.transfers import IDLE_SECONDS
@@ -56,14 +56,14 @@ def bound_server(address: Address, credential: Credential | None) -> tuple[grpc.
         ) from None
 
 
-def add_service(server: grpc.aio.Server, service: Service, gate: Gate, monitor: Monitor) -> None:
+def add_service(server: grpc.aio.Server, service: Service, gate: Admission, monitor: Monitor) -> None:
     """Messages are parsed here and not by gRPC, so that a malformed one is an ordinary refusal."""
     handlers = {method.name: _Method(method, service, gate, monitor).handler() for method in SERVICE.methods}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
 
 
 class _Method:
-    def __init__(self, method: Any, service: Service, gate: Gate, monitor: Monitor) -> None:
+    def __init__(self, method: Any, service: Service, gate: Admission, monitor: Monitor) -> None:
         self._method = method
         self._request = message_factory.GetMessageClass(method.input_type)
         self._serve = getattr(service, method.name)

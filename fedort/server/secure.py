@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from fedort.coordinator.effects import Effect, Revoke
-from fedort.core.messages import Task, Update
-from fedort.host import Host
-from fedort.masking.phases import Abort, Items, Phase
-from fedort.masking.unmasker import Unmasker
+from fedort.rounds.messages import Task, Update
+from fedort.run.host import Host
+from fedort.secure_aggregation.phases import Abort, Items, Phase
+from fedort.secure_aggregation.unmasker import Unmasker
 from fedort.server.leases import Lease
 from fedort.wire import federation_pb2 as pb
 

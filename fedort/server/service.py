@@ -4,9 +4,9 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from fedort.server.desk import Desk
-from fedort.server.gate import Code, Denied
-from fedort.server.leases import Lease, Refusal
+from fedort.server.admission import Code, Denied
+from fedort.server.lease_manager import LeaseManager
+from fedort.server.leases import Lease, UpdateRefused
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim
 from fedort.server.transfers import Published, Slots
 from fedort.store.bundle import INDEX
@@ -18,7 +18,7 @@ _LONGEST_HOLD_SECONDS = 15.0  # of a check-in, since proxies cut connections tha
 
 
 class Service:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: LeaseManager) -> None:
         self._desk, self._roster, self._host = desk, desk.roster, desk.host
         bundle, self._limits = self._host.bundle, self._host.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
@@ -101,7 +101,7 @@ class Service:
         desk, client = self._desk, request.caller.client_id
         try:
             statistics = desk.survey.read(request.statistics)
-        except Refusal as refusal:
+        except UpdateRefused as refusal:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", str(refusal)) from None
         if client not in self._roster and len(self._roster) >= self._limits.max_clients:
             full = f"server.max_clients = {self._limits.max_clients} are connected"

@@ -14,7 +14,7 @@ from typing import IO, Any, Self
 
 from fedort.codecs.packing import Packing, as_bytes
 from fedort.core.arrays import Array
-from fedort.server.gate import Code, Denied
+from fedort.server.admission import Code, Denied
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.framing import Data

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import msgspec
 
-from fedort.core.messages import Broadcast, Checkpoint, Task, Update
+from fedort.rounds.messages import Broadcast, Checkpoint, Task, Update
 
 _LEAST_BLOCKS = 16  # enough to keep the workers evenly busy
 _LARGEST_BLOCK = 8

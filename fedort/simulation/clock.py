@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from fedort.coordinator.effects import Assign, Commit, Effect, Revoke
 from fedort.core.errors import InputError
-from fedort.core.messages import Flight, Timeline
-from fedort.data.population import Population
-from fedort.host import Host
+from fedort.data.partition.population import Population
+from fedort.rounds.messages import Flight, Timeline
+from fedort.run.host import Host
 from fedort.simulation.fleet import Fleet
 from fedort.strategies.stages import Stages
 

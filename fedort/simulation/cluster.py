@@ -17,13 +17,13 @@ from typing import Any
 import ray
 from msgspec.structs import replace
 
+from fedort.config.settings import Faulty
 from fedort.core.errors import FedortError, InputError
-from fedort.core.messages import Broadcast, State, Update
-from fedort.core.settings import Faulty
 from fedort.data.dataset import Dataset
-from fedort.data.population import Population, Stored
+from fedort.data.partition.population import Population, Stored
 from fedort.engine.compute import Compute
-from fedort.host import Host
+from fedort.rounds.messages import Broadcast, State, Update
+from fedort.run.host import Host
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import ENGINE_FILES, INDEX, Bundle

@@ -4,13 +4,13 @@ from functools import partial
 
 import numpy as np
 
+from fedort.config.settings import Faulty
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.messages import Task
 from fedort.core.randomness import generator
-from fedort.core.settings import Faulty
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
+from fedort.rounds.messages import Task
 
 
 def check_fault(fault: Faulty | None, signature: Signature) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedort.config.settings import FleetSettings
 from fedort.core.arrays import Array
-from fedort.core.messages import Task
 from fedort.core.randomness import chance, permutation
-from fedort.core.settings import FleetSettings
-from fedort.data.partitions import held_out_count
-from fedort.data.population import Population
-from fedort.simulation.trace import Device, Trace, Windows
+from fedort.data.partition.population import Population
+from fedort.data.partition.schemes import held_out_count
+from fedort.rounds.messages import Task
+from fedort.simulation.trace import Device, FleetTrace, Windows
 
 _DAY = 86_400.0
 _UNSET = {"speed": math.inf, "download": math.inf, "upload": math.inf, "availability": 1.0, "dropout": 0.0}
@@ -25,7 +25,9 @@ class Fleet:
         self._population = population
         self._seed = seed
         self._ranks: dict[str, Array] = {}
-        self._trace = Trace(Path(settings.trace), population, settings.period) if settings.trace else None
+        self._trace = (
+            FleetTrace(Path(settings.trace), population, settings.period) if settings.trace else None
+        )
         self.digest = self._trace.digest if self._trace else None
         self.period = settings.period or (self._trace.length if self._trace else 0) or _DAY
         self.always_online = not (settings.availability or (self._trace and self._trace.has_absences))

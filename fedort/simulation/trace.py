@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedort.config.settings.fleet import CHANCES, RATES
 from fedort.core.errors import InputError, listing, suggestion
-from fedort.core.settings.fleet import CHANCES, RATES
-from fedort.data.delimited import read_columns
-from fedort.data.population import Population
-from fedort.data.table import Table
+from fedort.data.formats.delimited import read_columns
+from fedort.data.formats.table import Table
+from fedort.data.partition.population import Population
 
 Windows = list[tuple[float, float]]
 
@@ -23,7 +23,7 @@ class Device:
     windows: Windows = field(default_factory=list)
 
 
-class Trace:
+class FleetTrace:
     """Rows that name a `client` describe that client. Other devices are dealt to the clients in turn."""
 
     def __init__(self, path: Path, population: Population, period: float | None) -> None:

@@ -7,18 +7,18 @@ from typing import Protocol
 import numpy as np
 
 from fedort.aggregation.sums import Sum
+from fedort.config.settings import Faulty
 from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError
-from fedort.core.messages import Broadcast, State, Task, Update
-from fedort.core.settings import Faulty
-from fedort.core.split import Split
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
-from fedort.masking.graph import design
-from fedort.masking.phases import traffic
 from fedort.participant import Participant
 from fedort.privacy.mechanism import enforced
 from fedort.privacy.noise import SeededNoise
+from fedort.rounds.messages import Broadcast, State, Task, Update
+from fedort.rounds.personal import ParameterSplit
+from fedort.secure_aggregation.graph import design
+from fedort.secure_aggregation.phases import traffic
 from fedort.simulation.blocks import Block, ClientDiverged, Cohort, sum_type
 from fedort.simulation.faults import corrupt_data, corrupt_delta
 from fedort.store.bundle import Bundle
@@ -65,7 +65,7 @@ class Worker:
                     {},
                 )  # as over the wire, the evaluation goes on without it
             if fault:
-                trainable = Split(self._bundle.manifest, task.personal).trainable
+                trainable = ParameterSplit(self._bundle.manifest, task.personal).trainable
                 steps = update.scalars.get("weighted_steps", update.scale) / update.scale
                 corrupt_delta(fault, update.vectors["delta"][trainable], task, client, steps)
                 update = update if task.masking else enforced(update, task.clipping)  # as a server would

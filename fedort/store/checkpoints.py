@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core.messages import Checkpoint, Ledger, Metrics, Timeline
+from fedort.rounds.messages import Checkpoint, Ledger, Metrics, Timeline
 from fedort.store.checksums import reading
 from fedort.store.tensors import numbered, numbers_in, read_facts, read_tensors, write_tensors
 

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from fedort.core.files import sync
-from fedort.core.messages import State
+from fedort.rounds.messages import State
 from fedort.store.tensors import numbered, numbers_in, read_tensors, write_tensors
 
 

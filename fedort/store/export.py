@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from fedort.config.settings import PLAIN, Schema
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
 from fedort.core.files import replacing
-from fedort.core.settings import PLAIN, Schema
 from fedort.store.bundle import TEMPLATE, TENSORS, Bundle, Copy, LowRank, Scatter
 from fedort.store.schemas import Record, write_record
 

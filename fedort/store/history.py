@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from fedort.core.files import replacing, sync
-from fedort.core.messages import Metrics
+from fedort.rounds.messages import Metrics
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.checksums import KEY, DamagedError, parse_object, verified, with_checksum
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL, sync
-from fedort.core.messages import Checkpoint, Metrics
+from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.store.bundle import Bundle
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.documents import read_document, write_document

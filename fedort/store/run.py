@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from fedort.config.settings import PLAIN, Schema
+from fedort.config.validation import flatten
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, listing
-from fedort.core.messages import Checkpoint, Metrics
-from fedort.core.settings import PLAIN, Schema
-from fedort.core.split import Split, personal_names
-from fedort.core.tables import flatten
-from fedort.core.watch import Watch
+from fedort.rounds.messages import Checkpoint, Metrics
+from fedort.rounds.personal import ParameterSplit, personal_names
+from fedort.rounds.stopping import Watch
 from fedort.store.bundle import INDEX, TENSORS, Bundle
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.checksums import FIRST_FORMAT, DamagedError, parse_object, reading, verified
@@ -132,9 +132,9 @@ class Run:
     def _history(self) -> History:
         return read_history(self.folder, self._header)
 
-    def _split(self) -> Split:
+    def _split(self) -> ParameterSplit:
         manifest = read_bundle(self.folder).manifest
-        return Split(manifest, personal_names(manifest, self.experiment["strategy"]["personal"]))
+        return ParameterSplit(manifest, personal_names(manifest, self.experiment["strategy"]["personal"]))
 
     def _weights(self, checkpoint: Checkpoint, client: str | None) -> Weights:
         if client is None:

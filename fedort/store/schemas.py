@@ -3,8 +3,8 @@
 import msgspec
 import onnx
 
+from fedort.config.settings import PLAIN, Schema
 from fedort.core.errors import InputError
-from fedort.core.settings import PLAIN, Schema
 
 KEY = "fedort.schema"
 FORMAT = 1

@@ -11,7 +11,7 @@ from fedort.aggregation.server_rules import (
     ServerYogi,
 )
 from fedort.aggregation.updates import Updates
-from fedort.core.local_rules import ControlVariates, NormalizedSteps, Proximal
+from fedort.rounds.local_rules import ControlVariates, NormalizedSteps, Proximal
 from fedort.strategies.recipe import Buffered, Strategy
 
 __all__ = [

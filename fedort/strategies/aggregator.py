@@ -12,16 +12,16 @@ from fedort.aggregation.server_rules import Aggregate
 from fedort.aggregation.sums import Sum
 from fedort.aggregation.updates import Updates
 from fedort.codecs.packing import Packing
+from fedort.config.experiment import Experiment
+from fedort.config.settings import Compression
+from fedort.config.user_code import users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
-from fedort.core.experiment import Experiment
-from fedort.core.local_rules import ControlVariates, NormalizedSteps
-from fedort.core.messages import Broadcast, Checkpoint, State, Update
-from fedort.core.references import users_code
-from fedort.core.settings import Compression
-from fedort.core.split import Split
 from fedort.privacy.mechanism import Mechanism
 from fedort.privacy.noise import Noise, secret_noise
+from fedort.rounds.local_rules import ControlVariates, NormalizedSteps
+from fedort.rounds.messages import Broadcast, Checkpoint, State, Update
+from fedort.rounds.personal import ParameterSplit
 from fedort.strategies.recipe import Strategy
 
 _CONTROL = "fedort/control"  # SCAFFOLD's c, kept beside the server rule's own state
@@ -34,7 +34,7 @@ class Aggregator:
     def __init__(
         self,
         strategy: Strategy,
-        split: Split,
+        split: ParameterSplit,
         experiment: Experiment,
         spool: Callable[[], IO[bytes]],
         noise: Noise = secret_noise,

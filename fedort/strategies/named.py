@@ -5,10 +5,10 @@ from typing import Any
 
 from fedort.aggregation.reducers import Krum, Median, TrimmedMean
 from fedort.aggregation.server_rules import ServerAdagrad, ServerAdam, ServerMomentum, ServerSgd, ServerYogi
+from fedort.config.settings import StrategySettings
+from fedort.config.user_code import resolve, users_code
 from fedort.core.errors import InputError
-from fedort.core.local_rules import ControlVariates, NormalizedSteps, Proximal
-from fedort.core.references import resolve, users_code
-from fedort.core.settings import StrategySettings
+from fedort.rounds.local_rules import ControlVariates, NormalizedSteps, Proximal
 from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError, listing
-from fedort.core.experiment import Experiment
-from fedort.core.local_rules import ControlVariates, NormalizedSteps
-from fedort.core.split import Split
 from fedort.privacy.accounting import accountant
+from fedort.rounds.local_rules import ControlVariates, NormalizedSteps
+from fedort.rounds.personal import ParameterSplit
 from fedort.strategies.recipe import Strategy
 
 
@@ -23,7 +23,7 @@ def check(strategy: Strategy, experiment: Experiment) -> None:
         accountant()
 
 
-def check_statistics(experiment: Experiment, split: Split) -> None:
+def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
     statistics = [parameter.name for parameter in split.shared.parameters if parameter.role == "statistic"]
     if experiment.privacy.clip and statistics:
         raise InputError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fedort.aggregation.reducers import Reducer
 from fedort.aggregation.server_rules import ServerRule, ServerSgd
 from fedort.core.arguments import checked
-from fedort.core.local_rules import LocalRule
+from fedort.rounds.local_rules import LocalRule
 
 
 @checked

@@ -7,12 +7,12 @@ from typing import Any
 from fedort.aggregation.reducers import Krum, TrimmedMean
 from fedort.aggregation.schedules import Asynchronous, Poisson, Schedule, Synchronous
 from fedort.aggregation.server_rules import ServerAdagrad, ServerAdam, ServerMomentum, ServerSgd, ServerYogi
-from fedort.core import tables
+from fedort.config import validation
+from fedort.config.experiment import Experiment
+from fedort.config.settings import RoundSettings, StrategySettings
 from fedort.core.arguments import refusal
 from fedort.core.errors import InputError
-from fedort.core.experiment import Experiment
-from fedort.core.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
-from fedort.core.settings import RoundSettings, StrategySettings
+from fedort.rounds.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
 from fedort.strategies import protection
 from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
@@ -104,4 +104,4 @@ def _check_parts(strategy: Strategy) -> None:
                 "server_lr" if key == "lr" else key: getattr(part, key)
                 for key in inspect.signature(type(part)).parameters
             }
-            tables.convert({"name": name} | keys, StrategySettings, type(part).__name__)
+            validation.convert({"name": name} | keys, StrategySettings, type(part).__name__)

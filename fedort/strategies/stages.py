@@ -8,15 +8,15 @@ from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.forms import Parts
 from fedort.codecs.packing import Packing
 from fedort.core.arrays import Array
-from fedort.core.messages import Clipping, State, Task, Update
 from fedort.core.randomness import derive
-from fedort.core.split import Split
 from fedort.privacy.clipping import norm_of, shrinkage
 from fedort.privacy.noise import Noise
+from fedort.rounds.messages import Clipping, State, Task, Update
+from fedort.rounds.personal import ParameterSplit
 
 
 class Stages:
-    def __init__(self, task: Task, split: Split) -> None:
+    def __init__(self, task: Task, split: ParameterSplit) -> None:
         self.task, self._changes = task, split.shared.trainable_size
         self.sizes = sizes = split.update_sizes(task.rule)
         self._packing = Packing(task.compression, sizes, self._changes)

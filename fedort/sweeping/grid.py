@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from fedort.config.experiment import Experiment, PathLike
+from fedort.config.validation import flatten, plain
 from fedort.core.errors import ArgumentError, InputError
-from fedort.core.experiment import Experiment, PathLike
-from fedort.core.tables import flatten, plain
 from fedort.reporting.text import setting_text
 
 MOST_RUNS = 10_000

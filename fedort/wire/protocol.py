@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
+from fedort.config.settings import Schema
 from fedort.core.errors import InputError
-from fedort.core.messages import Task
-from fedort.core.settings import Schema
+from fedort.rounds.messages import Task
 from fedort.wire import federation_pb2 as pb
 
 VERSION = 1

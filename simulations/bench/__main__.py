@@ -11,7 +11,7 @@ from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
-from fedort.data.fashion_mnist import DEBIAN_FOLDER, read_fashion_mnist
+from fedort.data.formats.fashion_mnist import DEBIAN_FOLDER, read_fashion_mnist
 from simulations.bench import peers
 from simulations.bench.contenders.job import CORES
 from simulations.bench.isolation import isolate

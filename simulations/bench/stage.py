@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedort.core.settings import ModelSettings
-from fedort.data.fashion_mnist import read_fashion_mnist
+from fedort.config.settings import ModelSettings
+from fedort.data.formats.fashion_mnist import read_fashion_mnist
 from fedort.preparation.builtin import builtin_model
 from simulations.bench.contenders.architectures import BUILT_IN
 from simulations.bench.contenders.job import Job

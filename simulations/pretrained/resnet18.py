@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
-from fedort.data.fashion_mnist import read_fashion_mnist
+from fedort.data.formats.fashion_mnist import read_fashion_mnist
 
 
 def resnet18(weights: dict[str, np.ndarray]) -> onnx.ModelProto:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedort.aggregation.sums import Sum
-from fedort.core.messages import Update
+from fedort.rounds.messages import Update
 
 
 def total(updates, buffers=None):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fedort.codecs.packing import Packing, as_bytes
-from fedort.core.settings import Compression
+from fedort.config.settings import Compression
 
 KINDS = [Compression(kind=kind) for kind in ("none", "fp16", "int8")] + [
     Compression(kind="top-k", fraction=fraction) for fraction in (0.001, 0.3, 1.0)

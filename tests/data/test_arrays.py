@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from fedort import InputError
-from fedort.data.folders import client_files, holds_clients
+from fedort.data.formats.folders import client_files, holds_clients
+from fedort.data.formats.unpacking import FREE_BYTES
 from fedort.data.loading import load
 from fedort.data.sources import read
-from fedort.data.unpacking import FREE_BYTES
 from tests.support.data import arrays, classifier, idx, lists, schema
 
 X, Y = np.arange(24, dtype=np.uint8).reshape(4, 2, 3), np.uint8([0, 1, 1, 0])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedort import InputError
 from fedort.core.signature import Field
-from fedort.data.conform import conform, conform_array
+from fedort.data.schema.conform import conform, conform_array
 
 IMAGE = Field("image", "float32", (3, 2, 4))
 LABEL = Field("target", "int64", (), target=True, low=0, high=4)

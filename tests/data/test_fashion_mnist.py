@@ -12,7 +12,7 @@ import pytest
 
 from fedort import InputError
 from fedort.core.signature import Field
-from fedort.data import fashion_mnist
+from fedort.data.formats import fashion_mnist
 from fedort.data.loading import load
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 3, 1, 28, 28), np.uint8)

@@ -14,7 +14,7 @@ from PIL import Image
 
 import fedort
 from fedort import InputError
-from fedort.data import population
+from fedort.data.partition import population
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.federation_pb2_grpc import FederationStub

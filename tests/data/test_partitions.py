@@ -4,8 +4,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from fedort import InputError
-from fedort.core.settings import Partition
-from fedort.data.partitions import partition
+from fedort.config.settings import Partition
+from fedort.data.partition.schemes import partition
 
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(10), 600))
 

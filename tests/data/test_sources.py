@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from fedort import InputError
-from fedort.core.settings import DataSettings
+from fedort.config.settings import DataSettings
 from fedort.core.signature import Field
 from fedort.data.loading import load
-from fedort.data.partitions import hold_out
-from fedort.data.population import load_population
+from fedort.data.partition.population import load_population
+from fedort.data.partition.schemes import hold_out
 
 SIGNATURE = (Field("x", "float32", ()), Field("target", "float32", (), target=True))
 

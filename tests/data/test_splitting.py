@@ -4,10 +4,10 @@ import pytest
 from PIL import Image
 
 from fedort import InputError
-from fedort.core import tables
-from fedort.core.settings import DataSettings
-from fedort.data.population import load_population
-from fedort.data.splitting import write_shares
+from fedort.config import validation
+from fedort.config.settings import DataSettings
+from fedort.data.partition.population import load_population
+from fedort.data.partition.site_files import write_shares
 from tests.support.data import classifier, idx
 
 RANDOM = np.random.default_rng(0)
@@ -42,7 +42,7 @@ def write(folder, form):
 
 
 def clients_of(**keys):
-    population = load_population(tables.convert(keys, DataSettings), SIGNATURE, 5)
+    population = load_population(validation.convert(keys, DataSettings), SIGNATURE, 5)
     return {client: population.data_of(client).digest() for client in population.clients}
 
 
@@ -61,7 +61,7 @@ def clients_of(**keys):
 def test_the_written_files_are_the_clients_of_a_simulation(tmp_path, form, partition):
     shared = {"clients": 4, "ignore": "site", "missing": "drop"}
     whole = shared | {"train": write(tmp_path, form), "partition": partition}
-    distribution = write_shares(tables.convert(whole, DataSettings), 5, tmp_path / "out")
+    distribution = write_shares(validation.convert(whole, DataSettings), 5, tmp_path / "out")
     assert clients_of(**shared, train=tmp_path / "out") == clients_of(**whole)
     assert np.sum(list(distribution.counts.values()), axis=0).tolist() == [10, 10 - (form == "t.csv"), 10]
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedort import InputError
+from fedort.data.schema.statistics import MIN_VALUES, measure, standardized
 from fedort.data.sources import read
-from fedort.data.statistics import MIN_VALUES, measure, standardized
 from tests.support.data import classifier, schema
 
 

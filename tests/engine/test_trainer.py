@@ -5,13 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 import fedort
+from fedort.config.settings import LocalSettings
 from fedort.core.manifest import Manifest
-from fedort.core.messages import Task
-from fedort.core.settings import LocalSettings
 from fedort.data.loading import load
 from fedort.engine.compute import Compute
 from fedort.engine.runtime import ort, training_module
 from fedort.participant import Participant
+from fedort.rounds.messages import Task
 from fedort.store.bundle import Bundle
 from tests.support.bundles import BATCH, MODELS, PYTORCH, TWO_LAYER_WEIGHTS, prepared, randn, write_model
 from tests.support.prepared import TWO_LAYERS, obtain

@@ -1,8 +1,9 @@
 import onnx
 import pytest
 
-from fedort.core.settings import ModelSettings
-from fedort.preparation import build_bundle, cache, child, prepare
+from fedort.config.settings import ModelSettings
+from fedort.preparation import cache, child
+from fedort.preparation.prepare import build_bundle, prepare
 from tests.support import federation
 
 

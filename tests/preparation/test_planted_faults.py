@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fedort
+from fedort.graph.ops import building, op
+from fedort.graph.structure import prune
 from fedort.preparation import lowering
-from fedort.preparation.graph.ops import building, op
-from fedort.preparation.graph.structure import prune
 from tests.support.bundles import index_of, prepared, randn, write_model
 
 # Untrained, as researchers export them: small matrices, zero biases and unit scales.

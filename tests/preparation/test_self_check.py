@@ -7,9 +7,9 @@ import pytest
 
 import fedort
 from fedort.core.errors import InputError
+from fedort.graph.ops import op
 from fedort.preparation import lowering
 from fedort.preparation.gradients.backward import RULES
-from fedort.preparation.graph.ops import op
 from fedort.preparation.passes import composites, opset, padding
 from tests.support.graphs import N, parse, prepare
 

@@ -8,9 +8,9 @@ import pytest
 from scipy import optimize, signal, stats
 
 import fedort
-from fedort.core.messages import Ledger
 from fedort.privacy.calibration import calibrated_multiplier, split_noise
 from fedort.privacy.mechanism import Mechanism
+from fedort.rounds.messages import Ledger
 from tests.formats import make
 from tests.privacy.test_mechanism import Federation
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from fedort import Experiment
 from fedort.codecs.packing import as_bytes
+from fedort.config.validation import plain
 from fedort.coordinator.tasks import make_task
 from fedort.core.manifest import Manifest
-from fedort.core.messages import Checkpoint, Update
-from fedort.core.split import Split
-from fedort.core.tables import plain
 from fedort.privacy.mechanism import enforced
 from fedort.privacy.noise import SeededNoise
+from fedort.rounds.messages import Checkpoint, Update
+from fedort.rounds.personal import ParameterSplit
 from fedort.strategies import Strategy
 from fedort.strategies.aggregator import Aggregator
 from fedort.strategies.stages import Stages
@@ -29,7 +29,7 @@ class Federation:
         self.experiment = self.experiment.override(
             {"privacy.clip": plain(self.experiment.privacy.clip.resolved())}
         )
-        self.split = Split(Manifest.pack([("w", (size,), "weight")]))
+        self.split = ParameterSplit(Manifest.pack([("w", (size,), "weight")]))
         self.aggregator = Aggregator(Strategy(), self.split, self.experiment, io.BytesIO, SeededNoise(0))
         self.last = Checkpoint(0, np.zeros(size, np.float32))
 

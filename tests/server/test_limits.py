@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import fedort
 from fedort.codecs.packing import Packing
-from fedort.core.settings import UNCOMPRESSED
+from fedort.config.settings import UNCOMPRESSED
 from fedort.server.transfers import Spool, Upload
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol

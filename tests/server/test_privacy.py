@@ -10,9 +10,9 @@ import pytest
 import fedort
 from fedort.client.state import StateFolder
 from fedort.codecs.fixed_point import FixedPoint
-from fedort.core.messages import Update
-from fedort.masking.masker import Masker
-from fedort.masking.phases import Prompt
+from fedort.rounds.messages import Update
+from fedort.secure_aggregation.masker import Masker
+from fedort.secure_aggregation.phases import Prompt
 from fedort.server.secure import SecureSums
 from fedort.store.run import read_checkpoint, read_header
 from fedort.wire import federation_pb2 as pb

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 import fedort
-from fedort.enrollment import enroll
+from fedort.enrollment.enroll import enroll
 from fedort.server.revoked import Revoked
 from fedort.wire.credentials import Credential
 from tests.server.test_trust import tls

@@ -8,8 +8,8 @@ import pytest
 from cryptography import x509
 
 import fedort
-from fedort.enrollment import enroll
 from fedort.enrollment.certificates import Authority
+from fedort.enrollment.enroll import enroll
 from fedort.store.run import read_checkpoint
 from fedort.wire.credentials import PEM, Credential, key_pem, read_certificates, read_key
 from tests.support.commands import eventually

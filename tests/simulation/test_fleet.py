@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fedort
-from fedort.core.messages import Task
-from fedort.core.settings import DataSettings, Distribution, Faulty, FleetSettings, LocalSettings
-from fedort.data.population import load_population
+from fedort.config.settings import DataSettings, Distribution, Faulty, FleetSettings, LocalSettings
+from fedort.data.partition.population import load_population
+from fedort.rounds.messages import Task
 from fedort.simulation.fleet import Fleet
 from fedort.store.bundle import Bundle
 from fedort.store.run import read_checkpoint

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedort import InputError
-from fedort.core.messages import Checkpoint
+from fedort.rounds.messages import Checkpoint
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.journal import Journal
 from tests.support.federation import snapshot

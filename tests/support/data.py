@@ -2,11 +2,11 @@
 
 import struct
 
-from fedort.core import tables
-from fedort.core.settings import Schema
+from fedort.config import validation
+from fedort.config.settings import Schema
 from fedort.core.signature import Field
-from fedort.data.inference import infer
 from fedort.data.loading import load
+from fedort.data.schema.infer_schema import infer
 from fedort.data.sources import read
 
 
@@ -19,7 +19,7 @@ def regressor(*shape, outputs=1):
 
 
 def schema(**keys):
-    return tables.convert(keys, Schema, "data")
+    return validation.convert(keys, Schema, "data")
 
 
 def inferred(signature, *sources, test=None, **keys):

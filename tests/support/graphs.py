@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import fedort
-from fedort.core.settings import Loss, ModelSettings
+from fedort.config.settings import Loss, ModelSettings
 from fedort.preparation.pipeline import build
 from tests.support.reference import evaluator
 

@@ -1,8 +1,8 @@
 import pytest
 
 from fedort import InputError
-from fedort.core.messages import Task
-from fedort.core.settings import LocalSettings
+from fedort.config.settings import LocalSettings
+from fedort.rounds.messages import Task
 from fedort.wire import protocol
 from fedort.wire.address import Address
 

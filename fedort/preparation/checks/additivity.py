@@ -6,8 +6,8 @@ import onnx_ir as ir
 from fedort.core.arrays import Array
 from fedort.data.dataset import Dataset
 from fedort.engine.runtime import cpu_session
+from fedort.graph.structure import cloned
 from fedort.preparation.artifacts import finished
-from fedort.preparation.graph.structure import cloned
 from fedort.preparation.passes.noise_off import switch_off_noise
 from fedort.store.bundle import EVAL_OUTPUTS
 

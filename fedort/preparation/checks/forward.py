@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import gist
+from fedort.graph.ops import Value, attribute, describe, op
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import Refusal, cloned, keeping, set_array
 from fedort.preparation.checks.differences import noise
 from fedort.preparation.checks.oracles import Evaluate, Oracle, Original, Parts, agree, close, runner
-from fedort.preparation.graph.ops import Value, attribute, describe, op
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.structure import Refusal, cloned, keeping, set_array
-from fedort.preparation.graph.trace import announce
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes.batch import WAY_OUT
 from fedort.preparation.samples import Feeds, Sizes, ragged, sample
+from fedort.preparation.tracing.trace import announce
 
 _TOLERANCE = 1e-3  # of an output's largest value
 _HALF_TOLERANCE = 5e-2  # where the original computes in 16 bits

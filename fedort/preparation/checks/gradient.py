@@ -19,12 +19,12 @@ from fedort.engine.module import random_key
 from fedort.engine.rules import Sgd
 from fedort.engine.runtime import cpu_session, gist
 from fedort.engine.training import OrtModule
+from fedort.graph.ops import Value, describe
+from fedort.graph.structure import Refusal
 from fedort.preparation.checks.differences import agrees, noise, typical_size
 from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linear_step
-from fedort.preparation.graph.ops import Value, describe
-from fedort.preparation.graph.structure import Refusal
-from fedort.preparation.graph.trace import announce, shapes
 from fedort.preparation.samples import sample
+from fedort.preparation.tracing.trace import announce, shapes
 from fedort.preparation.training_graph import Halves
 from fedort.store.bundle import RANDOM_KEY, Bundle
 

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from fedort.core.arrays import Array
+from fedort.graph.structure import operands
 from fedort.preparation.checks.differences import agrees, dot, noise, norm
 from fedort.preparation.gradients import Step
 from fedort.preparation.gradients.normalization import BATCH_STATISTICS
-from fedort.preparation.graph.structure import operands
-from fedort.preparation.graph.trace import assume, is_float, run_node, shapes, trace
+from fedort.preparation.tracing.trace import assume, is_float, run_node, shapes, trace
 
 # Linear in each operand, and with enough attributes and sizes to go wrong in some combination.
 _LINEAR = {

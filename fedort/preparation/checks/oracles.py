@@ -11,13 +11,13 @@ from onnx.reference import ReferenceEvaluator
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import cpu_session, gist
-from fedort.preparation.graph.ops import IR_VERSION, attribute
-from fedort.preparation.graph.serialization import to_proto
-from fedort.preparation.graph.structure import Refusal, cloned, data_inputs
-from fedort.preparation.graph.trace import announce
+from fedort.graph.ops import IR_VERSION, attribute
+from fedort.graph.serialization import to_proto
+from fedort.graph.structure import Refusal, cloned, data_inputs
 from fedort.preparation.lowering import make_runnable
 from fedort.preparation.passes.precision import use_float32
 from fedort.preparation.samples import Feeds
+from fedort.preparation.tracing.trace import announce
 
 Evaluate = Callable[[Feeds], Sequence[Array]]
 Parts = Sequence[Sequence[Array]]  # each output's value on each of several batches

@@ -11,9 +11,9 @@ from fedort.engine.module import TrainingModule
 from fedort.engine.portable import PortableModule
 from fedort.engine.runtime import gist
 from fedort.engine.training import OrtModule
+from fedort.graph.structure import Refusal
 from fedort.preparation.checks.gradient import ALL_CORES, PLAIN, jittered
-from fedort.preparation.graph.structure import Refusal
-from fedort.preparation.graph.trace import announce
+from fedort.preparation.tracing.trace import announce
 from fedort.store.bundle import Bundle
 
 _TOLERANCE = 1e-3  # of a tensor's largest value

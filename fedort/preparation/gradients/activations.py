@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
+from fedort.graph.ops import Value, inputs_of, op
 from fedort.preparation.gradients.backward import RULES, Step, rule
-from fedort.preparation.graph.ops import Value, inputs_of, op
-from fedort.preparation.graph.shapes import as_float, unbroadcast
+from fedort.preparation.tracing.shapes import as_float, unbroadcast
 
 
 def _above(x: Value, bound: Value) -> Value:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from fedort.graph.ops import Value, op
 from fedort.preparation.gradients.backward import RULES, Step
-from fedort.preparation.graph.ops import Value, op
-from fedort.preparation.graph.shapes import as_float, unbroadcast
-from fedort.preparation.graph.trace import known
+from fedort.preparation.tracing.shapes import as_float, unbroadcast
+from fedort.preparation.tracing.trace import known
 
 FIRST_WINS = "first wins"  # marks a Max that stands for pooling, where a tie is not shared
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fedort.graph.ops import Value, attribute, building, describe, op
+from fedort.graph.structure import operands, refuse
 from fedort.preparation.gradients.guards import unselected_infinities
-from fedort.preparation.graph.ops import Value, attribute, building, describe, op
-from fedort.preparation.graph.structure import operands, refuse
-from fedort.preparation.graph.trace import RANDOM, is_float
+from fedort.preparation.tracing.trace import RANDOM, is_float
 
 QUANTIZED = {
     "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul",

@@ -5,11 +5,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fedort.graph.ops import Value, building, fresh_name, make_node, op
+from fedort.graph.structure import inline, operands
 from fedort.preparation.gradients.backward import Step, backward, flow, rule
-from fedort.preparation.graph.loops import declare
-from fedort.preparation.graph.ops import Value, building, fresh_name, make_node, op
-from fedort.preparation.graph.shapes import zeros_like
-from fedort.preparation.graph.structure import inline, operands
+from fedort.preparation.tracing.loops import declare
+from fedort.preparation.tracing.shapes import zeros_like
 
 
 @rule("If")

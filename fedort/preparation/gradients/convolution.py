@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fedort.graph.ops import Operand, Value, attributes, make_node, op
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.graph.ops import Operand, Value, attributes, make_node, op
-from fedort.preparation.graph.shapes import join, reshape_like, shape_of
-from fedort.preparation.graph.trace import rank, setting, shapes
+from fedort.preparation.tracing.shapes import join, reshape_like, shape_of
+from fedort.preparation.tracing.trace import rank, setting, shapes
 
 _PRODUCT_WIDTH = 128  # a matrix product is slow if it is much narrower
 _TO_THE_END = 2**62

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedort.core.arrays import Array
+from fedort.graph.ops import INT64, Operand, Value, attributes, inputs_of, op
+from fedort.graph.structure import refuse
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.graph.ops import INT64, Operand, Value, attributes, inputs_of, op
-from fedort.preparation.graph.shapes import (
+from fedort.preparation.tracing.shapes import (
     along,
     counting,
     filled,
@@ -21,8 +22,7 @@ from fedort.preparation.graph.shapes import (
     size_of,
     zeros_like,
 )
-from fedort.preparation.graph.structure import refuse
-from fedort.preparation.graph.trace import fixed_sizes, known, rank, setting, trace
+from fedort.preparation.tracing.trace import fixed_sizes, known, rank, setting, trace
 
 
 def scatter_flat(gradient: Value, places: Value, x: Value) -> Value:

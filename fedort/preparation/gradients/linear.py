@@ -2,10 +2,10 @@
 
 import string
 
+from fedort.graph.ops import Value, inputs_of, op
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.graph.ops import Value, inputs_of, op
-from fedort.preparation.graph.shapes import identity_matrix, reshape_like, shape_of, size_of, unbroadcast
-from fedort.preparation.graph.trace import rank, seen_sizes
+from fedort.preparation.tracing.shapes import identity_matrix, reshape_like, shape_of, size_of, unbroadcast
+from fedort.preparation.tracing.trace import rank, seen_sizes
 
 
 @rule("Gemm")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from fedort.graph.ops import Value, attributes, make_node, op
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.graph.ops import Value, attributes, make_node, op
-from fedort.preparation.graph.shapes import join, reshape_like, size_of, zeros_like
-from fedort.preparation.graph.trace import rank, shapes
+from fedort.preparation.tracing.shapes import join, reshape_like, size_of, zeros_like
+from fedort.preparation.tracing.trace import rank, shapes
 
 
 @rule("Identity", "Cast", "CastLike", "Dropout")  # every float is float32, and Dropout is switched off

@@ -1,9 +1,9 @@
 """y = scale · (x − mean) / √(variance + ε) + bias, over one set of axes or another."""
 
+from fedort.graph.ops import Value, inputs_of, op
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.graph.ops import Value, inputs_of, op
-from fedort.preparation.graph.shapes import along, count_of, unbroadcast, zeros_like
-from fedort.preparation.graph.trace import rank
+from fedort.preparation.tracing.shapes import along, count_of, unbroadcast, zeros_like
+from fedort.preparation.tracing.trace import rank
 
 BATCH_STATISTICS = "batch_statistics"  # marks a BatchNormalization whose mean and variance are its input's
 

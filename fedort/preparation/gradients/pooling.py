@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from fedort.graph.ops import Value, extend_outputs, op, set_attributes
+from fedort.graph.structure import refuse
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.convolution import spread_over
 from fedort.preparation.gradients.indexing import scatter_flat
-from fedort.preparation.graph.ops import Value, extend_outputs, op, set_attributes
-from fedort.preparation.graph.shapes import filled, join, reshape_like, shape_of
-from fedort.preparation.graph.structure import refuse
+from fedort.preparation.tracing.shapes import filled, join, reshape_like, shape_of
 
 
 @rule("MaxPool")

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from fedort.graph.ops import Value, op
 from fedort.preparation.gradients.backward import RULES, Step, rule
-from fedort.preparation.graph.ops import Value, op
-from fedort.preparation.graph.shapes import as_float, count_of, shape_of
-from fedort.preparation.graph.trace import rank, setting
+from fedort.preparation.tracing.shapes import as_float, count_of, shape_of
+from fedort.preparation.tracing.trace import rank, setting
 
 
 def _mean(x: Value, y: Value, g: Value, axes: list[int]) -> Value:

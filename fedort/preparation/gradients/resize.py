@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from fedort.graph.ops import Value, attributes, inputs_of, op
+from fedort.graph.structure import refuse
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.indexing import by_tracking
-from fedort.preparation.graph.ops import Value, attributes, inputs_of, op
-from fedort.preparation.graph.shapes import identity_matrix, join, size_of
-from fedort.preparation.graph.structure import refuse
-from fedort.preparation.graph.trace import rank, shapes, trace
+from fedort.preparation.tracing.shapes import identity_matrix, join, size_of
+from fedort.preparation.tracing.trace import rank, shapes, trace
 
 
 @rule("Resize")

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from fedort.graph.ops import Value, building, extend_outputs, op
+from fedort.graph.structure import captured, inline
 from fedort.preparation.gradients.backward import Step, backward, flow, rule
-from fedort.preparation.graph.loops import declare, scan
-from fedort.preparation.graph.ops import Value, building, extend_outputs, op
-from fedort.preparation.graph.shapes import zeros_like
-from fedort.preparation.graph.structure import captured, inline
-from fedort.preparation.graph.trace import is_float
+from fedort.preparation.tracing.loops import declare, scan
+from fedort.preparation.tracing.shapes import zeros_like
+from fedort.preparation.tracing.trace import is_float
 
 
 @rule("Scan")

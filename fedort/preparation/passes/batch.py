@@ -12,20 +12,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import (
-    Value,
-    attribute,
-    building,
-    describe,
-    inputs_of,
-    op,
-    set_attributes,
-    set_inputs,
-)
-from fedort.preparation.graph.shapes import along, counting, join
-from fedort.preparation.graph.structure import RESHAPES, Refusal, prune, refuse, replace
-from fedort.preparation.graph.trace import rank, shapes, trace
+from fedort.graph.ops import Value, attribute, building, describe, inputs_of, op, set_attributes, set_inputs
+from fedort.graph.structure import RESHAPES, Refusal, prune, refuse, replace
 from fedort.preparation.passes.control_flow import explicit_squeeze, fixed_branch
+from fedort.preparation.tracing.shapes import along, counting, join
+from fedort.preparation.tracing.trace import rank, shapes, trace
 
 WAY_OUT = "Export the model with a dynamic first axis on every input and output"
 

@@ -6,9 +6,9 @@ from typing import Self
 
 import onnx_ir as ir
 
+from fedort.graph.ops import Value, attribute, inputs_of, make_node, op
 from fedort.preparation.gradients.arithmetic import FIRST_WINS
-from fedort.preparation.graph.ops import Value, attribute, inputs_of, make_node, op
-from fedort.preparation.graph.trace import fixed_sizes, rank
+from fedort.preparation.tracing.trace import fixed_sizes, rank
 
 _COLUMNS = "with the batch last"
 _NEUTRAL = {"auto_pad": "NOTSET", "ceil_mode": 0, "dilations": [1, 1], "group": 1}

@@ -5,10 +5,10 @@ from functools import partial
 
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, attribute, attributes, op
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import as_float, numbered, reshape_like
-from fedort.preparation.graph.trace import rank
+from fedort.graph.ops import Value, attribute, attributes, op
+from fedort.graph.rewrite import rewrite
+from fedort.preparation.tracing.shapes import as_float, numbered, reshape_like
+from fedort.preparation.tracing.trace import rank
 
 _TINY = 1e-30  # keeps a root's slope finite where the sum is zero
 

@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, as_value, attribute, inputs_of, op
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import size_of
-from fedort.preparation.graph.structure import Refusal, inline, operands, subgraphs
-from fedort.preparation.graph.trace import is_float, known, rank, seen_sizes, trace
+from fedort.graph.ops import Value, as_value, attribute, inputs_of, op
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import Refusal, inline, operands, subgraphs
+from fedort.preparation.tracing.shapes import size_of
+from fedort.preparation.tracing.trace import is_float, known, rank, seen_sizes, trace
 
 _MOST_TURNS = 512
 

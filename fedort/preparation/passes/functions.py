@@ -6,8 +6,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from fedort.preparation.graph.ops import OPSET, fresh_name
-from fedort.preparation.graph.structure import replace
+from fedort.graph.ops import OPSET, fresh_name
+from fedort.graph.structure import replace
 
 # In opset 21, but without a gradient rule or a seeded form of their own, or without a later mode.
 _COMPOSITES = {

@@ -5,10 +5,10 @@ import math
 
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import INT64, Value, attribute, op
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import as_float, join, shape_of, size_of
-from fedort.preparation.graph.trace import rank
+from fedort.graph.ops import INT64, Value, attribute, op
+from fedort.graph.rewrite import rewrite
+from fedort.preparation.tracing.shapes import as_float, join, shape_of, size_of
+from fedort.preparation.tracing.trace import rank
 
 Taps = list[tuple[Value, Value]]  # positions along one axis, each with its weight
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.loops import scan
-from fedort.preparation.graph.ops import (
+from fedort.graph.ops import (
     INT64,
     Value,
     as_value,
@@ -17,10 +16,11 @@ from fedort.preparation.graph.ops import (
     make_node,
     op,
 )
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import join, shape_of
-from fedort.preparation.graph.structure import inline, operands, prune, refuse, upstream
-from fedort.preparation.graph.trace import rank, shapes, trace
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import inline, operands, prune, refuse, upstream
+from fedort.preparation.tracing.loops import scan
+from fedort.preparation.tracing.shapes import join, shape_of
+from fedort.preparation.tracing.trace import rank, shapes, trace
 
 _BEFORE_ALL = -(2**62)
 

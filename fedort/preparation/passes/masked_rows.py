@@ -8,8 +8,8 @@ position, later ones too. This edit is made to the user's graph, so that the exp
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, building, op
-from fedort.preparation.graph.structure import literal
+from fedort.graph.ops import Value, building, op
+from fedort.graph.structure import literal
 
 
 def mask_with_infinity(graph: ir.Graph) -> int:

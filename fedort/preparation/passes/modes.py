@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from fedort.graph.ops import Value, attribute, building, describe, op, set_attributes, set_inputs
+from fedort.graph.structure import literal, refuse, replace
 from fedort.preparation.gradients.normalization import BATCH_STATISTICS
-from fedort.preparation.graph.ops import Value, attribute, building, describe, op, set_attributes, set_inputs
-from fedort.preparation.graph.shapes import along
-from fedort.preparation.graph.structure import literal, refuse, replace
-from fedort.preparation.graph.trace import rank, shapes, trace
+from fedort.preparation.tracing.shapes import along
+from fedort.preparation.tracing.trace import rank, shapes, trace
 
 TRAINS = "trains"
 

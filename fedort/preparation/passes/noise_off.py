@@ -7,10 +7,10 @@ between a value and something made from it, such as a flipped picture, becomes t
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, attribute, op
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.structure import REARRANGEMENTS, literal, refuse, upstream
-from fedort.preparation.graph.trace import RANDOM
+from fedort.graph.ops import Value, attribute, op
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import REARRANGEMENTS, literal, refuse, upstream
+from fedort.preparation.tracing.trace import RANDOM
 
 _BELOW, _ABOVE = ("Less", "LessOrEqual"), ("Greater", "GreaterOrEqual")
 

@@ -10,18 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import (
-    OPSET,
-    Value,
-    attribute,
-    building,
-    describe,
-    op,
-    set_attributes,
-    set_inputs,
-)
-from fedort.preparation.graph.structure import Refusal, literal, prune, replace
-from fedort.preparation.graph.trace import DOMAINS
+from fedort.graph.ops import OPSET, Value, attribute, building, describe, op, set_attributes, set_inputs
+from fedort.graph.structure import Refusal, literal, prune, replace
+from fedort.preparation.tracing.trace import DOMAINS
 
 OLDEST = 7
 

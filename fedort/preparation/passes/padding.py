@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, attribute, op, set_attributes, set_inputs
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import join
-from fedort.preparation.graph.structure import refuse
-from fedort.preparation.graph.trace import fixed_sizes, seen_sizes, shapes
+from fedort.graph.ops import Value, attribute, op, set_attributes, set_inputs
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import refuse
+from fedort.preparation.tracing.shapes import join
+from fedort.preparation.tracing.trace import fixed_sizes, seen_sizes, shapes
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 _LOWEST = float(np.finfo(np.float32).min)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fedort.preparation.graph.loops import scan
-from fedort.preparation.graph.ops import Value, building, fresh_name, op
-from fedort.preparation.graph.structure import prune, redirect
-from fedort.preparation.graph.trace import forget, shapes
+from fedort.graph.ops import Value, building, fresh_name, op
+from fedort.graph.structure import prune, redirect
 from fedort.preparation.outputs import without
+from fedort.preparation.tracing.loops import scan
+from fedort.preparation.tracing.trace import forget, shapes
 
 LOOPED_SIZES = range(1, 9)  # a larger batch of copies would waste too much
 

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import FLOAT, attribute, op, set_attributes
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.structure import set_array
+from fedort.graph.ops import FLOAT, attribute, op, set_attributes
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import set_array
 
 OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 

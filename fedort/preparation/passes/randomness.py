@@ -10,19 +10,19 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import FLOAT, INT32, Value, attribute, inputs_of, op
-from fedort.preparation.graph.rewrite import Rewrite
-from fedort.preparation.graph.shapes import as_float, counting, shape_of
-from fedort.preparation.graph.structure import refuse
-from fedort.preparation.graph.trace import RANDOM, Trace, assume, known
+from fedort.graph.ops import FLOAT, INT32, Value, attribute, inputs_of, op
+from fedort.graph.rewrite import Rewrite
+from fedort.graph.structure import refuse
 from fedort.preparation.passes.modes import TRAINS
+from fedort.preparation.tracing.shapes import as_float, counting, shape_of
+from fedort.preparation.tracing.trace import RANDOM, Trace, assume, known
 from fedort.store.bundle import RANDOM_KEY
 
 _GOLDEN = 0x9E3779B9
 _MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # with shifts of 16, 15 and 16: Chris Wellons's lowbias32 hash
 
 
-class Noise:
+class SeededRandomness:
     """The graph's source of randomness. Each use of it is an independent stream."""
 
     def __init__(self, graph: ir.Graph) -> None:

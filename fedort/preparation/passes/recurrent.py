@@ -6,21 +6,12 @@ from functools import partial
 
 import onnx_ir as ir
 
-from fedort.preparation.graph.loops import scan
-from fedort.preparation.graph.ops import (
-    INT64,
-    Value,
-    attribute,
-    attributes,
-    inputs_of,
-    make_node,
-    op,
-    set_attributes,
-)
-from fedort.preparation.graph.rewrite import rewrite
-from fedort.preparation.graph.shapes import counting, filled, join, size_of
-from fedort.preparation.graph.structure import refuse
-from fedort.preparation.graph.trace import shapes
+from fedort.graph.ops import INT64, Value, attribute, attributes, inputs_of, make_node, op, set_attributes
+from fedort.graph.rewrite import rewrite
+from fedort.graph.structure import refuse
+from fedort.preparation.tracing.loops import scan
+from fedort.preparation.tracing.shapes import counting, filled, join, size_of
+from fedort.preparation.tracing.trace import shapes
 
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _PLAIN = ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")

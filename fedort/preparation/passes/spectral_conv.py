@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.preparation.graph.ops import Value, op
-from fedort.preparation.graph.rewrite import rewrite
+from fedort.graph.ops import Value, op
+from fedort.graph.rewrite import rewrite
 from fedort.preparation.passes.batch_last import Layer, largest
 
 _USUAL_BATCH = 32

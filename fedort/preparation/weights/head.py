@@ -5,11 +5,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from fedort.config.settings import Head
 from fedort.core.errors import listing, suggestion
 from fedort.core.randomness import generator
-from fedort.core.settings import Head
-from fedort.preparation.graph.ops import Value, attribute, building, op
-from fedort.preparation.graph.structure import (
+from fedort.graph.ops import Value, attribute, building, op
+from fedort.graph.structure import (
     REARRANGEMENTS,
     Refusal,
     add_initializer,

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.randomness import generator
-from fedort.preparation.graph.ops import attribute
-from fedort.preparation.graph.trace import shapes
+from fedort.graph.ops import attribute
+from fedort.preparation.tracing.trace import shapes
 from fedort.preparation.weights.roles import Initializer
 from fedort.preparation.weights.uses import Use, layer_of
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.preparation.graph.ops import Value, attribute, building, describe, op
-from fedort.preparation.graph.structure import add_initializer, discard, replace, unused_name
+from fedort.graph.ops import Value, attribute, building, describe, op
+from fedort.graph.structure import add_initializer, discard, replace, unused_name
 
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 

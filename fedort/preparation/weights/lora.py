@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from fedort.config.settings import Lora
 from fedort.core.randomness import generator
-from fedort.core.settings import Lora
-from fedort.preparation.graph.ops import Value, attribute, building, describe, op
-from fedort.preparation.graph.structure import Refusal, add_initializer, redirect, replace, unused_name
+from fedort.graph.ops import Value, attribute, building, describe, op
+from fedort.graph.structure import Refusal, add_initializer, redirect, replace, unused_name
 from fedort.preparation.weights.initialization import uniform
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.selection import matching

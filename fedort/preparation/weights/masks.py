@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text, suggestion
-from fedort.data.npz import Npz
-from fedort.preparation.graph.ops import building, op
-from fedort.preparation.graph.structure import add_initializer, redirect, unused_name
+from fedort.data.formats.npz import Npz
+from fedort.graph.ops import building, op
+from fedort.graph.structure import add_initializer, redirect, unused_name
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.store.bundle import Scatter
 

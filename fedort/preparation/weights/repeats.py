@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from fedort.config.settings import ModelSettings
 from fedort.core.arrays import Array
-from fedort.core.settings import ModelSettings
-from fedort.preparation.graph.ops import building, op
-from fedort.preparation.graph.structure import add_initializer, redirect, unused_name
+from fedort.graph.ops import building, op
+from fedort.graph.structure import add_initializer, redirect, unused_name
 from fedort.preparation.weights.patterns import is_uniform
 from fedort.preparation.weights.provenance import folded_from
 from fedort.preparation.weights.roles import Initializer, Inventory
@@ -74,9 +74,8 @@ def _numbering(array: Array) -> Array:
     def along(axis: int) -> Array:
         vectors, length = np.moveaxis(array, axis, -1), array.shape[axis]
         _, which = np.unique(vectors.reshape(-1, length), axis=0, return_inverse=True)
-        return np.moveaxis(
-            (which.reshape(-1, 1) * length + np.arange(length)).reshape(vectors.shape), -1, axis
-        )
+        numbers: Array = which.reshape(-1, 1) * length + np.arange(length)
+        return np.moveaxis(numbers.reshape(vectors.shape), -1, axis)
 
     numberings = [along(axis) for axis, size in enumerate(array.shape) if size > 1]
     fewest: Array = min(numberings, key=lambda numbers: int(numbers.max()))

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import listing, suggestion
-from fedort.core.settings import ModelSettings
-from fedort.preparation.graph.structure import Refusal
+from fedort.graph.structure import Refusal
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.uses import layer_of
 

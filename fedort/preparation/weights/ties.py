@@ -5,10 +5,10 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
+from fedort.config.settings import ModelSettings
 from fedort.core.errors import shape_text, suggestion
-from fedort.core.settings import ModelSettings
-from fedort.preparation.graph.ops import building, op
-from fedort.preparation.graph.structure import Refusal
+from fedort.graph.ops import building, op
+from fedort.graph.structure import Refusal
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.selection import matching
 from fedort.store.bundle import Copy

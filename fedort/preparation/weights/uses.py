@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fedort.preparation.graph.ops import Value, attribute
-from fedort.preparation.graph.structure import REARRANGEMENTS, data_inputs, literal, operands
+from fedort.graph.ops import Value, attribute
+from fedort.graph.structure import REARRANGEMENTS, data_inputs, literal, operands
 
 _SETTING = "setting"  # it configures a node, and is not computed with
 _NORM = {1: "scale", 2: "shift"}

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fedort.core.settings import Faulty, Schema
+from fedort.config.settings import Faulty, Schema
 from fedort.engine.compute import Compute
 from fedort.simulation.blocks import Block
 from fedort.simulation.pool.memory import Place

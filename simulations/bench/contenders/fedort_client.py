@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 import fedort
-from fedort.core.messages import State
+from fedort.rounds.messages import State
 from simulations.bench.contenders.job import Job
 
 FEATURES = 10

@@ -3,7 +3,7 @@
 import pytest
 
 from fedort.core.errors import InputError
-from fedort.preparation.graph import trace
+from fedort.preparation.tracing import trace
 from tests.support.graphs import Case, N, parse, prepare
 
 FIXED, FREE, W = (N, 3, 2), (N, "L", 2), {"w": (2, 2)}

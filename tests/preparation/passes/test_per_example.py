@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedort
+from fedort.config.settings import Loss
 from fedort.core.errors import InputError
-from fedort.core.settings import Loss
 from tests.support.graphs import Case, N, parse, prepare
 
 PICKED = "a = MatMul(x, w) first = Gather(a, 0) p = Gather(first, [2]) "  # as PyTorch writes a[0][[2]]

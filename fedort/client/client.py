@@ -1,0 +1,229 @@
+"""The device SDK."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from fedort.client.connection import Connection, Outdated
+from fedort.client.control import Activity, Control, Stopped, Unavailable
+from fedort.client.local_data import LocalData
+from fedort.client.sending import Terms
+from fedort.client.session import Session
+from fedort.client.state import CacheLost, StateFolder
+from fedort.core.arguments import checked
+from fedort.core.errors import FedortError, InputError
+from fedort.data.formats.folders import client_id
+from fedort.data.sources import Source
+from fedort.engine.compute import Compute
+from fedort.wire import federation_pb2 as pb
+from fedort.wire import protocol
+from fedort.wire.address import Address
+
+if TYPE_CHECKING:
+    from fedort.engine.predictor import Predictor
+    from fedort.wire.credentials import Credential
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+@checked
+class Client:
+    """Trains the server's model on local data. docs/devices.md describes each argument.
+
+    The data is a path, arrays, a data frame or a dataset, or a function that gives one of those for each
+    round. Call `run`, or use the client as a context manager, which works in the background.
+    """
+
+    def __init__(
+        self,
+        server: str,
+        data: Source | Callable[[], Source | None],
+        *,
+        id: str | None = None,
+        credential: PathLike | None = None,
+        insecure: bool = False,
+        state_dir: PathLike | None = None,
+        model: PathLike | None = None,
+        engine: str = "auto",
+        device: str = "cpu",
+        threads: int = 1,
+        wait: float | None = None,
+        max_bytes: int = 2**32,
+        secure_only: bool = False,
+        min_cohort: int | None = None,
+        eligible: Callable[[], bool] | None = None,
+        on_progress: Callable[[Activity], object] | None = None,
+    ) -> None:
+        self._address = Address.parse(server, anywhere=insecure or credential is not None)
+        self._credential = None if credential is None else _load(Path(credential))
+        self._data = LocalData(data)
+        if self._credential:
+            if id not in (None, self._credential.name):
+                log.warning("the id is %s, as in the credential, and not %s", self._credential.name, id)
+            id = self._credential.name
+        elif id is None and isinstance(data, str | os.PathLike):
+            id = client_id(Path(data))
+        if id is None:
+            raise InputError("a client whose data is not a file needs an id")
+        self._compute = Compute(engine, device, threads).resolved()
+        if min_cohort is not None and min_cohort < 2:
+            raise InputError(f"min_cohort is {min_cohort}, and a sum hides nothing below 2")
+        self._terms = Terms(True, min_cohort) if min_cohort else Terms(secure_only)
+        self.id = protocol.check_id(id)
+        self._state_dir = None if state_dir is None else Path(state_dir)
+        self._model = None if model is None else Path(model)
+        self._wait, self._max_bytes = wait, max_bytes
+        self._control = Control(eligible, on_progress)
+        self._connection: Connection | None = None
+        self._background: tuple[threading.Thread, Future[bool]] | None = None
+        self._loaded: tuple[object, Predictor] | None = None
+
+    def run(self) -> bool:
+        """Take part until the run is complete (True), or until `stop` is called (False)."""
+        try:
+            return self._take_part()
+        finally:
+            self._control.stopping.clear()  # not before, or a `stop` just ahead of this call would be lost
+
+    def start(self) -> None:
+        """Take part in the background."""
+        if self._background and self._background[0].is_alive():
+            raise FedortError("the Client is running already")
+        outcome: Future[bool] = Future()
+
+        def main() -> None:
+            try:
+                outcome.set_result(self._take_part())
+            except BaseException as error:
+                log.error("%s: %s", self.id, error)  # nobody may be waiting
+                outcome.set_exception(error)
+
+        self._control.stopping.clear()
+        self._background = threading.Thread(target=main, name="fedort-client", daemon=True), outcome
+        self._background[0].start()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """What `run` would have returned or raised. TimeoutError, if the client is still at work."""
+        if self._background is None:
+            raise FedortError("the Client has not started; call run, or start before wait")
+        return self._background[1].result(timeout)
+
+    def stop(self) -> None:
+        """Give up any task after the step under way, and leave. Any thread may call this."""
+        self._control.stopping.set()
+        if connection := self._connection:
+            connection.close()
+        if self._background and self._background[0] is not threading.current_thread():
+            self._background[0].join()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def predictor(self) -> "Predictor":
+        """The newest model that has reached this device. It needs no server, and is cheap to ask for."""
+        from fedort.engine.predictor import Predictor
+
+        if self._model is None:
+            raise InputError("the Client keeps no model; make it with model=PATH")
+        if not self._model.exists():
+            raise FedortError(f"{self._model}: no model has come from the server yet")
+        status = self._model.stat()
+        stamp = status.st_ino, status.st_mtime_ns
+        if self._loaded is None or self._loaded[0] != stamp:
+            self._loaded = (
+                stamp,
+                Predictor(self._model, provider=self._compute.device, threads=self._compute.threads),
+            )
+        return self._loaded[1]
+
+    def check(self) -> str:
+        """Test the data against the server's model and schema, and say what was read.
+
+        It takes no part in the run, and sends nothing of the data.
+        """
+        with closing(StateFolder(None)) as state, closing(self._connect(Control())) as connection:
+            while True:
+                with suppress(Outdated, CacheLost), state.watching_cache():
+                    description = connection.describe()
+                    bundle = state.fetch_bundle(
+                        connection, description, self._compute.engine, self._max_bytes, Control()
+                    )
+                    return self._data.check(protocol.decode_schema(description.schema_json), bundle)
+
+    def _connect(self, control: Control) -> Connection:
+        return Connection(self._address, self.id, self._credential, self._wait, control)
+
+    def _take_part(self) -> bool:
+        self._connection = self._connect(self._control)
+        with (
+            closing(self._connection) as connection,
+            closing(StateFolder(self._state_dir)) as state,
+            state.locked(connection.instance) as earlier,
+            suppress(Stopped),
+        ):
+            while True:
+                try:
+                    self._control.check_eligible()
+                    with state.watching_cache():
+                        self._session(connection, state, earlier)
+                    return True
+                except (Outdated, CacheLost):  # the server has another bundle or schema, or ours is gone
+                    self._control.pause(0.05)
+                except Unavailable:
+                    log.info("%s: standing by", self.id)
+                    connection.leave()
+                    self._control.stand_by(self._data.has_data)
+        return False
+
+    def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
+        description, keeps_model = connection.describe(), self._model is not None
+        bundle = state.fetch_bundle(
+            connection,
+            description,
+            self._compute.engine,
+            self._max_bytes,
+            self._control,
+            for_export=keeps_model,
+        )
+        schema = protocol.decode_schema(description.schema_json)
+        self._terms.check(not schema.awaits_statistics, "the sums of the features")
+        holding, statistics = self._data.prepare(schema, bundle.signature)
+        sending = ", and sending the sums of their features" * bool(statistics)
+        log.info("%s: connected to %s with %s%s", self.id, self._address, holding, sending)
+        request = pb.CheckInRequest(
+            bundle_sha256=bundle.digest,
+            schema_sha256=protocol.schema_digest(description.schema_json),
+            statistics=statistics,
+            earlier_instances=earlier,
+            wants_model=keeps_model,
+        )
+        self._control.check_eligible()
+        Session(
+            self.id,
+            connection,
+            self._control,
+            bundle,
+            schema,
+            self._data,
+            state,
+            self._compute,
+            self._model,
+            self._terms,
+        ).run(request)
+
+
+def _load(path: Path) -> "Credential":
+    from fedort.wire.credentials import Credential  # a client without one is spared the library
+
+    return Credential.load(path).check_dates()

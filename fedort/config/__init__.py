@@ -1,0 +1,1 @@
+"""An experiment: its settings, overrides and validation."""

@@ -1,0 +1,43 @@
+"""The tables of an experiment file. docs/experiments.md describes each key."""
+
+from fedort.config.settings.base import Count, Fraction, Names, Section
+from fedort.config.settings.compression import UNCOMPRESSED, Compression, CompressionSettings
+from fedort.config.settings.data import BUILTIN_DATA, DataSettings, Partition
+from fedort.config.settings.fleet import Distribution, Faulty, FleetSettings
+from fedort.config.settings.model import LOSS_KINDS, Head, Lora, Loss, ModelSettings
+from fedort.config.settings.privacy import Clip, PrivacySettings
+from fedort.config.settings.schema import PLAIN, Schema
+from fedort.config.settings.server import ServerSettings
+from fedort.config.settings.strategy import StrategySettings
+from fedort.config.settings.training import LocalSettings, LrSchedule, RoundSettings, Stopping
+
+__all__ = [
+    "BUILTIN_DATA",
+    "LOSS_KINDS",
+    "PLAIN",
+    "UNCOMPRESSED",
+    "Clip",
+    "Compression",
+    "CompressionSettings",
+    "Count",
+    "DataSettings",
+    "Distribution",
+    "Faulty",
+    "FleetSettings",
+    "Fraction",
+    "Head",
+    "LocalSettings",
+    "Lora",
+    "Loss",
+    "LrSchedule",
+    "ModelSettings",
+    "Names",
+    "Partition",
+    "PrivacySettings",
+    "RoundSettings",
+    "Schema",
+    "Section",
+    "ServerSettings",
+    "Stopping",
+    "StrategySettings",
+]

@@ -1,0 +1,86 @@
+"""The [model] table."""
+
+from typing import Any, Literal
+
+from fedort.config.settings.base import Amount, Count, Fraction, Names, Positive, Section
+
+LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce")
+
+InputShape = tuple[Count, ...] | dict[str, tuple[Count, ...]]  # of one example: for every input, or by name
+Pinned = bool | int | float | tuple[Any, ...]  # a number for the whole input, or nested lists
+
+
+class Loss(Section, frozen=True, kw_only=True):
+    """One term of the loss. Its kind is a built-in name, or the path of a loss graph."""
+
+    kind: str = "cross-entropy"
+    output: str | None = None
+    target: str = "target"
+    weight: Amount = 1.0
+    class_axis: int | None = None
+    class_weights: tuple[Amount, ...] | None = None
+    label_smoothing: Fraction = 0.0
+    ignore_index: int | None = None
+    delta: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        for key in ("class_axis", "class_weights", "label_smoothing", "ignore_index"):
+            if self.kind != "cross-entropy" and getattr(self, key) != getattr(Loss(), key):
+                raise ValueError(f"{key} belongs to cross-entropy, not to {self.kind}")
+        if self.kind != "huber" and self.delta != 1:
+            raise ValueError(f"delta belongs to huber, not to {self.kind}")
+
+    @property
+    def is_graph(self) -> bool:
+        return self.kind not in LOSS_KINDS
+
+
+class Head(Section, frozen=True, kw_only=True):
+    classes: Count
+    output: str | None = None
+    pool: Literal["mean", "first", "none"] | None = None
+    mask: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.mask and self.pool != "mean":
+            raise ValueError('mask needs pool = "mean"')
+
+
+class Lora(Section, frozen=True, kw_only=True):
+    rank: Count = 8
+    alpha: Positive | None = None
+    targets: Names = ("*",)
+
+
+class ModelSettings(Section, frozen=True, kw_only=True):
+    """Unset keys stay None, so that a bundle can tell what contradicts it."""
+
+    path: str | None = None
+    name: Literal["mlp", "lenet", "cnn"] | None = None
+    input_shape: InputShape | None = None
+    inputs: dict[str, Pinned] | None = None
+    classes: Count | None = None
+    loss: tuple[Loss, ...] | None = None
+    class_axis: int | None = None
+    batch_norm: Literal["train", "frozen"] | None = None
+    random: Literal["always", "training"] | None = None
+    train: Names | None = None
+    freeze: Names | None = None
+    tie: tuple[Names, ...] | None = None
+    untie: Names | None = None
+    masks: str | None = None
+    head: Head | None = None
+    reinitialize: Names | None = None
+    lora: Lora | None = None
+
+    def __post_init__(self) -> None:
+        if (self.path is None) == (self.name is None):
+            raise ValueError("give either path (an ONNX file or a bundle) or name (a built-in model)")
+        if self.classes and not self.name:
+            raise ValueError("classes sizes a built-in model; to give your own a new classifier, set head")
+        if self.name and (isinstance(self.input_shape, dict) or self.inputs):
+            raise ValueError(
+                "a built-in model has one input, so it takes input_shape as a list, and no inputs"
+            )
+        if self.loss == ():
+            raise ValueError("loss needs at least one term")

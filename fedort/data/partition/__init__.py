@@ -1,0 +1,1 @@
+"""Sharing examples out between clients."""

@@ -1,0 +1,225 @@
+"""The clients of a simulation, and the examples that each one holds."""
+
+import hashlib
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+
+from fedort.config.settings import BUILTIN_DATA, DataSettings, Schema
+from fedort.config.user_code import is_reference, resolve, users_code
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.core.signature import Field, Signature
+from fedort.data.dataset import Dataset
+from fedort.data.examples import Examples
+from fedort.data.formats.folders import client_files, holds_clients
+from fedort.data.loading import HOST_BYTES, gather
+from fedort.data.partition.shares import DEFAULT_CLIENTS, Numbered, deal
+from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.labels import class_count
+from fedort.data.schema.preprocessing import preprocess
+from fedort.data.schema.statistics import Moments, measure
+from fedort.data.sources import Source, read
+
+_LABEL_SAMPLE = 100  # clients
+_VIRTUAL_SAMPLE = 1000  # whose statistics stand for all
+
+MakeData = Callable[[int], Source]
+
+
+class Population(ABC):
+    """Its data is raw until `finish` is given the schema with its statistics."""
+
+    clients: Sequence[str]  # sorted
+    digest: str
+    schema: Schema
+    signature: Signature
+
+    @abstractmethod
+    def position(self, client: str) -> int: ...
+
+    @abstractmethod
+    def data_of(self, client: str) -> Dataset: ...
+
+    @abstractmethod
+    def finish(self, schema: Schema) -> None: ...
+
+    def size_of(self, client: str) -> int:
+        return len(self.data_of(client))
+
+    def sample(self, most: int) -> list[str]:
+        """Clients spread evenly through the population."""
+        total = len(self.clients)
+        return [
+            self.clients[at]
+            for at in np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist()
+        ]
+
+    def statistics(self) -> dict[str, Moments]:
+        clients = self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
+        return {client: measure(self.data_of(client), self.schema, self.signature) for client in clients}
+
+
+class Stored(Population):
+    """For each client, a dataset and the rows of it that are the client's."""
+
+    def __init__(
+        self,
+        shares: dict[str, tuple[Dataset, Array | slice]],
+        digest: str,
+        schema: Schema,
+        signature: Signature,
+    ) -> None:
+        self.shares, self.digest, self.schema, self.signature = shares, digest, schema, signature
+        self.clients = sorted(shares)
+        self._positions = {client: at for at, client in enumerate(self.clients)}
+
+    def position(self, client: str) -> int:
+        return self._positions[client]
+
+    def data_of(self, client: str) -> Dataset:
+        dataset, rows = self.shares[client]
+        return dataset.select(rows)
+
+    def finish(self, schema: Schema) -> None:
+        self.schema, last = schema, None
+        for client, (raw, rows) in self.shares.items():
+            if raw is not last:  # the clients of one file share it
+                last, done = raw, preprocess(raw, schema, self.signature)
+            self.shares[client] = done, rows
+
+    def size_of(self, client: str) -> int:
+        dataset, rows = self.shares[client]
+        return len(dataset) if isinstance(rows, slice) else len(rows)
+
+
+class Virtual(Population):
+    """Clients whose data a function makes from their number, whenever they take part."""
+
+    def __init__(
+        self, make: MakeData, settings: DataSettings, signature: Signature, test: Examples | None
+    ) -> None:
+        self._make, self.signature, self._finished = make, signature, False
+        self.clients = Numbered(settings.clients or DEFAULT_CLIENTS)
+        self.schema = infer(settings.schema, signature, [self._examples(self.clients[0])], test)
+        self.digest = self.data_of(self.clients[0]).digest()
+        if self.data_of(self.clients[0]).digest() != self.digest:
+            raise InputError(
+                "data.train: the function gave client 0 other data the second time; seed it by its argument"
+            )
+
+    def position(self, client: str) -> int:
+        return int(client.rpartition("-")[2])
+
+    def data_of(self, client: str) -> Dataset:
+        data = self._examples(client).gather(self.schema, self.signature).take(slice(None))
+        return preprocess(data, self.schema, self.signature) if self._finished else data
+
+    def finish(self, schema: Schema) -> None:
+        self.schema, self._finished = schema, True
+
+    def _examples(self, client: str) -> Examples:
+        with users_code(f"data.train: making the data of {client}"):
+            source = self._make(self.position(client))
+        return read(source, name=f"the data of {client}")
+
+
+class ReadAhead:
+    """Reads the one file of a population in the background, which needs no model yet."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self._outcome = SimpleQueue[Examples | Exception]()
+        threading.Thread(target=self._read, args=(settings,), name="fedort-reader", daemon=True).start()
+
+    def take(self) -> Examples:
+        if isinstance(outcome := self._outcome.get(), Exception):
+            raise outcome
+        return outcome
+
+    def _read(self, settings: DataSettings) -> None:
+        try:
+            if _is_one_file(settings.train or ""):
+                self._outcome.put(read(settings.train or "", "train", settings.root))
+        except Exception as error:
+            self._outcome.put(error)
+
+
+def load_population(
+    settings: DataSettings,
+    signature: Signature,
+    seed: int,
+    make: MakeData | None = None,
+    test: Examples | None = None,
+    ahead: ReadAhead | None = None,
+) -> Population:
+    source = settings.train or ""
+    if make is None and is_reference(source):
+        make = resolve(source, "data.train")
+    if make is None and _is_one_file(source):
+        return _split((ahead or ReadAhead(settings)).take(), settings, signature, seed, test)
+    if settings.partition.kind != "iid":
+        what = "a function makes" if make else "a folder holds"
+        raise InputError(f"data.partition splits one file, and here {what} each client's data; remove it")
+    if make is None:
+        return _from_folder(settings, signature, test)
+    if not callable(make):
+        raise InputError(f"data.train must be a function of a client's number, not {type(make).__name__}")
+    return Virtual(make, settings, signature, test)
+
+
+def class_target(signature: Signature) -> Field | None:
+    """The target that gives each example one class, if there is one."""
+    return next(filter(class_count, signature), None)
+
+
+def label_counts(population: Population, signature: Signature) -> dict[str, list[int]]:
+    """The examples of each class, for clients spread evenly through the population."""
+    if (target := class_target(signature)) is None:
+        return {}
+    counts, classes = {}, (target.high or 0) + 1
+    for client in population.sample(_LABEL_SAMPLE):
+        labels = population.data_of(client).arrays[target.name].round().astype(np.int64)
+        known = labels[(labels >= 0) & (labels < classes)]
+        counts[client] = np.bincount(known, minlength=classes).tolist()
+    return counts
+
+
+def _is_one_file(source: str) -> bool:
+    return source in BUILTIN_DATA or not (is_reference(source) or holds_clients(Path(source)))
+
+
+def _split(
+    examples: Examples, settings: DataSettings, signature: Signature, seed: int, test: Examples | None
+) -> Population:
+    schema = infer(settings.schema, signature, [examples], test, settings.partition.column)
+    data, target = gather(examples, schema, signature, HOST_BYTES), class_target(signature)
+    classes = data.arrays[target.name].ravel() if target else None
+    shares, digest = deal(examples, schema, settings, len(data), classes, seed), data.digest()
+    if settings.partition.kind == "column":
+        owners = [
+            (client, hashlib.sha256(rows.astype("<i8").data).digest()) for client, rows in shares.items()
+        ]
+        digest = hashlib.sha256(repr((digest, owners)).encode()).hexdigest()
+    return Stored({client: (data, rows) for client, rows in shares.items()}, digest, schema, signature)
+
+
+def _from_folder(settings: DataSettings, signature: Signature, test: Examples | None) -> Population:
+    files = client_files(Path(settings.train or ""))
+    if settings.clients not in (None, len(files)):
+        raise InputError(
+            f"{settings.train}: the folder holds {len(files)} clients, but data.clients is {settings.clients}"
+        )
+    sites = {client: read(path) for client, path in files.items()}
+    schema = infer(settings.schema, signature, list(sites.values()), test)
+    shares: dict[str, tuple[Dataset, Array | slice]] = {}
+    room = HOST_BYTES
+    for client in files:
+        data = gather(sites.pop(client), schema, signature, room)
+        room -= sum(array.nbytes for array in data.arrays.values())
+        shares[client] = data, slice(None)
+    digests = [(client, data.digest()) for client, (data, _) in shares.items()]
+    return Stored(shares, hashlib.sha256(repr(digests).encode()).hexdigest(), schema, signature)

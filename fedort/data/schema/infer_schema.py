@@ -1,0 +1,193 @@
+"""Completing a schema from the data at hand, and checking it against the model."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedort.config.settings import Schema
+from fedort.core.errors import InputError, listing
+from fedort.core.signature import Field, Signature
+from fedort.data.examples import Examples
+from fedort.data.formats.arrays import ArrayExamples
+from fedort.data.formats.frames import APART
+from fedort.data.formats.indexable import USUAL_TARGETS
+from fedort.data.formats.numerals import is_number
+from fedort.data.formats.table import Table, normalise, quoted, tidy
+from fedort.data.formats.tabular import TableExamples
+from fedort.data.schema.labels import Labels, class_count, in_order, is_missing, key_of, number_of
+from fedort.data.schema.statistics import feature_count
+
+log = logging.getLogger(__name__)
+
+
+def infer(
+    schema: Schema,
+    signature: Signature,
+    train: Sequence[Examples],
+    test: Examples | None,
+    owner: str | None = None,
+) -> Schema:
+    """Test data comes first, because a server has nothing else and must reach the same schema.
+
+    An empty signature means that there is no model to ask. The column `owner` names each row's client.
+    """
+    _check(given := schema, signature)
+    sources = [test, *train] if test else list(train)
+    tables = [examples.table for examples in sources if isinstance(examples, TableExamples)]
+    if tables:
+        tables = tables[:1] if isinstance(test, TableExamples) else tables
+        spared = (*schema.ignore, *filter(None, [owner]))
+        if schema.target is None:
+            schema = replace(schema, target=tuple(_target(schema, signature, tables[0], spared)))
+        if schema.features is None:
+            schema = replace(schema, features=tuple(_features(schema, signature, tables, spared)))
+        _check(schema, signature)
+    targets = [field for field in signature if field.target]
+    if schema.classes is None and len(targets) == 1 and class_count(targets[0]):
+        classes = _classes(schema, signature, targets[0], sources, complete=bool(train))
+        schema = replace(schema, classes=classes and tuple(classes))
+    for key in ("target", "features", "classes") if signature else ("target", "classes"):
+        if getattr(given, key) is None and (names := getattr(schema, key)):
+            shown = listing((json.dumps(name, ensure_ascii=False) for name in names), 40)
+            log.info("note: taking data.%s = [%s]", key, shown)
+    return schema
+
+
+def _target(schema: Schema, signature: Signature, table: Table, spared: Sequence[str]) -> list[str]:
+    targets = [field for field in signature if field.target]
+    if len(targets) > 1:
+        return [field.name for field in targets]
+    taken = {table.heading(name) for name in (*(schema.features or ()), *spared) if name in table}
+    spare = [heading for heading in table.headings if heading not in taken]
+    usual = [APART, *(field.name for field in targets), *USUAL_TARGETS]
+    named = [table.heading(name) for name in usual if name in table and table.heading(name) in spare]
+    if not spare:
+        raise InputError(f"{table.source}: no column is left to be the target; set data.target")
+    counted = table.headings == [str(at) for at in range(len(table.headings))]  # as pandas names columns
+    if not (named or counted) and any(map(is_number, table.headings)):
+        raise InputError(
+            f"{table.source}: its first row holds numbers, so it may be an example and not a header; add a "
+            "header that names the columns, or set data.target"
+        )
+    table.heading((named or spare[-1:])[0])  # refuses a name that two columns have
+    return named[:1] or spare[-1:]
+
+
+def _features(
+    schema: Schema, signature: Signature, tables: Sequence[Table], spared: Sequence[str]
+) -> list[str]:
+    inputs, first = [field for field in signature if not field.target], tables[0]
+    if len(inputs) > 1:
+        return [field.name for field in inputs]
+    taken = {first.heading(name) for name in schema.target or () if name in first or APART not in first}
+    taken |= {APART, *(first.heading(name) for name in spared if name in first)}
+    features = [name for name in first.headings if name not in taken and all(name in t for t in tables)]
+    if not features:
+        raise InputError(
+            f"{first.source}: no column is left to be a feature{' at every client' * (len(tables) > 1)}; "
+            f"read as {first.form}, its columns are {listing(map(quoted, first.headings))}"
+        )
+    return features
+
+
+def _classes(
+    schema: Schema, signature: Signature, field: Field, sources: Sequence[Examples], complete: bool
+) -> tuple[str, ...] | None:
+    """None where the labels are class numbers already."""
+    count = class_count(field) or 0
+    columns = [(examples, examples.labels(schema, signature)) for examples in sources]
+    # A number in an array that is no class number is a mistake, and not a name.
+    named = [
+        labels
+        for examples, labels in columns
+        if labels and not (isinstance(examples, ArrayExamples) and all(map(_is_numeral, labels.names)))
+    ]
+    tally: Counter[str] = Counter()
+    for labels in named:
+        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
+            tally[tidy(name)] += rows
+    spellings = [name for name, _ in tally.most_common() if name and not _is_ignored(name, field)]
+    present = [name for name in spellings if not is_missing(name)]
+    whole = field.dtype == "int64"
+    numbers = [number_of(name) for name in present]
+    if all(n is not None and 0 <= n <= count - 1 and (isinstance(n, int) or not whole) for n in numbers):
+        return None
+    # Spellings of one word are one class, unless only telling them apart gives the model's count.
+    classes = list({key_of(name): name for name in reversed(present)}.values())
+    for wider in (list({key_of(name): name for name in reversed(spellings)}.values()), present):
+        if len(classes) < count == len(wider):
+            classes = wider
+    if len(classes) > count:
+        raise _too_many(classes, count, named)
+    if len(classes) < count and (not complete or None not in numbers):
+        raise InputError(
+            f"{sources[0].source}: the labels are {listing(in_order(classes))}, and the model has {count} "
+            "classes; name them all, in order, in data.classes"
+        )
+    return tuple(in_order(classes))
+
+
+def _is_numeral(name: str) -> bool:
+    return not name or number_of(name) is not None or name.endswith("inf")
+
+
+def _is_ignored(name: str, field: Field) -> bool:
+    return field.ignored is not None and number_of(name) == field.ignored
+
+
+def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> InputError:
+    """Points at the rarest label, which is the likeliest to be a slip."""
+    sizes: Counter[str] = Counter()
+    for labels in columns:
+        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
+            sizes[key_of(name)] += rows
+    rarest = min(map(key_of, classes), key=lambda key: (sizes[key], key))
+    labels, code = next((c, at) for c in columns for at, name in enumerate(c.names) if key_of(name) == rarest)
+    measured = len(classes) > 10 * count and all(map(_is_numeral, classes))
+    hint = '; to predict a quantity, set model.loss = "mse"' * measured
+    return labels.error(
+        int((labels.codes == code).argmax()),
+        f"{quoted(labels.names[code])} is the rarest of {len(classes)} labels "
+        f"({listing(in_order(classes))}), and the model has {count} classes{hint}",
+    )
+
+
+def _check(schema: Schema, signature: Signature) -> None:
+    columns = [normalise(name) for name in (*(schema.features or ()), *(schema.target or ()))]
+    exact = Counter(map(tidy, (*(schema.features or ()), *(schema.target or ()))))
+    for name in (*(name for name, times in exact.items() if times > 1), *_both(schema)):
+        raise InputError(f"data.features and data.target name the column {name} twice")
+    for key, names in {"classes": schema.classes or (), **(schema.categories or {})}.items():
+        spelled = Counter(tidy(str(name)) if number_of(name) is None else key_of(name) for name in names)
+        for name in (name for name, times in spelled.items() if times > 1):
+            raise InputError(f"data.{key if key == 'classes' else f'categories.{key}'} has {name} twice")
+    for name in schema.categories or ():
+        if schema.features and normalise(name) not in columns:
+            raise InputError(f"data.categories: {name} is not one of data.features")
+    if not signature:
+        return
+    counts = [count for field in signature if field.target and (count := field.high and field.high + 1)]
+    if schema.classes and len(schema.classes) > max(counts, default=0):
+        has = f"has {max(counts)}" if counts else "is no classifier"
+        raise InputError(f"data.classes names {len(schema.classes)} classes, and the model {has}")
+    if schema.preprocesses and np.dtype(signature[0].dtype).kind != "f":
+        raise InputError(
+            f"data.scale, mean, std and standardize need real numbers, and the model's {signature[0].name} "
+            f"takes {signature[0].dtype}"
+        )
+    if schema.standardize:
+        feature_count(schema, signature)
+    for key, values in (("mean", schema.mean or ()), ("std", schema.std or ())):
+        if len(values) > 1 and len(values) != (width := feature_count(schema, signature)):
+            raise InputError(
+                f"data.{key} has {len(values)} values, and the model has {width} features or channels"
+            )
+
+
+def _both(schema: Schema) -> list[str]:
+    targets = set(map(normalise, schema.target or ()))
+    return [name for name in schema.features or () if normalise(name) in targets]

@@ -1,0 +1,105 @@
+"""From labels as they are written to class numbers that are the same at every site."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError, listing
+from fedort.core.signature import Field
+from fedort.data.formats import numerals
+from fedort.data.formats.table import normalise, quoted, tidy
+
+
+def class_count(field: Field) -> int | None:
+    """How many classes a target has, if it holds one label for each example."""
+    single = field.target and all(size == 1 for size in field.shape)
+    return field.high + 1 if single and field.high is not None else None
+
+
+def number_of(label: object) -> float | None:
+    for mark in ".,":
+        if (value := numerals.parse(str(label), mark)) is not None and math.isfinite(value):
+            return int(value) if value.is_integer() else value
+    return None
+
+
+@lru_cache(2**16, typed=True)  # a streamed batch asks for every class again
+def key_of(label: object) -> str:
+    """What is left of a label once spacing, letter case and the spelling of a number are set aside."""
+    number = number_of(label)
+    return normalise(str(label)) if number is None else str(number)
+
+
+def is_missing(label: str) -> bool:
+    return label.lower() in numerals.MISSING
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Numbers by value, and then words."""
+    return sorted(labels, key=lambda label: ((n := number_of(label)) is None, n or 0, key_of(label), label))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column of labels: the distinct ones, and which of them each row has."""
+
+    names: list[str]
+    codes: Array
+    error: Callable[[int, str], InputError]  # for a row and a cause
+
+    @classmethod
+    def of(cls, labels: Iterable[str], error: Callable[[int, str], InputError]) -> Self:
+        seen: dict[str, int] = {}
+        codes = np.fromiter((seen.setdefault(label, len(seen)) for label in labels), np.int64)
+        return cls(list(seen), codes, error)
+
+    def select(self, rows: Array) -> "Labels":
+        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Labels([self.names[at] for at in present], codes, lambda row, why: self.error(rows[row], why))
+
+    def named(self, own: list[str], classes: Sequence[object] | None) -> "Labels":
+        """With a dataset's `own` names for its class numbers, if the federation goes by such names too.
+
+        A dataset numbers only the classes that it has, so its numbers may mean nothing elsewhere.
+        """
+        if not classes or all(at is None for at in replace(self, names=own).find(classes)):
+            return self
+        numbers = self.find(range(len(own)))
+        return replace(
+            self, names=[n if at is None else own[at] for n, at in zip(self.names, numbers, strict=True)]
+        )
+
+    def find(self, classes: Sequence[object]) -> list[int | None]:
+        """The place among the classes of each distinct label. The closest spelling wins."""
+        exact = {tidy(str(name)): at for at, name in enumerate(classes)}
+        keys = [key_of(name) for name in classes]
+        loose = {key: at for at, key in enumerate(keys)}
+        for at, key in enumerate(keys):
+            if loose.get(key, at) != at:  # such as the classes "a" and "A"
+                del loose[key]
+        return [exact.get(tidy(name), loose.get(key_of(name))) for name in self.names]
+
+    def numbered(self, classes: Sequence[object] | None, field: Field) -> Array:
+        """Each row's class number. Without `classes`, the labels must be those numbers already."""
+        count = class_count(field) or 0
+        found = self.find(range(count) if classes is None else classes)
+        for code, name in enumerate(self.names):
+            if found[code] is None and field.ignored is not None and number_of(name) == field.ignored:
+                found[code] = field.ignored
+        if classes is None:
+            advice = f"is not a class number from 0 to {count - 1}; name the classes in data.classes"
+        else:
+            advice = f"is not one of data.classes: {listing(classes, 16)}"
+        return self.require(found, advice)
+
+    def require(self, found: Sequence[int | None], advice: str) -> Array:
+        if unknown := [code for code, place in enumerate(found) if place is None]:
+            row = int(np.isin(self.codes, unknown).argmax())
+            name = self.names[self.codes[row]]
+            raise self.error(row, f"{quoted(name)} {advice}" if name else "the cell is empty")
+        return np.array(found, np.int64)[self.codes]

@@ -1,0 +1,36 @@
+"""The schema's arithmetic on the model's first input: (x · scale − mean) / std."""
+
+from functools import partial
+
+import numpy as np
+
+from fedort.config.settings import Schema
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.core.signature import Field, Signature
+from fedort.data.dataset import Dataset
+from fedort.data.formats.pixels import channel_axis
+
+_CHUNK_VALUES = 2**18
+
+
+def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:
+    assert not schema.awaits_statistics
+    if not schema.preprocesses:
+        return data
+    return data.map(signature[0].name, partial(apply, schema=schema, field=signature[0], source=data.source))
+
+
+def apply(raw: Array, schema: Schema, field: Field, source: str) -> Array:
+    """In float64, so that a feature far from zero keeps its digits until it has been centred."""
+    along = (-1, *(1,) * (len(field.shape) - 1 - channel_axis(schema, field.shape))) if field.shape else (-1,)
+    mean, std = np.reshape(schema.mean or 0, along), np.reshape(schema.std or 1, along)
+    result = np.empty(raw.shape, field.dtype)
+    step = max(1, _CHUNK_VALUES // raw[0].size)
+    for at in range(0, len(raw), step):
+        values = (raw[at : at + step].astype(np.float64) * (schema.scale or 1) - mean) / std
+        values[np.isnan(values)] = 0  # a missing value, which becomes the mean
+        if np.abs(values).max() > np.finfo(field.dtype).max:
+            raise InputError(f"{source}: data.scale, mean and std make a value too large for {field.dtype}")
+        result[at : at + step] = values
+    return result

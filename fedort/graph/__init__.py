@@ -1,0 +1,1 @@
+"""Building and editing ONNX graphs as expressions, for `preparation` and `engine` alike."""

@@ -1,1 +1,0 @@
-"""Tools for building, running and editing graphs, which the passes and gradient rules share."""

@@ -1,0 +1,142 @@
+"""What passes between the coordinator, the participants and the run's store."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from fedort.config.settings import UNCOMPRESSED, Compression, LocalSettings, Names
+from fedort.config.settings.base import Amount, Fraction, Positive
+from fedort.core.arrays import Array, Weights
+from fedort.rounds.local_rules import ControlVariates, LocalRule, NormalizedSteps
+
+Metrics = dict[str, Any]  # one line of metrics.jsonl
+State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
+
+# What a client starts from: the shared "weights", SCAFFOLD's "control", and first "personal" values.
+Broadcast = Mapping[str, Weights]
+
+
+class Clipping(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A client's part in differential privacy."""
+
+    norm: Positive
+    adaptive: bool = False  # whether to say if Δ was within the norm
+    noise: Amount = 0.0  # the deviations of any noise that the client adds itself: to Δ, and to what it says
+    count_noise: Amount = 0.0
+
+
+class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A client's part in secure aggregation."""
+
+    range: Positive  # no change to a weight may be larger
+    max_dropout: Fraction
+    max_colluding: Fraction
+
+
+class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What to do with a broadcast. A device refuses a task with a key that it does not know."""
+
+    kind: Literal["train", "evaluate"]
+    round: int
+    seed: int
+    local: LocalSettings
+    holdout: Fraction = 0.0
+    attempt: int = 0  # how often this round has already missed its quorum
+    rule: LocalRule | None = None
+    weighted: bool = True  # by example count, or else equally
+    personal: Names = ()
+    compression: Compression = UNCOMPRESSED
+    clipping: Clipping | None = None
+    masking: Masking | None = None
+
+    @property
+    def version(self) -> int:
+        """The round whose weights this starts from."""
+        return self.round - (self.kind == "train")
+
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.personal or self.compression.error_feedback) or isinstance(
+            self.rule, ControlVariates
+        )
+
+    @property
+    def measured(self) -> tuple[str, ...]:
+        """The scalars of a training update that depend on what its examples hold."""
+        return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",)
+
+    def counts(self, examples: int) -> dict[str, float]:
+        """The scalars of a training update that follow from its examples. A server need not believe more."""
+        if self.clipping:
+            return {"weight": 1}
+        weight, local = examples if self.weighted else 1, self.local
+        counts: dict[str, float] = {
+            "examples": examples,
+            "weight": weight,
+            "seen": local.examples_seen(examples),
+        }
+        if isinstance(self.rule, NormalizedSteps):
+            counts["weighted_steps"] = weight * self.rule.effective(
+                local.step_count(examples), local.momentum
+            )
+        return counts
+
+
+@dataclass(frozen=True)
+class Update:
+    """The work of one client, or the sum of several clients' work.
+
+    Updates add up: the scalars as they are, the vectors each multiplied by `scale`.
+    """
+
+    clients: tuple[str, ...]
+    scalars: dict[str, float]
+    vectors: dict[str, Array] = field(default_factory=dict)
+    scale: float = 1.0
+    packed: tuple[Array, ...] = ()  # one client's vectors in the form in which they travel
+
+
+class Flight(msgspec.Struct, frozen=True, array_like=True, order=True):
+    """A simulated client's training task, while it is under way."""
+
+    ends: float
+    serial: int
+    client: str
+    round: int
+    lost: bool
+
+
+class Timeline(msgspec.Struct, frozen=True):
+    """Where a simulation's virtual clock stands."""
+
+    now: float = 0.0
+    launched: int = 0
+    flights: tuple[Flight, ...] = ()
+
+
+class Ledger(msgspec.Struct, frozen=True):
+    """What differential privacy has spent, and the norm to clip to next."""
+
+    releases: int
+    noise_multiplier: float
+    sampling_rate: float
+    norm: float
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that is needed to go on from the end of a round. Round 0 is the untrained model."""
+
+    round: int
+    weights: Weights
+    state: State = field(default_factory=dict)  # the strategy's
+    cohort: tuple[str, ...] = ()
+    metrics: Metrics = field(default_factory=dict)
+    timeline: Timeline = field(default_factory=Timeline)
+    # For each client that keeps state, the round of the last state of its that counted.
+    counted: dict[str, int] = field(default_factory=dict)
+    ledger: Ledger | None = None
+    # Clients whose secure sum from these weights may have been seen. They sit out until the weights change.
+    resting: tuple[str, ...] = ()

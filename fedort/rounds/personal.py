@@ -1,0 +1,52 @@
+"""Which parameters travel, and which stay on each device."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from fedort.core.arrays import Array, Weights
+from fedort.core.errors import InputError, suggestion
+from fedort.core.manifest import Manifest
+from fedort.rounds.local_rules import ControlVariates, LocalRule
+
+
+class ParameterSplit:
+    """A model's vector as two, each laid out by a manifest of its own."""
+
+    def __init__(self, whole: Manifest, personal: Collection[str] = ()) -> None:
+        def part(kept: bool) -> Manifest:
+            return Manifest.pack(
+                (p.name, p.shape, p.role) for p in whole.parameters if (p.name in personal) == kept
+            )
+
+        self.whole, self.shared, self.personal = whole, part(False), part(True)
+        self.personal_names = tuple(p.name for p in self.personal.parameters)
+        self.trainable = slice(self.shared.trainable_size)  # within the shared vector
+        self.statistics = slice(self.shared.trainable_size, None)
+
+    def update_sizes(self, rule: LocalRule | None) -> dict[str, int]:
+        """The size of each vector that a client sends under this rule. It receives as many values."""
+        control = {"control": self.shared.trainable_size} if isinstance(rule, ControlVariates) else {}
+        return {"delta": self.shared.size} | control
+
+    def apart(self, vector: Weights) -> tuple[Weights, Weights]:
+        """The shared and the personal values. With nothing personal, the first is `vector` itself."""
+        if not self.personal_names:
+            return vector, vector[:0]
+        arrays = self.whole.split(vector)
+        return self.shared.join(arrays), self.personal.join(arrays)
+
+    def together(self, shared: Array, personal: Array) -> Weights:
+        if not self.personal_names:
+            return shared.astype(np.float32, copy=False)
+        return self.whole.join(self.shared.split(shared) | self.personal.split(personal))
+
+
+def personal_names(manifest: Manifest, globs: Iterable[str]) -> set[str]:
+    names, chosen = [parameter.name for parameter in manifest.parameters], set()
+    for glob in globs:
+        if not (found := {name for name in names if name == glob or fnmatchcase(name, glob)}):
+            raise InputError(f"strategy.personal: {glob} matches no parameter; {suggestion(glob, names)}")
+        chosen |= found
+    return chosen

@@ -1,0 +1,1 @@
+"""What the simulator and the server share: planning a run, resuming it, and recording each round."""

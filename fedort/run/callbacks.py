@@ -1,0 +1,64 @@
+"""Users' code that takes part in each round, before its metrics are written."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from fedort.config.user_code import resolve, users_code
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.rounds.messages import Metrics
+
+STOPPED_BY_CALLBACK = "by a callback"
+
+
+class Round:
+    """What a callback is given. It may add to `metrics`, and the other parts are read-only."""
+
+    number: int
+    metrics: Metrics
+    weights: Mapping[str, Array]
+    clients: tuple[str, ...]
+
+    def __init__(self, metrics: Metrics, weights: Mapping[str, Array], clients: tuple[str, ...]) -> None:
+        self.number = metrics["round"]
+        self.metrics = metrics
+        self.weights = weights
+        self.clients = clients
+
+    def stop(self) -> None:
+        """Make this round the last."""
+        self.metrics["stopped"] = STOPPED_BY_CALLBACK
+
+
+Callback = Callable[[Round], object]
+
+
+class Callbacks:
+    def __init__(self, named: Iterable[str], given: Iterable[Callback]) -> None:
+        self._callbacks = [*(resolve(name, "callbacks") for name in named), *given]
+        for callback in self._callbacks:
+            if not callable(callback):
+                raise InputError(f"callbacks: {callback!r} is not a function")
+
+    def call(self, metrics: Metrics, weights: Mapping[str, Array], clients: tuple[str, ...]) -> Metrics:
+        """The metrics, with whatever the callbacks add."""
+        for array in weights.values():
+            array.flags.writeable = False
+        shown = Round(dict(metrics), weights, clients)
+        for callback in self._callbacks:
+            with users_code(f"round {shown.number}: a callback"):
+                callback(shown)
+        return metrics | {
+            key: _plain(key, value) for key, value in shown.metrics.items() if key not in metrics
+        }
+
+
+def _plain(key: str, value: object) -> object:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    try:
+        json.dumps({key: value}, allow_nan=False)
+    except (TypeError, ValueError):
+        raise InputError(f"a callback set the metric {key} to {value!r}, which JSON cannot hold") from None
+    return value

@@ -1,0 +1,126 @@
+"""What decides a run's result, so that a resume cannot alter its past."""
+
+import dataclasses
+import json
+from typing import Any
+
+from fedort.config.experiment import Experiment
+from fedort.config.user_code import portable
+from fedort.config.validation import flatten, plain
+from fedort.core.errors import InputError
+from fedort.store.journal import Journal
+
+# These can change without altering a past round, or are compared in another form.
+_FREE = (
+    "rounds",
+    "eval_every",
+    "keep_rounds",
+    "keep_best",
+    "callbacks",
+    "stopping",
+    "server",
+    "model",
+    "fleet.trace",
+    "privacy.epsilon",
+    "privacy.noise_multiplier",
+    "privacy.range",
+    "privacy.max_dropout",
+    "privacy.max_colluding",
+)
+_FREE_DATA = ("data.root", "data.train", "data.test", "data.clients", "round.clients")
+INFERRED = ("data.target", "data.features", "data.classes")
+_ONLY_SIMULATED = ("fleet", "data.partition")
+_ONLY_PACING = (
+    "round.min_clients",
+    "round.over_select",
+    "round.deadline",
+)  # an operator may need to tune them
+
+
+def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
+    """With the defaults that depend on other keys. A schedule keeps the length that it first had."""
+    overrides: dict[str, Any] = {
+        "strategy": plain(experiment.strategy.resolved()),
+        "data.partition": plain(experiment.data.partition.resolved()),
+        "compression.upload": plain(experiment.compression.upload.resolved()),
+    }
+    if experiment.privacy.clip:
+        overrides["privacy.clip"] = plain(experiment.privacy.clip.resolved())
+    if experiment.local.schedule:
+        overrides["local.schedule"] = schedule = plain(experiment.local.schedule.resolved())
+        if schedule["final"] is not None and schedule["rounds"] is None:
+            first = flatten(journal.settled.experiment) if journal.settled else {}
+            schedule["rounds"] = first.get("local.schedule.rounds") or experiment.rounds
+    return experiment.override(overrides)
+
+
+def identity_of(experiment: Experiment, driver: str) -> dict[str, Any]:
+    left_out = (
+        *_FREE,
+        *_FREE_DATA,
+        *INFERRED,
+        *(_ONLY_SIMULATED + _ONLY_PACING if driver == "server" else ()),
+    )
+    identity = {
+        key: value
+        for key, value in flatten(experiment.to_dict()).items()
+        if not any(key == other or key.startswith(f"{other}.") for other in left_out)
+    }
+    local = experiment.local
+    return identity | {
+        "strategy.name": portable(experiment.strategy.name),
+        "local.weight_decay": local.decay,
+        "local.epochs": None if local.steps else local.epochs or 1,
+    }
+
+
+def describe(part: object) -> str:
+    """A strategy or a part, in words that are the same in every process."""
+    if dataclasses.is_dataclass(part):
+        values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
+        fields = {field.name: value for field, value in values if not _is_unset(field, value)}
+    elif " at 0x" in repr(part):
+        attributes = getattr(part, "__dict__", {}).items()
+        fields = {k: v for k, v in attributes if isinstance(v, int | float | str) and not k.startswith("_")}
+    else:
+        return repr(part)
+    return f"{type(part).__name__}({', '.join(f'{key}={describe(value)}' for key, value in fields.items())})"
+
+
+def _is_unset(field: dataclasses.Field[Any], value: object) -> bool:
+    """A part may gain a field that defaults to None, and still match the runs from before."""
+    return value is None and field.default is None
+
+
+def check_resumable(
+    journal: Journal, driver: str, rounds: int, identity: dict[str, Any], whole: bool
+) -> None:
+    """Refuse whatever would alter past rounds. Until the identity is `whole`, only its keys are compared."""
+    header, done = journal.settled, journal.committed
+    if header is None:
+        return
+
+    def refuse(cause: str) -> InputError:
+        why = "" if done else ", and devices may already have sent their noisy updates for round 1"
+        return InputError(
+            f"{journal.folder}: cannot resume: {cause}{why}. Undo that, or start a new run in another folder"
+        )
+
+    if header.driver != driver:
+        raise refuse(f"the run was made by fedort {header.driver}, not fedort {driver}")
+    if rounds < done:
+        raise refuse(f"rounds is {rounds}, and the run already has {done}")
+    # A run from before a key existed had what is now its default.
+    defaults = identity_of(Experiment.from_dict({"rounds": 1, "model": {"name": "mlp"}}), driver)
+    for key in [*identity, *(header.identity if whole else ())]:
+        if (before := header.identity.get(key, defaults.get(key))) != identity.get(key):
+            raise refuse(f"{key} {_change(before, identity.get(key))}")
+
+
+def _change(before: Any, after: Any) -> str:
+    if all("sha256:" in str(value) for value in (before, after)):
+        return "has other content than before"
+    was, now = (
+        "unset" if v is None else "set" if "sha256:" in str(v) else json.dumps(v) for v in (before, after)
+    )
+    return f"was {was} and is now {now}"

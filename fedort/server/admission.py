@@ -1,0 +1,84 @@
+"""Who may call, and how often. Every call passes here before its handler."""
+
+import time
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from fedort.core.errors import InputError
+from fedort.server.revoked import Revoked
+from fedort.wire import federation_pb2 as pb
+from fedort.wire import protocol
+from fedort.wire.credentials import Credential, name_of
+
+Code = grpc.StatusCode
+Context = grpc.aio.ServicerContext[Any, Any]
+_BURST_SECONDS = 2.0  # a client may use this many seconds' calls at once
+
+
+class Denied(Exception):
+    """A call is refused. `reason` is one of a few fixed words, for the metrics."""
+
+    def __init__(self, code: Code, reason: str, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.code, self.reason, self.retry_after = code, reason, retry_after
+
+
+class Admission:
+    def __init__(self, credential: Credential | None, calls_per_second: int) -> None:
+        self._revoked = Revoked(credential) if credential else None
+        self._interval = 1 / calls_per_second
+        self._rested_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
+        self._next_sweep = 0.0
+
+    def check_credential(self, context: Context, claimed: str | None = None) -> None:
+        """TLS has checked the signature, but perhaps long ago."""
+        if self._revoked is None:
+            return
+        name, serial, expiry = _read_peer(next(iter(context.auth_context()["x509_pem_cert"])))
+        if claimed not in (None, name):
+            raise Denied(Code.PERMISSION_DENIED, "impostor", f"{name} cannot call as {claimed}")
+        if serial in self._revoked:
+            raise Denied(Code.UNAUTHENTICATED, "revoked", f"the credential of {name} has been revoked")
+        if datetime.now(UTC) > expiry:
+            raise Denied(Code.UNAUTHENTICATED, "expired", f"the credential of {name} has expired")
+
+    def admit(self, caller: pb.Caller, context: Context) -> None:
+        if caller.protocol_version != protocol.VERSION:
+            raise Denied(
+                Code.FAILED_PRECONDITION,
+                "version",
+                f"the server speaks protocol {protocol.VERSION} and the client {caller.protocol_version}; "
+                "install the same fedort on both",
+            )
+        try:
+            protocol.check_id(caller.client_id)
+        except InputError as error:
+            raise Denied(Code.INVALID_ARGUMENT, "malformed", str(error)) from None
+        if not 0 < len(caller.instance) <= protocol.MAX_ID_LENGTH:
+            raise Denied(Code.INVALID_ARGUMENT, "malformed", "a caller's instance is a short random text")
+        self.check_credential(context, caller.client_id)
+        self._pace(caller.client_id, time.monotonic())
+
+    def _pace(self, client: str, now: float) -> None:
+        if now > self._next_sweep:
+            self._rested_at = {other: at for other, at in self._rested_at.items() if at > now}
+            self._next_sweep = now + _BURST_SECONDS
+        rested_at = max(now, self._rested_at.get(client, now)) + self._interval
+        if (early := rested_at - now - _BURST_SECONDS) > 0:
+            limit = f"more than server.max_calls = {1 / self._interval:.0f} calls a second"
+            raise Denied(Code.RESOURCE_EXHAUSTED, "rate", limit, retry_after=early)
+        self._rested_at[client] = rested_at
+
+
+@lru_cache(maxsize=2**14)
+def _read_peer(pem: bytes) -> tuple[str, int, datetime]:
+    certificate = x509.load_pem_x509_certificate(pem)
+    return (
+        protocol.printable(name_of(certificate)),
+        certificate.serial_number,
+        certificate.not_valid_after_utc,
+    )

@@ -1,0 +1,65 @@
+"""The schema that devices are sent, and the statistics that they send back to complete it."""
+
+import msgspec
+import numpy as np
+
+from fedort.data.schema.statistics import Moments, feature_count
+from fedort.run.host import Host
+from fedort.server.leases import UpdateRefused
+from fedort.wire import federation_pb2 as pb
+from fedort.wire.protocol import schema_digest
+
+_LARGEST = 3e38  # of a value, as in an experiment
+
+
+class FeatureStatistics:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._reports: dict[str, Moments] = {}
+        self._publish()
+
+    @property
+    def is_open(self) -> bool:
+        return self._host.schema.awaits_statistics
+
+    def note(self, client: str, moments: Moments | None) -> None:
+        if moments:
+            self._reports[client] = moments
+
+    def forget(self, client: str) -> None:
+        self._reports.pop(client, None)
+
+    def read(self, statistics: pb.Statistics) -> Moments | None:
+        """A device's statistics, if they are wanted and sound."""
+        if not self.is_open:
+            return None
+        width = feature_count(self._host.schema, self._host.bundle.signature)
+        most = (
+            float(self._host.experiment.server.max_examples * self._host.bundle.signature[0].most_values)
+            / width
+        )
+        counts, sums, squares = (
+            np.array(v) for v in (statistics.counts, statistics.sums, statistics.squares)
+        )
+        if not len(counts) == len(sums) == len(squares) == width:
+            raise UpdateRefused(
+                f"the statistics must have a count, a sum and squares for each of {width} features"
+            )
+        if (
+            not ((counts >= 0) & (counts <= most)).all()
+            or not (
+                (abs(sums) <= counts * _LARGEST) & (squares >= 0) & (squares <= counts * _LARGEST**2)
+            ).all()
+        ):
+            raise UpdateRefused("the statistics are not those of finite values, within server.max_examples")
+        return Moments(counts, sums, squares)
+
+    def close(self) -> None:
+        """Commit the statistics of those who have come, and only then tell anyone."""
+        self._host.standardize(dict(self._reports))
+        self._reports = {}
+        self._publish()
+
+    def _publish(self) -> None:
+        text = msgspec.json.encode(self._host.schema).decode()
+        self.published = text, schema_digest(text)

@@ -1,0 +1,113 @@
+"""Long-lived worker processes. ORT holds the GIL during a training step, so threads would not help."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+
+from fedort.core.errors import FedortError, InputError
+from fedort.data.dataset import Dataset
+from fedort.data.partition.population import Population, Stored
+from fedort.rounds.messages import Broadcast, Update
+from fedort.run.host import Host
+from fedort.simulation.blocks import Block, ClientDiverged, sum_type
+from fedort.simulation.pool.jobs import Diverged, Done, Failed, Job, Reply, Setup, Share
+from fedort.simulation.pool.memory import Layout, Place
+from fedort.simulation.pool.worker_processes import WorkerProcesses
+from fedort.store.run import CLIENTS
+
+
+class Pool:
+    def __init__(self, crew: WorkerProcesses, host: Host, population: Population) -> None:
+        self._crew, size = crew, len(crew)
+        layout, given = Layout(), host.aggregator.broadcast(host.coordinator.checkpoint)
+        # Each worker may be on another round's weights. Memory that is never written costs nothing.
+        self._boards = [
+            {name: layout.reserve("float32", v.shape) for name, v in given.items()} for _ in range(size)
+        ]
+        self._posted = [-1] * size  # the round that each board shows
+        # Two slots a worker, so that it can go on while an earlier block is still being worked on.
+        vectors, kind = host.aggregator.vectors.items(), sum_type(host.experiment.privacy.secure_aggregation)
+        self._slots = [{name: layout.reserve(kind, (n,)) for name, n in vectors} for _ in range(2 * size)]
+        self._population = population
+        stored = population.shares if isinstance(population, Stored) else {}
+        self._shares = {
+            client: _reserve(layout, data, population.size_of(client)) for client, (data, _) in stored.items()
+        }
+
+        self._memory = crew.file.allocate(layout.size)
+        folders = bytes(host.bundle.folder), bytes(host.folder / CLIENTS)
+        for worker in crew:
+            crew.send(worker, Setup(*folders, host.compute, host.experiment.fleet.faulty, host.schema))
+        for client, share in self._shares.items():
+            moved = {name: self._memory[place] for name, place in share.arrays.items()}
+            data = population.data_of(client)
+            for name, array in data.arrays.items():
+                moved[name][...] = array
+            if data.stream and share.streamed:
+                self._memory[share.streamed][...] = data.stream.rows
+            stored[client] = replace(data, arrays=moved), slice(None)  # so that the first copy is freed
+        for worker in crew:
+            crew.receive(worker)
+
+    def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
+        idle, sent = list(self._crew), 0
+        busy: dict[Connection, int] = {}
+        finished: dict[int, Reply] = {}
+        for number, block in enumerate(blocks):
+            while True:
+                while idle and sent < min(len(blocks), number + len(self._slots)):
+                    version, in_use = (
+                        blocks[sent].task.version,
+                        {blocks[at].task.version for at in busy.values()},
+                    )
+                    board = self._post(version, broadcasts[version], in_use)
+                    shares = [self._share(client) for client in blocks[sent].clients]
+                    self._crew.send(
+                        idle[-1], Job(blocks[sent], board, shares, self._slots[sent % len(self._slots)])
+                    )
+                    busy[idle.pop()] = sent
+                    sent += 1
+                if number in finished:
+                    break
+                for worker in wait(list(self._crew)):  # idle ones too: they speak only by dying
+                    assert isinstance(worker, Connection)
+                    reply = self._crew.receive(worker)
+                    finished[busy.pop(worker)] = reply
+                    idle.append(worker)
+            yield self._update(block, finished.pop(number), number % len(self._slots))
+
+    def _post(self, version: int, given: Broadcast, in_use: set[int]) -> dict[str, Place]:
+        if version not in self._posted:
+            free = next(at for at, shown in enumerate(self._posted) if shown not in in_use)
+            self._posted[free] = version
+            for name, place in self._boards[free].items():
+                self._memory[place][...] = given[name]
+        return self._boards[self._posted.index(version)]
+
+    def _share(self, client: str) -> Share:
+        if client in self._shares:
+            return self._shares[client]
+        data, layout = self._population.data_of(client), Layout()
+        places = _places(layout, data, len(data))
+        content = bytearray(layout.size)
+        for name, place in places.items():
+            place.within(content)[...] = data.arrays[name]
+        return Share(data.source, places, bytes(content))
+
+    def _update(self, block: Block, reply: Reply, slot: int) -> Update:
+        if isinstance(reply, Diverged):
+            raise ClientDiverged(reply.client, reply.cause)
+        if isinstance(reply, Failed):
+            raise (InputError if reply.bad_input else FedortError)(reply.message)
+        assert isinstance(reply, Done)
+        vectors = {name: self._memory[self._slots[slot][name]] for name in reply.vectors}
+        return Update(block.clients, reply.scalars, vectors, reply.scale)
+
+
+def _reserve(layout: Layout, data: Dataset, rows: int) -> Share:
+    streamed = layout.reserve("int64", (rows,)) if data.stream else None
+    return Share(data.source, _places(layout, data, rows), streamed=streamed)
+
+
+def _places(layout: Layout, data: Dataset, rows: int) -> dict[str, Place]:
+    return {name: layout.reserve(a.dtype.name, (rows, *a.shape[1:])) for name, a in data.arrays.items()}

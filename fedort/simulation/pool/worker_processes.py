@@ -1,0 +1,62 @@
+"""The workers' processes, and the pipes to them."""
+
+import subprocess
+from collections.abc import Iterator
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from fedort.core.errors import FedortError
+from fedort.core.processes import cause_of_death, reap, spawn
+from fedort.simulation.pool.jobs import Job, Reply, Setup
+from fedort.simulation.pool.memory import SharedFile
+
+_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+
+
+class WorkerProcesses:
+    """They can be started before anything is known of their work, and import their libraries meanwhile."""
+
+    def __init__(self) -> None:
+        self.file = SharedFile()
+        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+
+    def __len__(self) -> int:
+        return len(self._processes)
+
+    def __iter__(self) -> Iterator[Connection]:
+        return iter(self._processes)
+
+    def hire(self, size: int) -> None:
+        """Until there are that many."""
+        while len(self) < size:
+            ours, theirs = Pipe()
+            with theirs:
+                files = (theirs.fileno(), self.file.descriptor)
+                self._processes[ours] = spawn("fedort.simulation.pool.process", files, files)
+
+    def send(self, worker: Connection, job: Setup | Job) -> None:
+        try:
+            worker.send_bytes(msgspec.msgpack.encode(job))
+        except OSError:
+            raise self._death(worker) from None
+
+    def receive(self, worker: Connection) -> Reply:
+        try:
+            return _decoder.decode(worker.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death(worker) from None
+
+    def close(self) -> None:
+        for connection, process in self._processes.items():
+            reap(process)
+            connection.close()
+        self.file.close()
+
+    def _death(self, worker: Connection) -> FedortError:
+        process = self._processes[worker]
+        return FedortError(
+            f"simulation worker {process.pid} {cause_of_death(process)}. Completed rounds are kept, and the "
+            "same command resumes the run; if memory ran out, use fewer workers"
+        )

@@ -1,0 +1,47 @@
+"""Find the points that cannot run before hours go into the others."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedort.config.experiment import Experiment
+from fedort.core.errors import InputError
+from fedort.data.partition.population import MakeData
+from fedort.engine.compute import Compute
+from fedort.run.host import Hooks, checked_strategy, open_host
+from fedort.run.recorder import check_stopping
+from fedort.simulation.clock import Clock
+from fedort.simulation.simulate import NO_DATA, set_up
+from fedort.sweeping.grid import Point, blaming
+
+
+def rehearse(points: Sequence[Point], options: Mapping[str, Any]) -> None:
+    """Set up each point's first run in a scratch folder, with its model and data, and train nothing."""
+    compute = Compute(**{key: options[key] for key in ("engine", "device") if key in options}).resolved()
+    hooks = Hooks(options.get("strategy"), tuple(options.get("callbacks", ())), compute=compute)
+    if not (hooks.strategy or hooks.callbacks or options.get("data")):  # the quick checks know only settings
+        for point in points:
+            with blaming(point.values):
+                _check(point.experiments[0])
+    if len(points) < 2:
+        return  # its own run is as quick to tell
+    for point in points:
+        with blaming(point.values):
+            _set_up(point.experiments[0], hooks, options.get("data"))
+
+
+def _check(settings: Experiment) -> None:
+    """As far as the settings show without the model and the data."""
+    if settings.data.train is None:
+        raise InputError(NO_DATA)
+    checked_strategy(settings)
+    check_stopping(settings)
+
+
+def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="fedort-sweep-") as scratch,
+        open_host(settings, Path(scratch), "simulate", hooks) as host,
+    ):
+        Clock(host, *set_up(host, data)).play_round()
