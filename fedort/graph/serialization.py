@@ -21,3 +21,10 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
                 value.type.ParseFromString(bytes.fromhex(entry.value))
                 del value.metadata_props[at]
     return proto
+
+
+def inferred(model: ir.Model) -> dict[str, ir.Value]:
+    """The values of a copy of the model, by name, with the types and shapes that ONNX can work out."""
+    proto = onnx.shape_inference.infer_shapes(to_proto(model), data_prop=True)
+    hide_map_types(proto)
+    return ir.convenience.create_value_mapping(ir.serde.deserialize_graph(proto.graph))

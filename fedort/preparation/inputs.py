@@ -1,5 +1,6 @@
 """What a model's inputs take from each example of the data."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,13 +8,15 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from fedort.config.settings.model import InputShape
+from fedort.config.settings.model import InputShape, Pinned
 from fedort.core.errors import listing, shape_text, suggestion
 from fedort.core.signature import Field
 from fedort.graph.ops import Value, attribute
 from fedort.graph.structure import REARRANGEMENTS, Refusal, literal
 
 T = TypeVar("T")
+
+CUT_OFF = "export the model without its preprocessing, or cut that off with onnx.utils.extract_model"
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
@@ -25,17 +28,21 @@ class Inputs:
     padding: dict[str, float]  # what to pad with, for the inputs that may hold tokens, a mask or a length
 
 
-def read_inputs(values: Sequence[Value], input_shape: InputShape | None) -> Inputs:
-    """`values` are the inputs that come from the data."""
+def read_inputs(
+    values: Sequence[Value], input_shape: InputShape | None, pinned: Mapping[str, Pinned]
+) -> Inputs:
+    """`values` are the inputs that come from the data, and `pinned` is `model.inputs`."""
     if not values:
         raise Refusal(
             "it has no input to feed data to; export it with one, and leave that out of model.inputs"
         )
     shapes = input_shape if isinstance(input_shape, Mapping) else {"*": input_shape}
     for value, shape in by_name(values, shapes, "input_shape").items():
-        if shape is not None:
+        # Beside other inputs, a scalar is a setting, and the list is not meant for it.
+        is_setting = len(values) > 1 and value.shape == () and not isinstance(input_shape, Mapping)
+        if shape is not None and not is_setting:
             _declare_shape(value, shape, among_others=len(values) > 1)
-    _require_batch_first(values)
+    _require_batch_first(values, pinned)
     fields = tuple(field_of(value) for value in values)
     batches = {value.name: fixed_size(value.shape[0]) for value in values}
     if len(fixed := set(batches.values()) - {None}) > 1:
@@ -61,10 +68,8 @@ def by_name(values: Sequence[Value], table: Mapping[str, T], key: str) -> dict[V
 
 
 def field_of(value: Value, target: bool = False) -> Field:
-    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
-        raise Refusal(
-            f"input {value.name} is not a tensor of numbers; export the model without its preprocessing"
-        )
+    if not holds_numbers(value):
+        raise Refusal(f"input {value.name} is not a tensor of numbers; {CUT_OFF}")
     if value.shape is None:
         raise Refusal(f"input {value.name} declares no shape; give one example's as model.input_shape")
     if _batch_is_not_first(value):
@@ -74,6 +79,10 @@ def field_of(value: Value, target: bool = False) -> Field:
     rows = _table_size(value)
     shape = tuple(fixed_size(size) for size in list(value.shape)[1:])
     return Field(value.name, value.dtype.numpy().name, shape, target, rows and 0, rows and rows - 1)
+
+
+def holds_numbers(value: Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
 
 
 def fixed_size(size: object) -> int | None:
@@ -98,20 +107,19 @@ def _batch_is_not_first(value: Value) -> bool:
     return not named or (any(named) and not named[0])
 
 
-def _require_batch_first(values: Sequence[Value]) -> None:
+def _require_batch_first(values: Sequence[Value], pinned: Mapping[str, Pinned]) -> None:
     """Name all the inputs that look like a setting or a state at once, so that one edit mends them."""
     shaped = [value for value in values if value.shape is not None]
     if len(values) == 1 or not any(map(_batch_is_not_first, shaped)):
         return
     free_batch = any(len(v.shape) and fixed_size(v.shape[0]) is None for v in shaped)
     odd = [v for v in shaped if _batch_is_not_first(v) or (free_batch and fixed_size(v.shape[0]))]
-    example = ", ".join(f'"{v.name}" = {next(_compared_with(v), 0):g}' for v in odd)
+    entries = {**pinned, **{v.name: next(_compared_with(v), 0) for v in odd}}
+    example = ", ".join(f"{json.dumps(name)} = {json.dumps(entry)}" for name, entry in entries.items())
     names = listing(f"{v.name} {shape_text(v.shape)}" for v in odd)
-    raise Refusal(
-        f"the first axis is not the batch in input {names}. "
-        f"Pin what is not one for each example, as in model.inputs = {{ {example} }}, "
-        "or export the model with the batch first"
-    )
+    pin = f"Pin what is not one for each example, as in model.inputs = {{ {example} }}, or export"
+    verb = pin if len(odd) < len(values) else "Export"  # one input must be left for the data
+    raise Refusal(f"the first axis is not the batch in input {names}. {verb} the model with the batch first")
 
 
 def _readers(value: Value) -> Iterable[tuple[ir.Node, int]]:

@@ -9,6 +9,7 @@ from fedort.graph.ops import attribute
 from fedort.graph.structure import Refusal, data_inputs
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log, make_runnable
+from fedort.preparation.passes.early_opsets import leave_early_opsets
 from fedort.preparation.passes.functions import inline_functions
 from fedort.preparation.passes.opset import check_opset
 from fedort.preparation.passes.precision import use_float32
@@ -22,6 +23,7 @@ def load_loss_graph(path: Path, log: Log) -> ir.Graph:
     model, _ = load_model(path)
     try:
         check_opset(model)
+        leave_early_opsets(model)
         inline_functions(model)
         use_float32(model)
         for value in data_inputs(model.graph):

@@ -31,7 +31,7 @@ def choose_outputs(
     resolved = []
     for term in terms:
         if term.output is not None and term.output not in tensors | usable:
-            advice = suggestion(term.output, usable or _before_post_processing(graph))
+            advice = suggestion(term.output, usable or before_post_processing(graph))
             raise Refusal(f"model.loss: it has no output or inner tensor {term.output}; {advice}")
         if term.kind == "cross-entropy" and term.class_axis is None:
             term = replace(term, class_axis=class_axis)
@@ -63,7 +63,7 @@ def _only_output(graph: ir.Graph, term: Loss, usable: Sequence[str]) -> str:
     usable = [n for n in usable if any(inputs.intersection(operands(node)) for node in upstream([values[n]]))]
     if len(usable) == 1:
         return usable[0]
-    choices = usable or _before_post_processing(graph)
+    choices = usable or before_post_processing(graph)
     example = f'loss = {{ kind = "{term.kind}", output = "{choices[0] if choices else "NAME"}" }}'
     if usable:
         raise Refusal(
@@ -72,7 +72,7 @@ def _only_output(graph: ir.Graph, term: Loss, usable: Sequence[str]) -> str:
     raise Refusal(f"it has no float output, so name the inner tensor that the loss reads, as in {example}")
 
 
-def _before_post_processing(graph: ir.Graph) -> list[str]:
+def before_post_processing(graph: ir.Graph) -> list[str]:
     """The scores from which the graph makes its decisions, the last first."""
     return [node.inputs[0].name for node in reversed(graph) if node.op_type in _DECISIONS]  # type: ignore[misc,union-attr]
 

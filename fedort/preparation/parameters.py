@@ -50,7 +50,9 @@ class Parameters:
             for node in graph:
                 if node.op_type in QUANTIZED:
                     raise refuse(
-                        node, "the model is quantized. Train the float model, and quantize its export"
+                        node,
+                        "the model is quantized. Train the float model and quantize its export, "
+                        "or name the float weights after it in model.train",
                     )
         self._ties = ties.find_ties(inventory, settings)
         to_redraw = selection.matching(inventory, settings.reinitialize or (), "reinitialize")
@@ -129,7 +131,10 @@ class Parameters:
 
     def _why_nothing_trains(self, graph: Iterable[ir.Node]) -> str:
         if self._with_role("frozen"):
-            return "nothing is left to train: the weights that the loss depends on are all frozen"
+            return (
+                "nothing is left to train: the weights that the loss depends on are all frozen. "
+                "Name one in model.train, and leave it out of model.freeze"
+            )
         if fitted := [
             node
             for node in graph

@@ -10,7 +10,7 @@ from fedort.config.settings.model import Pinned
 from fedort.core.errors import shape_text
 from fedort.graph.ops import Value, as_value, building, op
 from fedort.graph.structure import Refusal, data_inputs
-from fedort.preparation.inputs import by_name, fixed_size
+from fedort.preparation.inputs import CUT_OFF, by_name, fixed_size, holds_numbers
 from fedort.store.pins import PinnedInput
 
 _CACHE = re.compile(r"past|cache", re.I)
@@ -55,8 +55,8 @@ def _free_axes(value: Value) -> list[int]:
 def _pin(value: Value, entry: Pinned, batch: object) -> PinnedInput:
     """The entry is broadcast to the input's shape. Of the free axes that it leaves open, one is the batch."""
     place = f"model.inputs: {value.name}"
-    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
-        raise Refusal(f"{place} is not a tensor of numbers; export the model without it")
+    if not holds_numbers(value):
+        raise Refusal(f"{place} is not a tensor of numbers; {CUT_OFF}")
     try:
         array = np.array(entry, np.float64)
     except (ValueError, TypeError):

@@ -1,6 +1,7 @@
 """From an ONNX file to a bundle, step by step. It runs in a child process, since ORT can crash."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -21,7 +22,7 @@ from fedort.preparation.checks.gradient import check_gradients, jittered, sample
 from fedort.preparation.checks.portable import check_portable
 from fedort.preparation.guesses import subject
 from fedort.preparation.identity import portable_settings
-from fedort.preparation.inputs import read_inputs
+from fedort.preparation.inputs import holds_numbers, read_inputs
 from fedort.preparation.loss_graphs import load_loss_graph
 from fedort.preparation.objective import Objective
 from fedort.preparation.outputs import choose_outputs
@@ -89,21 +90,40 @@ class _Pipeline:
         self.loss_graphs = {t.kind: load_loss_graph(Path(t.kind), self.log) for t in terms if t.is_graph}
         self.losses, self.outputs = choose_outputs(self.graph, terms, self.loss_graphs, settings.class_axis)
         self.original = keeping(self.model, list(self.outputs.values()))
+        self._require_head(terms)
 
         self.log["tensors converted to float32"] += use_float32(self.model)
         self.inventory = take_inventory(self.model)
         self.parameters = Parameters(self.inventory, settings, seed, self.template)
+        self._drop_unread_text()
         self._read_inputs(without_cache)
         values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
         self.graph.outputs[:] = [values[tensor] for tensor in self.outputs.values()]
         prune(self.graph)
+
+    def _require_head(self, terms: Sequence[Loss]) -> None:
+        """A loss on an inner tensor may pass the new head by, which the export would then have untrained."""
+        outputs = [value.name for value in self.graph.outputs]
+        inner = [term.output for term in terms if term.output not in (None, *outputs)]
+        head, read = set(self.template.head), self.original.graph.initializers
+        if head and inner and not any(read[name].uses() for name in head & read.keys()):
+            raise Refusal(
+                f"model.loss: {inner[0]} does not come from the new head, which would not train; "
+                f"let the loss's output name one of the model's: {listing(outputs)}"
+            )
+
+    def _drop_unread_text(self) -> None:
+        """An input such as a row's id need not be made of numbers, if the loss does not depend on it."""
+        unread = {v.name for v in self.original.graph.inputs if not holds_numbers(v) and not v.uses()}
+        for graph in (self.graph, self.original.graph):
+            graph.inputs[:] = [value for value in graph.inputs if value.name not in unread]
 
     def _read_inputs(self, without_cache: bool) -> None:
         given, values = self.settings.inputs or {}, data_inputs(self.graph)
         guessed = empty_caches(values) if without_cache else {}
         pins = {pin.name: pin for pin in read_pins(values, guessed | given)}
         fed = [value for value in values if value.name not in pins]
-        self.inputs, self.caches = read_inputs(fed, self.settings.input_shape), empty_caches(fed)
+        self.inputs, self.caches = read_inputs(fed, self.settings.input_shape, given), empty_caches(fed)
         for model in (self.model, self.original):
             apply_pins(model.graph, list(pins.values()))
         record_pins(self.template.model.metadata_props, list(pins.values()))

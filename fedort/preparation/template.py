@@ -10,6 +10,7 @@ from fedort.graph.structure import cloned
 from fedort.preparation.builtin import builtin_model
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log
+from fedort.preparation.passes.early_opsets import leave_early_opsets
 from fedort.preparation.passes.functions import inline_functions
 from fedort.preparation.passes.masked_rows import mask_with_infinity
 from fedort.preparation.passes.modes import to_inference_form
@@ -33,6 +34,7 @@ def make_template(settings: ModelSettings, seed: int, log: Log) -> Template:
         load_model(Path(settings.path)) if settings.path else (builtin_model(settings, seed), {})
     )
     check_opset(model)
+    log["brought to opset 7, in the export too"] += leave_early_opsets(model)
     graph, opset = model.graph, model.opset_imports[""]
     if settings.head:
         inline_functions(model)  # the last layer may be inside one
@@ -43,7 +45,7 @@ def make_template(settings: ModelSettings, seed: int, log: Log) -> Template:
     log["merged weights separated"] += len(separated) + merged.separate_statistics(graph)
     log["copies for each example merged"] += merged.merge_example_copies(graph)
     log["fully masked rows of attention give zeros, as in PyTorch"] += mask_with_infinity(graph)
-    head = new_head(graph, settings.head, seed) if settings.head else []
+    head = new_head(model, settings.head, seed) if settings.head else []
     if model.ir_version < 4:  # which wants every initializer among the inputs
         graph.inputs.extend([value for value in graph.initializers.values() if not value.is_graph_input()])
 

@@ -11,13 +11,14 @@ from fedort.core.arrays import Array
 from fedort.engine.runtime import gist
 from fedort.graph.ops import Value, attribute, describe, op
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import Refusal, cloned, keeping, set_array
+from fedort.graph.structure import READ_BEFORE, Refusal, cloned, keeping, set_array
 from fedort.preparation.checks.differences import noise
 from fedort.preparation.checks.oracles import Evaluate, Oracle, Original, Parts, agree, close, runner
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes.batch import WAY_OUT
+from fedort.preparation.passes.noise_off import likeliest_class
 from fedort.preparation.samples import Feeds, Sizes, ragged, sample
-from fedort.preparation.tracing.trace import announce
+from fedort.preparation.tracing.trace import RANDOM, announce
 
 _TOLERANCE = 1e-3  # of an output's largest value
 _HALF_TOLERANCE = 5e-2  # where the original computes in 16 bits
@@ -57,11 +58,11 @@ def _takes(oracle: Oracle, feeds: Feeds) -> bool:
         return False
 
 
-@rewrite(
-    "", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", nested=True
-)
+@rewrite("", *RANDOM, nested=True)
 def _fixed_noise(node: ir.Node) -> ir.Value:
     """The same stand-in on both sides, so that a random operator raises no false alarm."""
+    if node.op_type == "Multinomial":
+        return likeliest_class(node)  # type: ignore[no-any-return]
     like = node.outputs[0].dtype or ir.DataType(attribute(node, "dtype", ir.DataType.FLOAT))
     shape = op.Shape(node.inputs[0]) if node.inputs else attribute(node, "shape")
     return op.Expand(np.array(0.5, like.numpy()), shape)  # type: ignore[no-any-return]
@@ -118,7 +119,7 @@ class _Pair:
 
     def _refusal(self, feeds: Feeds, fault: str) -> Refusal:
         node = self._first_to_differ(feeds)
-        way_out = WAY_OUT if self._fixed_batch else "Export the model without that node"
+        way_out = WAY_OUT if self._fixed_batch else f"Export the model without that node, or {READ_BEFORE}"
         place = f"{describe(node)}: " if node else ""
         return Refusal(f"{place}once rewritten for training, the graph {fault}. {way_out}")
 

@@ -19,8 +19,8 @@ from fedort.engine.module import random_key
 from fedort.engine.rules import Sgd
 from fedort.engine.runtime import cpu_session, gist
 from fedort.engine.training import OrtModule
-from fedort.graph.ops import Value, describe
-from fedort.graph.structure import Refusal
+from fedort.graph.ops import Value
+from fedort.graph.structure import Refusal, no_gradient
 from fedort.preparation.checks.differences import agrees, noise, typical_size
 from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linear_step
 from fedort.preparation.samples import sample
@@ -32,14 +32,13 @@ PLAIN, ALL_CORES = Sgd(0, 0), Compute(threads=0)
 
 _BATCHES = 3
 _JITTER = 0.02  # moves weights off special points, such as LoRA's zero factor, where gradients vanish
-_WAY_OUT = "Export the model without that node, or freeze every weight that comes before it"
 
 
 def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) -> bool:
     """Raise unless the gradients are right. Returns whether they are under ORT's optimizer too."""
     steps = halves.backward
     if step := wrong_linear_step(steps):
-        raise Refusal(f"{describe(step.node)}: its gradient disagrees with finite differences. {_WAY_OUT}")
+        raise no_gradient(step.node, "its gradient disagrees with finite differences")
     announce("running the training graph")
     for optimize in (True, False) if bundle.index.optimize else (False,):
         try:
@@ -50,9 +49,7 @@ def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) 
         except Exception as error:  # ORT's errors share no narrower base
             cause = gist(error)
     step = first_nan(steps) or suspect_step(steps)
-    raise Refusal(
-        f"{describe(step.node)}: {cause}. {_WAY_OUT}" if step else f"{cause}; model.freeze can leave it out"
-    )
+    raise no_gradient(step.node, cause) if step else Refusal(f"{cause}; model.freeze can leave it out")
 
 
 def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fedort.graph.ops import Value, attribute, building, describe, op
-from fedort.graph.structure import operands, refuse
+from fedort.graph.structure import FREEZE_BEFORE, no_gradient, operands, refuse
 from fedort.preparation.gradients.guards import unselected_infinities
 from fedort.preparation.tracing.trace import RANDOM, is_float
 
@@ -110,15 +110,12 @@ def _apply_rule(step: Step) -> None:
     node = step.node
     if node.op_type in QUANTIZED:
         raise refuse(
-            node, "a quantized model has no gradient. Train the float model, and quantize its export"
+            node,
+            "a quantized model has no gradient. Train the float model and quantize its export, "
+            f"or {FREEZE_BEFORE}",
         )
     if node.domain or node.op_type not in RULES:
-        raise refuse(
-            node,
-            "fedort has no gradient for this operator. Export the model without it (and unoptimized), "
-            "let the loss's output name a tensor before it, or freeze every weight that comes before it "
-            "with model.freeze or model.train",
-        )
+        raise no_gradient(node, "fedort has no gradient for this operator", "without it (and unoptimized)")
     with building(None, describe(node)):
         result = RULES[node.op_type](step)
     step.results = [result] if isinstance(result, ir.Value) else result

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.graph.ops import INT64, Operand, Value, attributes, inputs_of, op
-from fedort.graph.structure import refuse
+from fedort.graph.structure import no_gradient
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import (
     along,
@@ -119,7 +119,7 @@ def scatter(s: Step) -> list[Value | None]:
     _, indices, updates = s.node.inputs
     reduction = s("reduction", "none")
     if reduction not in ("none", "add"):  # a pass has spelled out max and min
-        raise refuse(s.node, f"fedort has no gradient for the reduction {reduction}; export it with add")
+        raise no_gradient(s.node, f"fedort has no gradient for the reduction {reduction}", "with add")
     kept = (
         s.g
         if reduction == "add"

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedort.graph.ops import Value, extend_outputs, op, set_attributes
-from fedort.graph.structure import refuse
+from fedort.graph.structure import no_gradient
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.convolution import spread_over
 from fedort.preparation.gradients.indexing import scatter_flat
@@ -14,7 +14,7 @@ from fedort.preparation.tracing.shapes import filled, join, reshape_like, shape_
 def max_pool(s: Step) -> Value:
     indices = extend_outputs(s.node, 2)[1]
     if s("storage_order", 0) and indices.uses():
-        raise refuse(s.node, "column-major indices cannot be trained; export it with storage_order = 0")
+        raise no_gradient(s.node, "column-major indices cannot be trained", "with storage_order = 0")
     set_attributes(s.node, {"storage_order": None})
     return scatter_flat(s.g, indices, s.x)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedort.graph.ops import Value, attributes, inputs_of, op
-from fedort.graph.structure import refuse
+from fedort.graph.structure import no_gradient, refuse
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.indexing import by_tracking
 from fedort.preparation.tracing.shapes import identity_matrix, join, size_of
@@ -14,8 +14,8 @@ from fedort.preparation.tracing.trace import rank, shapes, trace
 def resize(s: Step) -> Value:
     """Interpolation is linear along each axis, and resizing an identity matrix reveals its coefficients."""
     if s("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise refuse(
-            s.node, "fedort has no gradient for tf_crop_and_resize; crop with Slice, and then resize"
+        raise no_gradient(
+            s.node, "fedort has no gradient for tf_crop_and_resize", "with a Slice and a plain Resize"
         )
     if s("mode", "nearest") == "nearest":
         return by_tracking(s, s.node.inputs[1:])

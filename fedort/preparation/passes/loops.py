@@ -17,7 +17,7 @@ from fedort.graph.ops import (
     op,
 )
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import inline, operands, prune, refuse, upstream
+from fedort.graph.structure import inline, no_gradient, operands, prune, upstream
 from fedort.preparation.tracing.loops import scan
 from fedort.preparation.tracing.shapes import join, shape_of
 from fedort.preparation.tracing.trace import rank, shapes, trace
@@ -54,7 +54,7 @@ def loop_as_scan(node: ir.Node) -> list[Value]:
     carried = [at for at in _needed_states(body, (1 + at for at in used)) if not _is_unchanged(body, at)]
     emitted = [at for at in used if at >= len(initial)]
     if any(isinstance(trace(initial[at]).samples[0], list) for at in carried):
-        raise refuse(node, "a loop that carries a sequence cannot be trained; export it unrolled")
+        raise no_gradient(node, "a loop that carries a sequence cannot be trained", "unrolled")
 
     def step(states: Sequence[Value], turn: Sequence[Value], _: ir.Graph) -> list[Value]:
         current = dict(enumerate(initial)) | dict(zip(carried, states, strict=True))
@@ -63,7 +63,7 @@ def loop_as_scan(node: ir.Node) -> list[Value]:
 
     turns = _turns(node)
     if (0,) in shapes(turns):
-        raise refuse(node, "it makes no turn on sample input, so it cannot be traced; export it unrolled")
+        raise no_gradient(node, "it makes no turn on sample input, so it cannot be traced", "unrolled")
     results = scan(step, [initial[at] for at in carried], [turns])
     trace(results[0])  # which fails, by name, if a state changes its shape
     found = dict(enumerate(initial)) | dict(zip(carried + emitted, results, strict=True))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fedort.graph.ops import Value, attribute, op
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import REARRANGEMENTS, literal, refuse, upstream
+from fedort.graph.structure import REARRANGEMENTS, literal, upstream
 from fedort.preparation.tracing.trace import RANDOM
 
 _BELOW, _ABOVE = ("Less", "LessOrEqual"), ("Greater", "GreaterOrEqual")
@@ -20,11 +20,9 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def switch_off_noise(model: ir.Model) -> None:
-    """The graph need not have been traced, and keeps its opset and all its initializers."""
-    if model.opset_imports[""] < 8 and (nodes := random_nodes(model)):
-        raise refuse(
-            nodes[0], "model.random needs opset 8 or newer; export the model again, or remove the key"
-        )
+    """The graph need not have been traced, and keeps all its initializers."""
+    if model.opset_imports[""] < 8 and random_nodes(model):
+        model.opset_imports[""] = 8  # which brings Expand, and changes nothing that opset 7 could say
     initializers = list(model.graph.initializers.values())
     for step in (_choices, _masks, _means):
         step(model.graph)
@@ -61,14 +59,19 @@ def _masks(node: ir.Node) -> Value | None:
 def _means(node: ir.Node) -> Value:
     x = node.inputs[0] if node.inputs else None
     if node.op_type == "Multinomial":
-        likeliest = op.Tile(op.ArgMax(x, axis=1), [1, attribute(node, "sample_size", 1)])
-        return op.Cast(likeliest, to=attribute(node, "dtype", ir.DataType.INT32))
+        return likeliest_class(node)
     kind = ir.DataType(attribute(node, "dtype") or (x and x.dtype) or ir.DataType.FLOAT)
     if node.op_type == "Bernoulli":
         return op.Cast(x if kind.is_floating_point() else op.Round(x), to=kind)
     bounds = _range(node.outputs[0])
     mean = np.array(attribute(node, "mean", 0.0) if bounds is None else np.mean(bounds), kind.numpy())
     return op.Expand(mean, attribute(node, "shape") if x is None else op.Shape(x))
+
+
+def likeliest_class(node: ir.Node) -> Value:
+    """What stands in for a Multinomial's draws."""
+    likeliest = op.Tile(op.ArgMax(node.inputs[0], axis=1), [1, attribute(node, "sample_size", 1)])
+    return op.Cast(likeliest, to=attribute(node, "dtype", ir.DataType.INT32))
 
 
 def _source(value: Value) -> ir.Node | None:

@@ -14,8 +14,6 @@ from fedort.graph.ops import OPSET, Value, attribute, building, describe, op, se
 from fedort.graph.structure import Refusal, literal, prune, replace
 from fedort.preparation.tracing.trace import DOMAINS
 
-OLDEST = 7
-
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 # The opset in which these attributes became inputs, in this order.
 _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
@@ -34,8 +32,6 @@ _BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
 
 def check_opset(model: ir.Model) -> None:
     version, newest = model.opset_imports[""], onnx.defs.onnx_opset_version()
-    if version < OLDEST:
-        raise Refusal(f"it has opset {version}; export it again with opset {OLDEST} or newer")
     if version > newest:
         raise Refusal(f"it has opset {version}, and the installed onnx knows up to {newest}; upgrade onnx")
 

@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from fedort.graph.ops import FLOAT, INT32, Value, attribute, inputs_of, op
 from fedort.graph.rewrite import Rewrite
-from fedort.graph.structure import refuse
+from fedort.graph.structure import READ_BEFORE, refuse
 from fedort.preparation.passes.modes import TRAINS
-from fedort.preparation.tracing.shapes import as_float, counting, shape_of
+from fedort.preparation.tracing.shapes import as_float, counting, join, shape_of
 from fedort.preparation.tracing.trace import RANDOM, Trace, assume, known
 from fedort.store.bundle import RANDOM_KEY
 
@@ -35,10 +35,14 @@ class SeededRandomness:
         )
 
     def _operator(self, node: ir.Node) -> Value:
-        if node.op_type == "Multinomial" or node.graph is not self._graph:
+        if node.graph is not self._graph:
             raise refuse(
-                node, "this random operator cannot be seeded; feed its result in as an input instead"
+                node,
+                "it cannot be seeded inside a loop or a branch. "
+                f"Export the model with its result as an input, or {READ_BEFORE}",
             )
+        if node.op_type == "Multinomial":
+            return self._classes(node)
         shape = shape_of(node.inputs[0]) if node.inputs else attribute(node, "shape")
         if node.op_type == "Bernoulli":
             return op.Cast(op.Less(self._uniform(shape), node.inputs[0]), to=attribute(node, "dtype", FLOAT))
@@ -49,14 +53,29 @@ class SeededRandomness:
         normal = op.Sqrt(-2.0 * op.Log(self._uniform(shape))) * op.Cos(self._uniform(shape) * math.tau)
         return normal * attribute(node, "scale", 1.0) + attribute(node, "mean", 0.0)
 
+    def _classes(self, node: ir.Node) -> Value:
+        """The largest of the scores plus Gumbel noise is a draw from their softmax."""
+        scores, draws = node.inputs[0], attribute(node, "sample_size", 1)
+        uniform = self._uniform(join([draws], shape_of(scores)))
+        drawn = op.ArgMax(scores - op.Log(op.Neg(op.Log(uniform))), axis=2, keepdims=0)
+        return op.Cast(op.Transpose(drawn), to=attribute(node, "dtype", INT32))
+
     def _dropout(self, node: ir.Node) -> list[Value] | None:
         x, ratio = inputs_of(node, 2)
         if not node.meta.get(TRAINS):
             return None
         if node.graph is not self._graph:
-            raise refuse(node, "Dropout cannot train inside a loop or a branch; export it switched off there")
+            raise refuse(
+                node,
+                "Dropout cannot train inside a loop or a branch. "
+                f"Export the model with it switched off there, or {READ_BEFORE}",
+            )
         if (share := np.float32(0.5) if ratio is None else known(ratio)) is None:
-            raise refuse(node, "its ratio is computed from the data, and must be a constant to train")
+            raise refuse(
+                node,
+                "its ratio is computed from the data, and must be a constant to train. "
+                f"Pin the input that it comes from with model.inputs, or {READ_BEFORE}",
+            )
         if not share.item():
             return None
         kept = op.Greater(self._bits(shape_of(x)), np.int32(round(share.item() * (2**32 - 1)) - 2**31))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fedort.graph.ops import INT64, Value, attribute, attributes, inputs_of, make_node, op, set_attributes
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import refuse
+from fedort.graph.structure import no_gradient
 from fedort.preparation.tracing.loops import scan
 from fedort.preparation.tracing.shapes import counting, filled, join, size_of
 from fedort.preparation.tracing.trace import shapes
@@ -154,7 +154,9 @@ def _activations(node: ir.Node, directions: int) -> list[list[Activation]]:
             functions.append(partial(_scaled, given.lower(), next(alphas, 1.0), next(betas, 0.0)))
             continue
         if (name := by_lower_case.get(given.lower())) is None:
-            raise refuse(node, f"fedort has no gradient for its activation {given}; use a standard one")
+            raise no_gradient(
+                node, f"fedort has no gradient for its activation {given}", "with a standard one"
+            )
         alpha = next(alphas, None) if name in _WITH_ALPHA else None
         functions.append(
             partial(op, name, alpha=alpha, beta=next(betas, None) if name == "HardSigmoid" else None)

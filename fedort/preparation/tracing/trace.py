@@ -19,7 +19,7 @@ from onnx import helper
 from fedort.core.arrays import Array
 from fedort.engine.runtime import gist, open_session, ort, session_options
 from fedort.graph.ops import IR_VERSION, OPSET, Value, describe
-from fedort.graph.structure import Refusal, captured, operands, refuse
+from fedort.graph.structure import READ_BEFORE, Refusal, captured, no_gradient, operands, refuse
 
 DOMAINS = {"": OPSET, "ai.onnx.ml": 4, "com.microsoft": 1}
 RANDOM = {
@@ -125,7 +125,9 @@ def setting(node: ir.Node, at: int, default: Any = None) -> Any:
         return default
     array = known(node.inputs[at])
     if array is None:
-        raise refuse(node, f"its input {at} is computed from the data, and must be a constant to train")
+        raise no_gradient(
+            node, f"its input {at} is computed from the data, and must be a constant to train", "with one"
+        )
     return array.tolist()
 
 
@@ -145,7 +147,9 @@ def run_node(node: ir.Node, arguments: Sequence[Any]) -> list[Any]:
     try:
         session = _session(proto.SerializeToString(), types)
     except Exception as error:  # ORT's errors share no narrower base
-        way_out = "Export the model without it, and before any optimization or quantization"
+        way_out = (
+            f"Export the model without it, and before any optimization or quantization, or {READ_BEFORE}"
+        )
         raise refuse(node, f"ONNX Runtime 1.19 does not support it ({gist(error)}). {way_out}") from None
     options = ort.RunOptions()
     options.log_severity_level = 4
@@ -156,7 +160,9 @@ def run_node(node: ir.Node, arguments: Sequence[Any]) -> list[Any]:
         results = iter(session.run(None, feeds, options))
     except Exception as error:
         if options.terminate:
-            raise refuse(node, "it does not end on sample input; give the loop a trip count") from None
+            raise refuse(
+                node, f"it does not end on sample input; give the loop a trip count, or {READ_BEFORE}"
+            ) from None
         raise Misfit(f"{describe(node)}: it fails on sample input ({gist(error)})") from None
     finally:
         watchdog.cancel()

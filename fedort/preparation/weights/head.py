@@ -9,6 +9,7 @@ from fedort.config.settings import Head
 from fedort.core.errors import listing, suggestion
 from fedort.core.randomness import generator
 from fedort.graph.ops import Value, attribute, building, op
+from fedort.graph.serialization import inferred
 from fedort.graph.structure import (
     REARRANGEMENTS,
     Refusal,
@@ -19,17 +20,22 @@ from fedort.graph.structure import (
     set_array,
     unused_name,
 )
+from fedort.preparation.inputs import fixed_size
+from fedort.preparation.outputs import before_post_processing
 from fedort.preparation.weights.initialization import uniform
 
 # What may stand between the last layer and the output.
 _AFTER_HEAD = REARRANGEMENTS | {
     "Softmax", "LogSoftmax", "Sigmoid", "Relu", "Dropout", "GlobalAveragePool", "ReduceMean", "Resize",
 }  # fmt: skip
-_POOL_HINT = 'to add a layer after the output instead, set model.head.pool to "mean", "first" or "none"'
 
 
-def new_head(graph: ir.Graph, head: Head, seed: int) -> list[str]:
+def new_head(model: ir.Model, head: Head, seed: int) -> list[str]:
     """Returns the names of the new initializers."""
+    graph = model.graph
+    inner = {v.name: v for node in graph for v in node.outputs if v.name and not v.is_graph_output()}
+    if head.output in inner:  # what follows it was made for the old classes
+        graph.outputs[:] = [inner[head.output]]
     outputs = {value.name: value for value in graph.outputs}
     if head.output is None and len(outputs) > 1:
         raise Refusal(f"model.head.output must say which output to use: {listing(outputs)}")
@@ -37,6 +43,15 @@ def new_head(graph: ir.Graph, head: Head, seed: int) -> list[str]:
         hint = suggestion(head.output or "", map(str, outputs))
         raise Refusal(f"model.head.output: there is no output {head.output}; {hint}")
     output, random = outputs[head.output] if head.output else graph.outputs[0], generator(seed, "head")
+    if head.output in inner or (head.pool and _features(output) is None):
+        found = inferred(model)[str(output.name)]
+        output.type, output.shape = found.type, found.shape
+    if output.dtype and not output.dtype.is_floating_point():
+        scores = next(iter(before_post_processing(graph)), "NAME")
+        raise Refusal(
+            f"model.head: {output.name} is not a float tensor; name the scores before it, "
+            f'as in head = {{ classes = {head.classes}, output = "{scores}" }}'
+        )
     weights = (
         _append(graph, output, head, random) if head.pool else _resize(graph, output, head.classes, random)
     )
@@ -57,7 +72,8 @@ def _resize(graph: ir.Graph, output: Value, classes: int, random: np.random.Gene
         node = product.producer()
     if node is None or node.op_type not in ("Gemm", "MatMul", "Conv") or attribute(node, "group", 1) != 1:
         raise Refusal(
-            f"model.head: output {output.name} does not come from a Gemm, MatMul or Conv; {_POOL_HINT}"
+            f"model.head: output {output.name} does not come from a Gemm, MatMul or Conv; "
+            f"{_pool_hint(output)}"
         )
     weight, axis = node.inputs[1], 0 if node.op_type == "Conv" or attribute(node, "transB") else -1
     if (flip := weight.producer()) is not None and flip.op_type == "Transpose":
@@ -65,7 +81,7 @@ def _resize(graph: ir.Graph, output: Value, classes: int, random: np.random.Gene
         tail.append(flip)
     weights = [weight, *(value for value in [*node.inputs[2:], bias] if value is not None)]
     if not all(value.is_initializer() and len(value.uses()) == 1 for value in weights):
-        raise Refusal(f"model.head: the last layer's weights are shared or computed; {_POOL_HINT}")
+        raise Refusal(f"model.head: the last layer's weights are shared or computed; {_pool_hint(output)}")
 
     shape = list(weight.const_value.shape)
     before, shape[axis] = shape[axis], classes
@@ -97,15 +113,39 @@ def _with_classes(sizes: list[Value], before: int, classes: int) -> list[Value]:
     return [classes if axis == chosen else size for axis, size in enumerate(sizes)]
 
 
+def _features(output: Value) -> int | None:
+    sizes = list(output.shape or ())
+    return fixed_size(sizes[1 if len(sizes) > 3 else -1]) if len(sizes) >= 2 else None
+
+
+def _pools(output: Value) -> list[str]:
+    """Those that suit it: tokens take any, pixels only their mean, and a vector needs none."""
+    axes = 3 if output.shape is None else len(output.shape)
+    return ["mean", "first", "none"] if axes == 3 else ["mean" if axes > 3 else "none"]
+
+
+def _choices(output: Value) -> str:
+    return " or ".join(f'"{pool}"' for pool in _pools(output))
+
+
+def _pool_hint(output: Value) -> str:
+    return f"to add a layer after the output instead, set model.head.pool to {_choices(output)}"
+
+
 def _append(graph: ir.Graph, output: Value, head: Head, random: np.random.Generator) -> list[Value]:
     """Pool the output and add a linear layer, whose output `logits` takes its place."""
     sizes = list(output.shape or ())
     is_image = len(sizes) > 3
-    features = sizes[1 if is_image else -1] if len(sizes) >= 2 else None
-    if not isinstance(features, int):
-        raise Refusal(f"model.head: output {output.name} must declare how many features it has")
-    if (head.pool != "none" and len(sizes) < 3) or (is_image and (head.pool != "mean" or head.mask)):
-        raise Refusal(f'model.head: pool = "{head.pool}" does not suit an output with {len(sizes)} axes')
+    if (features := _features(output)) is None:
+        raise Refusal(
+            f"model.head: output {output.name} must declare how many features it has; "
+            "give it a shape in the file, or let model.head.output name an inner tensor"
+        )
+    if head.pool not in _pools(output) or (is_image and head.mask):
+        raise Refusal(
+            f'model.head: pool = "{head.pool}"{" with a mask" * bool(head.mask)} does not suit an output '
+            f"with {len(sizes)} axes; set model.head.pool to {_choices(output)}, without a mask"
+        )
     weight, bias = (
         add_initializer(
             graph, unused_name(graph, name), uniform(random, shape, features).astype(output.dtype.numpy())

@@ -27,7 +27,10 @@ def choose_targets(inventory: Inventory, lora: Lora) -> list[Initializer]:
         )
     ]
     if not targets:
-        raise Refusal("model.lora: its targets include no MatMul or Gemm weight that is free to adapt")
+        raise Refusal(
+            "model.lora: its targets include no MatMul or Gemm weight that is free to adapt; "
+            "target one that is in neither model.train nor model.freeze"
+        )
     for entry in targets:
         entry.become("adapted", f"LoRA of rank {lora.rank}")
     return targets

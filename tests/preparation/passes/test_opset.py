@@ -1,10 +1,12 @@
 """Operators whose form or meaning changed between opsets, each against its equivalent in opset 21."""
 
+import numpy as np
 import onnx
 import pytest
 
+import fedort
 from fedort.core.errors import InputError
-from tests.support.graphs import Case, N, parse, prepare
+from tests.support.graphs import Case, N, assert_close, draw, parse, prepare
 
 NEWEST = onnx.defs.onnx_opset_version()
 FLAT = "f = Flatten(a) g = {}(f) s = Shape(a) y = Reshape(g, s)"
@@ -92,7 +94,35 @@ def test_a_small_network_in_every_opset(opset, tmp_path):
     Case(body, (N, 1, 3), weights, opset, body, ({N: 2},)).check(tmp_path)
 
 
-@pytest.mark.parametrize(("opset", "way_out"), [(6, "opset 7 or newer"), (NEWEST + 1, "upgrade onnx")])
-def test_an_opset_out_of_range_is_refused(opset, way_out, tmp_path):
-    with pytest.raises(InputError, match=way_out):
-        prepare(parse("y = MatMul(x, w)", {"x": (N, 2)}, {"w": (2, 2)}, opset), tmp_path)
+EARLY = [
+    (6, "y = Add<broadcast=1, axis=1>(x, w)", "u = Reshape(w, [3, 1, 1]) y = Add(x, u)"),
+    (6, "y = Mul<broadcast=1, axis=2>(x, w)", "u = Reshape(w, [3, 1]) y = Mul(x, u)"),
+    (6, "y = Sub<broadcast=1>(x, w)", "y = Sub(x, w)"),
+    (6, "y = PRelu(x, w)", "u = Reshape(w, [3, 1, 1]) y = PRelu(x, u)"),
+    (
+        6,
+        "y = BatchNormalization<is_test=1>(x, w, w, [0.1, 0.2, 0.3], [1.0, 2.0, 3.0])",
+        "y = BatchNormalization(x, w, w, [0.1, 0.2, 0.3], [1.0, 2.0, 3.0])",
+    ),
+    (
+        1,
+        """r = Reshape<shape=[0, 3, 9]>(x) t = Tanh<consumed_inputs=[0]>(r) c = Concat(t, r)
+        f = Cast<to="FLOAT">(c) s = Reshape<shape=[0, 3, 18]>(f) y = Mul<broadcast=1, axis=1>(s, w)""",
+        """r = Reshape(x, [0, 3, 9]) t = Tanh(r) c = Concat<axis=1>(t, r)
+        s = Reshape(c, [0, 3, 18]) u = Reshape(w, [3, 1]) y = Mul(s, u)""",
+    ),
+]
+
+
+@pytest.mark.parametrize(("opset", "body", "same_as"), EARLY)
+def test_an_opset_below_7_trains_and_its_export_runs(opset, body, same_as, tmp_path):
+    """All axes are equally long, so that lining up the wrong ones would run too."""
+    case = Case(body, (N, 3, 3, 3), {"w": (3,)}, opset, same_as, ({N: 2},))
+    export = fedort.Trainer(case.check(tmp_path).folder).export(tmp_path / "export.onnx")
+    arrays = draw(case.weights | {"x": (2, 3, 3, 3)}, np.random.default_rng(0))
+    assert_close(fedort.Predictor(export)(arrays["x"]), case.reference()(arrays))
+
+
+def test_an_opset_from_the_future_is_refused(tmp_path):
+    with pytest.raises(InputError, match="upgrade onnx"):
+        prepare(parse("y = MatMul(x, w)", {"x": (N, 2)}, {"w": (2, 2)}, NEWEST + 1), tmp_path)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedort
-from fedort.core.errors import InputError
+from tests.support.bundles import prepared, write_model
 from tests.support.graphs import N, assert_close, coefficients, parse, prepare, score
 
 COUNT = 20_000
@@ -91,7 +91,13 @@ def test_bernoulli_gives_one_with_the_probability_in_its_input(tmp_path):
     assert abs((trainer.gradients["w"] != 0).mean() - 0.25) < ERROR * math.sqrt(0.25 * 0.75)
 
 
-def test_noise_that_cannot_be_seeded_is_refused(tmp_path):
-    model = parse("i = Multinomial(x) f = Cast<to=1>(i) y = Mul(f, w)", {"x": (N, 3)}, {"w": (3,)})
-    with pytest.raises(InputError, match=r"node i \(Multinomial\)"):
-        prepare(model, tmp_path, train=("w",))
+def test_multinomial_draws_from_the_softmax_of_each_row(tmp_path):
+    """The loss is the mean of the rows that are drawn, so a row's gradient is its class's share."""
+    text = """(float[n, 3] x) => (float[n, 50] y) { i = Multinomial<sample_size=50>(x) y = Gather(w, i) }"""
+    path = write_model(tmp_path, text, {"w": np.ones(3, np.float32)})
+    trainer, shares = (
+        fedort.Trainer(prepared(tmp_path, path, loss="l1", train="w")),
+        np.array([0.1, 0.2, 0.7]),
+    )
+    trainer.backward((np.tile(np.log(shares, dtype=np.float32), (400, 1)), np.zeros((400, 50), np.float32)))
+    assert (abs(trainer.gradients["w"] - shares) < 4 * np.sqrt(shares * (1 - shares) / 20_000)).all()
