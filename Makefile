@@ -1,5 +1,5 @@
 # Each target sets up what it needs, in .venv. Choose the interpreter with: make test PYTHON=python3.12
-# By default one that has a training wheel comes first, since only that can prepare models.
+# By default one that has a training wheel comes first, so that both engines are there.
 PYTHON ?= $(shell for limit in 13 99; do for python in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$python -c "import sys; sys.exit(not (3, 11) <= sys.version_info < (3, $$limit))" 2>/dev/null \
 	&& echo $$python && exit; done; done)
@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
 
-.PHONY: demo test test-gpu bench lint bundles stubs check-stubs check-install check-arm constraints
+.PHONY: demo test test-gpu bench lint stubs check-stubs check-install check-arm constraints
 
 demo: $(VENV)/base
 	$(BIN)/fedort demo
@@ -28,9 +28,6 @@ lint: $(VENV)/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-bundles: $(VENV)/dev
-	$(BIN)/python -m tests.support.prepared
 
 stubs: .venv-stubs/ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.

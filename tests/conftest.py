@@ -8,7 +8,7 @@ import fedort
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import federation, prepared  # noqa: E402
+from tests.support import federation  # noqa: E402
 from tests.support.commands import Commands  # noqa: E402
 
 pytest_plugins = ["tests.support.engines"]
@@ -39,7 +39,7 @@ def small_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_bundle(small_model):
-    return prepared.obtain(prepared.SMALL, small_model.parent)
+    return fedort.prepare(small_model, small_model.with_name("bundle"))
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 import platform
 import sys
+import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedort.cli.commands import fedort
@@ -42,7 +44,9 @@ def _examine() -> Iterator[Finding]:
     elif installed:
         yield _OK, "wheel", names
     try:
+        from fedort.config.settings import ModelSettings
         from fedort.engine import cuda, runtime
+        from fedort.preparation.prepare import build_bundle
     except FedortError as error:
         yield _BROKEN, "onnxruntime", str(error)
         return
@@ -54,24 +58,33 @@ def _examine() -> Iterator[Finding]:
         yield (
             _ABSENT,
             "training engine",
-            f"it and prepare need the training wheel, {wheels.why_no_training()}",
+            f"it needs the training wheel, {wheels.why_no_training()}",
         )
     absence = cuda.absence(0)
     trials = {} if absence else {f"cuda:{gpu}": cuda.obstacle(gpu) for gpu in range(cuda.gpu_count())}
-    yield from _steps(engines, ["cpu", *(device for device, obstacle in trials.items() if not obstacle)])
+    usable = ["cpu", *(device for device, obstacle in trials.items() if not obstacle)]
+    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+        try:
+            bundle = build_bundle(
+                ModelSettings(name="cnn", input_shape=(1, 8, 8)), 0, Path(scratch, "bundle")
+            )
+        except FedortError as error:
+            yield _BROKEN, "prepare", f"{error}. To reinstall, run: {wheels.mend()}"
+        else:
+            yield from _steps(bundle.folder, engines, usable)
     yield from ((_BROKEN, device, obstacle) for device, obstacle in trials.items() if obstacle)
     if absence:
         yield _ABSENT, "cuda", absence
 
 
-def _steps(engines: list[str], devices: list[str]) -> Iterator[Finding]:
+def _steps(bundle: Path, engines: list[str], devices: list[str]) -> Iterator[Finding]:
     """Each step must lower the loss, and change the weights as the first did."""
     first = None
     for device in devices:
         for engine in engines:
             subject = f"{engine} on {device}"
             try:
-                before, after, change = _step(engine, device)
+                before, after, change = _step(bundle, engine, device)
             except Exception as error:  # ORT's errors share no narrower base
                 yield _BROKEN, subject, f"{' '.join(str(error).split())}. To reinstall, run: {wheels.mend()}"
                 continue
@@ -83,12 +96,13 @@ def _steps(engines: list[str], devices: list[str]) -> Iterator[Finding]:
                 yield _BROKEN, subject, f"{result}, which is wrong. Train with another engine or device"
 
 
-def _step(engine: str, device: str) -> "tuple[float, float, Array]":
-    from fedort.demo.digits import BUNDLE, load_digits
+def _step(bundle: Path, engine: str, device: str) -> "tuple[float, float, Array]":
+    """The loss before and after one step on some digits, and the change in the weights."""
+    from fedort.demo.digits import load_digits
     from fedort.engine.trainer import Trainer
 
     images, labels = load_digits()
     batch = images[:64], labels[:64]
-    trainer = Trainer(BUNDLE, lr=0.1, momentum=0.9, engine=engine, device=device, fused=True)
+    trainer = Trainer(bundle, lr=0.1, momentum=0.9, engine=engine, device=device, fused=True)
     start, before = trainer.get_vector(), trainer.step(batch)
     return before, trainer.evaluate(batch)["loss"], trainer.get_vector() - start

@@ -17,7 +17,7 @@ from fedort.client.connection import Connection
 from fedort.client.control import Control
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import file_digest, replacing
-from fedort.store.bundle import ENGINE_FILES, EXPORT_FILES, INDEX, Bundle
+from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
 from fedort.wire import federation_pb2 as pb
@@ -93,9 +93,7 @@ class StateFolder:
         """The server's bundle, downloading only the files that this engine needs and the cache lacks."""
         files, cache = description.files, self.path / CACHE
         self._fetched = []
-        # The names are our own: the server never chooses a path.
-        names = [*ENGINE_FILES[engine], *EXPORT_FILES * for_export, INDEX]
-        check_size("files", sum(files[name].size for name in names), max_bytes)
+        check_size("index", files[INDEX].size, max_bytes)
         cache.mkdir(parents=True, exist_ok=True)
 
         def fetch(name: str) -> None:
@@ -107,9 +105,11 @@ class StateFolder:
                     )
             self._fetched.append(path)
 
-        fetch(INDEX)  # first, since it says whether the model can use this engine
+        fetch(INDEX)  # first, since it says what this engine needs
         bundle = Bundle.open(cache)
         bundle.check_engine(engine)
+        names = [*bundle.files_for(engine), *EXPORT_FILES * for_export]  # our own: the server chooses no path
+        check_size("files", sum(files[name].size for name in (*names, INDEX)), max_bytes)
         for name in names:
             fetch(name)
         vet(bundle, names, max_bytes)

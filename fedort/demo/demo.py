@@ -1,8 +1,6 @@
 """The whole job in small: a real server, and client processes that each hold some handwritten digits."""
 
 import logging
-import re
-import shutil
 import subprocess
 import tempfile
 import tomllib
@@ -15,8 +13,7 @@ import numpy as np
 from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.core.randomness import permutation
-from fedort.demo.digits import BUNDLE, load_digits
-from fedort.engine.runtime import has_training
+from fedort.demo.digits import load_digits
 from fedort.run.recorder import OnRound
 from fedort.server.server import Server
 from fedort.store.run import Run
@@ -24,11 +21,6 @@ from fedort.store.run import Run
 log = logging.getLogger(__name__)
 
 _EXPERIMENT = Path(__file__).with_name("experiment.toml").read_text()
-_PREPARED = re.sub(
-    r"\[model\]\n(.+\n)+",
-    '[model]\npath = "bundle"         # from fedort prepare, which cannot run here\n',
-    _EXPERIMENT,
-)
 ROUNDS: int = tomllib.loads(_EXPERIMENT)["rounds"]
 _SHARES = {"test": 360, "clients/north": 500, "clients/east": 400, "clients/south": 300, "clients/west": 237}
 
@@ -53,15 +45,14 @@ def run_demo(folder: Path, on_round: OnRound) -> tuple[Run, Path]:
 
 def _lay_out(folder: Path) -> Path:
     experiment = folder / "experiment.toml"
-    ours = experiment.is_file() and experiment.read_text(errors="replace") in (_EXPERIMENT, _PREPARED)
+    ours = experiment.is_file() and experiment.read_text(errors="replace").startswith(
+        _EXPERIMENT.partition("[model]")[0]
+    )
     if not ours and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder}: the demo would overwrite what is there; name another folder with -o")
     (folder / "clients").mkdir(parents=True, exist_ok=True)
-    experiment.write_text(_EXPERIMENT if has_training() else _PREPARED)
-    if not has_training():
-        (folder / "bundle").mkdir(exist_ok=True)
-        for path in BUNDLE.iterdir():  # without their modes, since a package may be read-only
-            shutil.copyfile(path, folder / "bundle" / path.name)
+    if not ours:
+        experiment.write_text(_EXPERIMENT)
     images, labels = load_digits()
     parts = np.split(permutation(len(labels), 0, "demo"), np.cumsum(list(_SHARES.values()))[:-1])
     for name, rows in zip(_SHARES, parts, strict=True):

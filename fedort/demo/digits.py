@@ -1,12 +1,10 @@
-"""The data and the prepared model that come with the package."""
+"""The handwritten digits that come with the package."""
 
 from pathlib import Path
 
 import numpy as np
 
 from fedort.core.arrays import Array
-
-BUNDLE = Path(__file__).with_name("bundle")  # of experiment.toml's model; `make bundles` renews it
 
 
 def load_digits() -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fedort.core.errors import InputError, suggestion
 from fedort.engine import cuda
 from fedort.engine.runtime import has_training, require_training
-from fedort.store.bundle import ENGINE_FILES
+from fedort.store.bundle import ENGINES
 
 GPU_NAME = r"(cuda|gpu)(:[0-9]{1,4})?"
 
@@ -22,7 +22,7 @@ class Compute(msgspec.Struct, frozen=True):
     threads: int = 1
 
     def __post_init__(self) -> None:
-        if self.engine not in (engines := ("auto", *ENGINE_FILES)):
+        if self.engine not in (engines := ("auto", *ENGINES)):
             raise InputError(f"unknown engine {self.engine!r}; {suggestion(str(self.engine), engines)}")
         if not re.fullmatch(f"auto|cpu|{GPU_NAME}", str(self.device)):
             raise InputError(f"unknown device {self.device!r}; the choices are cpu, cuda, cuda:N and auto")

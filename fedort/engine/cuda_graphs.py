@@ -3,10 +3,12 @@
 ORT gives a node to the CPU, without a word, whenever CUDA has no kernel for that version of its operator.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import onnx
 from onnx import defs, helper
+
+from fedort.graph.proto import all_nodes
 
 _OLDEST_OPSET = 18
 # From then to 21, these gained only number formats, or attributes and modes that show in the node.
@@ -21,7 +23,7 @@ _NEWER_MODES = (b"wrap", b"half_pixel_symmetric")
 def use_oldest_opset(model: onnx.ModelProto) -> None:
     """CUDA's kernels lag behind the CPU's: older releases have none even for opset 21's Reshape."""
     (opset,) = (entry for entry in model.opset_import if not entry.domain)
-    standard = (node for node in _all_nodes(model.graph) if not node.domain)
+    standard = (node for node in all_nodes(model.graph) if not node.domain)
     opset.version = max((_oldest_opset(node, opset.version) for node in standard), default=opset.version)
 
 
@@ -32,7 +34,7 @@ def shield(graph: onnx.GraphProto, parameters: Collection[str]) -> None:
     temporary. The copy is a Sum of one term, since an Identity would be optimized away.
     """
     copies = {name: f"fedort/copy/{name}" for name in parameters}
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         written = int(node.op_type == "InPlaceAccumulatorV2")  # its first input
         node.input[written:] = [copies.get(name, name) for name in node.input[written:]]
     graph.node.extend(helper.make_node("Sum", [name], [copy]) for name, copy in copies.items())
@@ -45,10 +47,3 @@ def _oldest_opset(node: onnx.NodeProto, current: int) -> int:
     known = defs.get_schema(node.op_type, _OLDEST_OPSET).attributes
     fits = all(given.name in known and given.s not in _NEWER_MODES for given in node.attribute)
     return _OLDEST_OPSET if fits else min(since, _OLDEST_OPSET + 1)
-
-
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g)

@@ -15,7 +15,7 @@ from fedort.engine.compute import DEFAULT
 from fedort.engine.graph_files import graph_session, read_graph
 from fedort.engine.loop import plan_steps
 from fedort.engine.module import TrainingModule, random_key
-from fedort.store.bundle import PORTABLE_GRAPH, RANDOM_KEY, TRAINING_GRAPH, Bundle
+from fedort.store.bundle import RANDOM_KEY, Bundle
 
 _STEPS = 20  # are repeated. A later divergence has grown over many steps, and no one node is its cause
 
@@ -38,15 +38,17 @@ def explained(
         before = module.get_weights()
         if not (np.isfinite(module.step(batch, key)) and np.isfinite(module.get_weights()).all()):
             with suppress(Exception):  # it takes more memory than a step, and the error stands without it
-                cause = _cause(module.bundle, before, batch, key, step, untrained)
+                cause = _cause(module, before, batch, key, step, untrained)
             break
     module.set_weights(end)
     return DivergedError(f"{error}. {cause}", cause) if cause else error
 
 
-def _cause(bundle: Bundle, weights: Weights, batch: Dataset, key: int, step: int, untrained: bool) -> str:
-    feeds = {**bundle.manifest.split(weights), **batch.arrays, RANDOM_KEY: random_key(key)}
-    if (place := _first_place(bundle, feeds)) is None:
+def _cause(
+    module: TrainingModule, weights: Weights, batch: Dataset, key: int, step: int, untrained: bool
+) -> str:
+    feeds = {**module.manifest.split(weights), **batch.arrays, RANDOM_KEY: random_key(key)}
+    if (place := _first_place(module.bundle, module.engine, feeds)) is None:
         return f"It began in step {step}, in the optimizer's update. {LOWER_RATE}"
     if untrained and step == 1:
         return (
@@ -56,8 +58,8 @@ def _cause(bundle: Bundle, weights: Weights, batch: Dataset, key: int, step: int
     return f"It began in step {step}, at {place}. {LOWER_RATE}"
 
 
-def _first_place(bundle: Bundle, feeds: Mapping[str, Array]) -> str | None:
-    name = PORTABLE_GRAPH if (bundle.folder / PORTABLE_GRAPH).exists() else TRAINING_GRAPH
+def _first_place(bundle: Bundle, engine: str, feeds: Mapping[str, Array]) -> str | None:
+    name = bundle.gradient_graph(engine)
     graph = (model := read_graph(bundle, name, DEFAULT)).graph
     makers = {value: node for node in graph.node for value in node.output if value}
     # The loss comes first, and then the gradients and statistics.
@@ -91,7 +93,7 @@ def _origin(value: str, makers: Mapping[str, onnx.NodeProto], faulty: Mapping[st
 
 
 def _zeros(value: onnx.ValueInfoProto) -> Array:
-    """For the training graph's gradient buffers, and its switch."""
+    """For the gradient buffers of an in-place graph from release 1, and their switch."""
     kind = value.type.tensor_type
     return np.zeros(
         [size.dim_value for size in kind.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)

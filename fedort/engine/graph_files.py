@@ -18,7 +18,8 @@ _TAKES_A_FOLDER = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
 
 
 def read_graph(bundle: Bundle, name: str, compute: Compute) -> onnx.ModelProto:
-    model = onnx.load_model(bundle.folder / name, load_external_data=False)
+    """A graph in the form that suits the device."""
+    model = onnx.load_model(bundle.graph_path(name, on_cpu=compute.gpu is None), load_external_data=False)
     if compute.gpu is not None:
         use_oldest_opset(model)
     return model
@@ -36,7 +37,7 @@ def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
 def file_session(bundle: Bundle, name: str, compute: Compute) -> Any:
     if compute.gpu is not None:
         return graph_session(read_graph(bundle, name, compute), bundle, compute)
-    return cpu_session(str(bundle.folder / name), compute.threads, bundle.index.optimize)
+    return cpu_session(str(bundle.graph_path(name, on_cpu=True)), compute.threads, bundle.index.optimize)
 
 
 def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute, optimize: bool = True) -> Any:

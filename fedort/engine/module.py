@@ -26,6 +26,7 @@ class TrainingModule(ABC):
     own gradients can be read and changed between the two.
     """
 
+    engine: str
     is_random: bool
 
     def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, fused: Fragment | None) -> None:

@@ -16,10 +16,13 @@ from fedort.store.bundle import GRADIENT, LOSS, NEXT_VALUE, PORTABLE_GRAPH, RAND
 
 
 class PortableModule(TrainingModule):
-    """Standard ONNX cannot make a write wait for the last read of a parameter.
+    """Keeps the parameters as tensors that are bound to an `InferenceSession`.
 
-    So each one that the graph changes has a spare, which takes the next value, and the two then trade places.
+    Standard ONNX cannot make a write wait for the last read of a parameter. So each one that the graph
+    changes has a spare, which takes the next value, and the two then trade places.
     """
+
+    engine = "portable"
 
     def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
         manifest, model = bundle.manifest, read_graph(bundle, PORTABLE_GRAPH, compute)

@@ -8,6 +8,8 @@ from typing import Protocol
 from fedort.config.settings import LocalSettings
 from fedort.core.manifest import Parameter
 from fedort.engine.fragment import Fragment
+from fedort.graph.builder import Value, op
+from fedort.graph.proto import Symbol
 from fedort.rounds.local_rules import ControlVariates, LocalRule, Proximal
 
 STEP_SIZE = "fedort/rule/step_size"  # negative
@@ -21,7 +23,7 @@ class Rule(Protocol):
         """Whether the change is just STEP_SIZE times the gradient."""
         ...
 
-    def change(self, f: Fragment, weight: Parameter, gradient: str) -> str:
+    def change(self, f: Fragment, weight: Parameter, gradient: Value) -> Value:
         """Add the nodes that compute what one step adds to a weight."""
         ...
 
@@ -41,13 +43,13 @@ class Sgd:
     def is_plain(self) -> bool:
         return not self.momentum and not self.weight_decay
 
-    def change(self, f: Fragment, weight: Parameter, gradient: str) -> str:
+    def change(self, f: Fragment, weight: Parameter, gradient: Value) -> Value:
         if self.weight_decay:
-            gradient = f.op("Add", gradient, f.op("Mul", weight.name, self.weight_decay))
+            gradient += Symbol(weight.name) * self.weight_decay
         if self.momentum:
             velocity = f.state(weight.shape)
-            gradient = f.store(velocity, f.op("Add", f.op("Mul", velocity, self.momentum), gradient))
-        return f.op("Mul", gradient, f.scalar(STEP_SIZE))
+            gradient = f.store(velocity, velocity * self.momentum + gradient)
+        return gradient * f.scalar(STEP_SIZE)
 
     def scalars(self, lr: float, step: int) -> dict[str, float]:
         return {STEP_SIZE: -lr}
@@ -65,16 +67,14 @@ class AdamW:
     def is_plain(self) -> bool:
         return False
 
-    def change(self, f: Fragment, weight: Parameter, gradient: str) -> str:
-        def moving_mean(value: str, beta: float) -> str:
+    def change(self, f: Fragment, weight: Parameter, gradient: Value) -> Value:
+        def moving_mean(value: Value, beta: float) -> Value:
             mean = f.state(weight.shape)
-            return f.store(mean, f.op("Add", f.op("Mul", mean, beta), f.op("Mul", value, 1 - beta)))
+            return f.store(mean, mean * beta + value * (1 - beta))
 
-        first = moving_mean(gradient, self.betas[0])
-        second = moving_mean(f.op("Mul", gradient, gradient), self.betas[1])
-        spread = f.op("Add", f.op("Div", f.op("Sqrt", second), f.scalar(_CORRECTION)), self.eps)
-        step = f.op("Mul", f.op("Div", first, spread), f.scalar(STEP_SIZE))
-        return f.op("Add", step, f.op("Mul", weight.name, f.scalar(_SHRINK))) if self.weight_decay else step
+        first, second = moving_mean(gradient, self.betas[0]), moving_mean(gradient * gradient, self.betas[1])
+        step = first / (op.Sqrt(second) / f.scalar(_CORRECTION) + self.eps) * f.scalar(STEP_SIZE)
+        return step + Symbol(weight.name) * f.scalar(_SHRINK) if self.weight_decay else step
 
     def scalars(self, lr: float, step: int) -> dict[str, float]:
         return {
@@ -93,11 +93,9 @@ class FedProx:
     mu: float
     is_plain = False
 
-    def change(self, f: Fragment, weight: Parameter, gradient: str) -> str:
+    def change(self, f: Fragment, weight: Parameter, gradient: Value) -> Value:
         if weight.name in self.names:
-            gradient = f.op(
-                "Add", gradient, f.op("Mul", f.op("Sub", weight.name, f.reference(weight)), self.mu)
-            )
+            gradient += (Symbol(weight.name) - f.reference(weight)) * self.mu
         return self.inner.change(f, weight, gradient)
 
     def scalars(self, lr: float, step: int) -> dict[str, float]:
@@ -112,11 +110,9 @@ class Scaffold:
     names: frozenset[str]
     is_plain = False
 
-    def change(self, f: Fragment, weight: Parameter, gradient: str) -> str:
+    def change(self, f: Fragment, weight: Parameter, gradient: Value) -> Value:
         change = self.inner.change(f, weight, gradient)
-        if weight.name not in self.names:
-            return change
-        return f.op("Add", change, f.op("Mul", f.reference(weight), f.scalar(STEP_SIZE)))
+        return change + f.reference(weight) * f.scalar(STEP_SIZE) if weight.name in self.names else change
 
     def scalars(self, lr: float, step: int) -> dict[str, float]:
         return self.inner.scalars(lr, step)

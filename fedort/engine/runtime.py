@@ -14,7 +14,6 @@ from fedort.core.errors import FedortError, InputError
 from fedort.engine import wheels
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-NEEDS_TRAINING = "needs ONNX Runtime's training wheel"
 
 
 def _import_onnxruntime() -> Any:
@@ -43,7 +42,9 @@ def has_training() -> bool:
 
 def require_training(purpose: str, way_out: str) -> None:
     if not has_training():
-        raise InputError(f"{purpose} {NEEDS_TRAINING}, {wheels.why_no_training()}. {way_out}")
+        raise InputError(
+            f"{purpose} needs ONNX Runtime's training wheel, {wheels.why_no_training()}. {way_out}"
+        )
 
 
 def training_module(name: str) -> Any:

@@ -7,28 +7,35 @@ from fedort.engine import step_graphs
 from fedort.engine.compute import Compute
 from fedort.engine.cuda_graphs import shield
 from fedort.engine.graph_files import beside_constants, read_graph
+from fedort.engine.in_place import make_in_place, nominal_checkpoint
 from fedort.engine.module import TrainingModule
 from fedort.engine.rules import Rule
 from fedort.engine.runtime import ort, session_options, training_module
 from fedort.engine.tensors import Tensor
-from fedort.store.bundle import CHECKPOINT, RANDOM_KEY, TRAINING_GRAPH, Bundle
+from fedort.store.bundle import CHECKPOINT, PORTABLE_GRAPH, RANDOM_KEY, Bundle
 
 _core = ort.capi._pybind_state
 
 
 class OrtModule(TrainingModule):
+    """Keeps the parameters in a `Module`, and moves them through its contiguous buffer."""
+
+    engine = "training"
+
     def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
         api, manifest = training_module("api"), bundle.manifest
-        model = read_graph(bundle, TRAINING_GRAPH, compute)
+        model = read_graph(bundle, name := bundle.gradient_graph(self.engine), compute)
+        if name == PORTABLE_GRAPH:
+            make_in_place(model, manifest)
         if compute.gpu is not None:
             shield(model.graph, [p.name for p in manifest.parameters])
         fragment = step_graphs.fuse_training(model.graph, manifest, rule) if fused else None
         super().__init__(bundle, rule, compute, fragment)
 
-        # The checkpoint names the parameters, and holds no values.
-        self._state = api.CheckpointState.load_checkpoint(bundle.folder / CHECKPOINT)
         options = session_options(compute.threads, bundle.index.optimize)
-        with beside_constants(model, bundle) as path:  # a Module loads only from a path
+        with beside_constants(model, bundle) as path:  # a Module loads only from paths
+            path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(manifest))
+            self._state = api.CheckpointState.load_checkpoint(path.with_name(CHECKPOINT))
             self._module = api.Module(path, self._state, device=compute.device, session_options=options)
         self._input_names: list[str] = self._module.input_names()
         self.is_random = RANDOM_KEY in self._input_names

@@ -11,7 +11,6 @@ from importlib import metadata
 TRAINING_CPU, TRAINING_CUDA = "onnxruntime-training-cpu", "onnxruntime-training"
 STOCK_CPU, STOCK_CUDA = "onnxruntime", "onnxruntime-gpu"
 WHEELS = (TRAINING_CPU, TRAINING_CUDA, STOCK_CPU, STOCK_CUDA)
-WHERE_TRAINING_RUNS = "Python 3.11 or 3.12, on x86-64 Linux or macOS"
 
 _REQUIREMENTS = {
     TRAINING_CPU: f"{TRAINING_CPU}==1.19.2",
@@ -52,7 +51,7 @@ def mend() -> str:
 def how_to_get_cuda(has_training: bool) -> str:
     """Never a command that would take the present wheel out, and then find no other."""
     if cuda_wheel_exists():
-        caveat = ", at the cost of the training engine and prepare" * has_training
+        caveat = ", at the cost of the training engine" * has_training
         return f"For an NVIDIA GPU{caveat}, run: {swap_to(STOCK_CUDA)}"
     if sys.platform == "darwin":
         return "macOS has no CUDA for NVIDIA's GPUs"

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, describe
+from fedort.graph.builder import Value
+from fedort.graph.nodes import building, describe
 from fedort.graph.structure import prune, replace
 
 # Returns the values that replace the node's outputs, the node itself if it was changed in place, or None.

@@ -1,4 +1,4 @@
-"""Write ONNX Runtime's training artifacts: the training, eval and optimizer graphs, and a checkpoint."""
+"""Write a bundle's graphs, and the files with which ORT's training API can load it unaided."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,22 +8,23 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
-from fedort.core.manifest import Manifest
-from fedort.engine.runtime import training_module
-from fedort.graph.ops import IR_VERSION, Value
+from fedort.engine.compute import DEFAULT
+from fedort.engine.graph_files import read_graph
+from fedort.engine.in_place import make_in_place, nominal_checkpoint
+from fedort.graph.builder import IR_VERSION, Value
 from fedort.graph.serialization import to_proto
 from fedort.graph.structure import cloned, prune
 from fedort.preparation.tracing.trace import DOMAINS
-from fedort.store.bundle import CONSTANTS
+from fedort.store.bundle import CHECKPOINT, CONSTANTS, OPTIMIZER_GRAPH, PORTABLE_GRAPH, TRAINING_GRAPH, Bundle
 
 _SHARED_FROM_BYTES = 4096  # smaller constants stay in the graph, where shape inference can read them
 _ALIGNMENT = 64
 
 
-def finished(model: ir.Model, outputs: Sequence[Value]) -> onnx.ModelProto:
-    """The model as it stands, with only these outputs, and all its constants as initializers."""
+def finished(model: ir.Model, outputs: Sequence[Value] | None = None) -> onnx.ModelProto:
+    """The model as it stands, with all its constants as initializers, and perhaps only some outputs."""
     kept = list(model.graph.outputs)
-    model.graph.outputs[:] = outputs
+    model.graph.outputs[:] = outputs or kept
     model.graph.sort()
     copy = cloned(model)
     model.graph.outputs[:] = kept
@@ -41,17 +42,18 @@ def finished(model: ir.Model, outputs: Sequence[Value]) -> onnx.ModelProto:
     return proto
 
 
-class ConstantsFile:
-    """Frozen weights go into one file that both graphs share, so that each travels to a device once."""
+class GraphWriter:
+    """Writes graphs whose frozen weights lie in one shared file, so that each travels to a device once."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / CONSTANTS
         self._path.touch()
         self._offsets: dict[bytes, int] = {}
 
-    def save(self, model: onnx.ModelProto, name: str) -> None:
+    def save(self, model: ir.Model, name: str) -> None:
+        proto = finished(model)
         with self._path.open("ab") as file:
-            for tensor in model.graph.initializer:
+            for tensor in proto.graph.initializer:
                 if len(content := tensor.raw_data) >= _SHARED_FROM_BYTES:
                     if (key := hashlib.sha256(content).digest()) not in self._offsets:
                         self._offsets[key] = file.tell()
@@ -60,24 +62,18 @@ class ConstantsFile:
                         tensor, CONSTANTS, self._offsets[key], len(content)
                     )
                     tensor.ClearField("raw_data")
-        self._path.with_name(name).write_bytes(model.SerializeToString())
+        self._path.with_name(name).write_bytes(proto.SerializeToString())
 
 
-def save_checkpoint(manifest: Manifest, path: Path) -> None:
-    """A nominal one, without values: those come from a flat buffer."""
-    weights, statistics = (
-        [
-            TensorProto(name=p.name, data_type=TensorProto.FLOAT, dims=p.shape)
-            for p in manifest.parameters
-            if p.role == role
-        ]
-        for role in ("weight", "statistic")
-    )
-    training_module("onnxblock").save_checkpoint((weights, statistics), path, nominal_checkpoint=True)
+def save_training_artifacts(bundle: Bundle) -> None:
+    """For release 1's devices, and for programs that use ORT's API. The training engine derives its own."""
+    make_in_place(model := read_graph(bundle, PORTABLE_GRAPH, DEFAULT), bundle.manifest)
+    (bundle.folder / TRAINING_GRAPH).write_bytes(model.SerializeToString())
+    (bundle.folder / CHECKPOINT).write_bytes(nominal_checkpoint(bundle.manifest))
+    (bundle.folder / OPTIMIZER_GRAPH).write_bytes(_plain_sgd().SerializeToString())
 
 
-def save_optimizer(path: Path) -> None:
-    """Plain SGD, for programs that load the bundle with ORT's own API. fedort's rules are graph fragments."""
+def _plain_sgd() -> onnx.ModelProto:
     sequences = ("params", "gradients", "first_order_moments")  # ORT insists on these inputs, used or not
     inputs = [
         helper.make_tensor_value_info("learning_rate", TensorProto.FLOAT, [1]),
@@ -91,4 +87,4 @@ def save_optimizer(path: Path) -> None:
         [step], "sgd", inputs, [helper.make_tensor_value_info("updated", TensorProto.BOOL, [1])]
     )
     opsets = [helper.make_opsetid(domain, version) for domain, version in DOMAINS.items()]
-    onnx.save(helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets), path)
+    return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError, shape_text
 from fedort.core.randomness import generator
-from fedort.graph.ops import FLOAT, Value, building, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import FLOAT, building
 from fedort.graph.structure import add_initializer
 from fedort.preparation.weights.initialization import uniform
 

@@ -11,8 +11,10 @@ import onnx_ir as ir
 from fedort.config.settings.model import InputShape, Pinned
 from fedort.core.errors import listing, shape_text, suggestion
 from fedort.core.signature import Field
-from fedort.graph.ops import Value, attribute
-from fedort.graph.structure import REARRANGEMENTS, Refusal, literal
+from fedort.graph.builder import Value
+from fedort.graph.nodes import attribute
+from fedort.graph.structure import REARRANGEMENTS, literal
+from fedort.preparation.refusal import Refusal
 
 T = TypeVar("T")
 

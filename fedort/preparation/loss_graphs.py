@@ -5,14 +5,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from fedort.core.errors import InputError
-from fedort.graph.ops import attribute
-from fedort.graph.structure import Refusal, data_inputs
+from fedort.graph.nodes import attribute
+from fedort.graph.structure import data_inputs
 from fedort.preparation.loading import load_model
 from fedort.preparation.lowering import Log, make_runnable
 from fedort.preparation.passes.early_opsets import leave_early_opsets
 from fedort.preparation.passes.functions import inline_functions
 from fedort.preparation.passes.opset import check_opset
 from fedort.preparation.passes.precision import use_float32
+from fedort.preparation.refusal import Refusal
 
 SCORED_BY = (
     "scored_by"  # on an input that holds class labels: the name of their scores, and the ignored label

@@ -7,9 +7,10 @@ import numpy as np
 
 from fedort.config.settings import Loss
 from fedort.core.signature import Field
-from fedort.graph.ops import INT64, Value, as_value, op
-from fedort.graph.structure import Refusal
+from fedort.graph.builder import Value, as_value, op
+from fedort.graph.nodes import INT64
 from fedort.preparation.outputs import binary_logits, class_logits
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.shapes import along, as_float, count_of
 from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes
 from fedort.store.bundle import SHAPE_CHECK

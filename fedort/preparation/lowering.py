@@ -1,11 +1,12 @@
 """The order of the passes: from whatever an exporter wrote to a graph that has a gradient."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from fedort.graph.ops import BOOL, INT64, IR_VERSION, OPSET, Value
+from fedort.graph.builder import IR_VERSION, OPSET, Value
+from fedort.graph.nodes import BOOL, INT64
 from fedort.graph.rewrite import Rewrite
 from fedort.graph.structure import data_inputs, prune, subgraphs
 from fedort.preparation.gradients import flow
@@ -46,9 +47,9 @@ FOR_GRADIENT = [
     composites.scatter_extreme,
     grid_sample.grid_sample,
     recurrent.recurrent,
-    pooled_conv,
-    spectral_conv,
 ]
+# For speed alone. The portable graph does not have these, and its form for the CPU does.
+FOR_CPU = [pooled_conv, spectral_conv]
 
 _LARGE_SAMPLE = 20_000  # values in one example, from which smaller batches keep the checks quick
 
@@ -109,7 +110,15 @@ def unfold(graph: ir.Graph, log: Log) -> None:
 
 
 def make_differentiable(graph: ir.Graph, sources: Collection[Value], log: Log) -> None:
-    for rewrite in FOR_GRADIENT:
+    """Spell out the operators that have no gradient rule of their own."""
+    rewrite_gradient_path(FOR_GRADIENT, graph, sources, log)
+
+
+def rewrite_gradient_path(
+    rewrites: Sequence[Rewrite], graph: ir.Graph, sources: Collection[Value], log: Log
+) -> None:
+    """Apply the rewrites to the nodes between the sources and the outputs, also within loops and branches."""
+    for rewrite in rewrites:
         active = flow(graph, sources, graph.outputs)
         log[rewrite.summary] += rewrite(
             graph, only={node for node in graph if not active.isdisjoint(node.outputs)}
@@ -119,7 +128,7 @@ def make_differentiable(graph: ir.Graph, sources: Collection[Value], log: Log) -
         if node.op_type in ("If", "Scan") and not active.isdisjoint(node.outputs):
             for inner in subgraphs(node):
                 unfold(inner, log)
-                make_differentiable(inner, {*active, *filter(is_float, inner.inputs)}, log)
+                rewrite_gradient_path(rewrites, inner, {*active, *filter(is_float, inner.inputs)}, log)
 
 
 def apply(rewrites: Iterable[Rewrite], graph: ir.Graph, log: Log) -> int:

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from fedort.config.settings import Loss
 from fedort.core.errors import listing, shape_text, suggestion
-from fedort.graph.ops import Value, attribute, op
-from fedort.graph.structure import REARRANGEMENTS, Refusal, data_inputs, operands, upstream
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute
+from fedort.graph.structure import REARRANGEMENTS, data_inputs, operands, upstream
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.shapes import join, shape_of
 from fedort.preparation.tracing.trace import rank, shapes, trace
 

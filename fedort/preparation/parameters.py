@@ -10,11 +10,12 @@ from fedort.config.settings import ModelSettings
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import listing
 from fedort.core.manifest import Manifest, Role
-from fedort.graph.ops import Value
-from fedort.graph.structure import Refusal, prune, refuse, set_array
+from fedort.graph.builder import Value
+from fedort.graph.structure import prune, set_array
 from fedort.preparation.gradients import flow
 from fedort.preparation.gradients.backward import QUANTIZED
 from fedort.preparation.guesses import role_guesses
+from fedort.preparation.refusal import Refusal, refuse
 from fedort.preparation.template import Template
 from fedort.preparation.tracing.trace import trace
 from fedort.preparation.weights import lora, masks, merged, repeats, selection, ties

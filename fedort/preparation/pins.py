@@ -8,9 +8,11 @@ import onnx_ir as ir
 
 from fedort.config.settings.model import Pinned
 from fedort.core.errors import shape_text
-from fedort.graph.ops import Value, as_value, building, op
-from fedort.graph.structure import Refusal, data_inputs
+from fedort.graph.builder import Value, as_value, op
+from fedort.graph.nodes import building
+from fedort.graph.structure import data_inputs
 from fedort.preparation.inputs import CUT_OFF, by_name, fixed_size, holds_numbers
+from fedort.preparation.refusal import Refusal
 from fedort.store.pins import PinnedInput
 
 _CACHE = re.compile(r"past|cache", re.I)

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
 from msgspec.structs import replace
 
 from fedort.config.settings import Loss, ModelSettings
 from fedort.core.errors import InputError, listing
-from fedort.graph.ops import describe
+from fedort.engine.runtime import ort
+from fedort.graph.nodes import describe
 from fedort.graph.serialization import to_proto
-from fedort.graph.structure import Refusal, cloned, data_inputs, keeping, prune
-from fedort.preparation import artifacts, lowering
+from fedort.graph.structure import cloned, data_inputs, keeping, prune
+from fedort.preparation import lowering
+from fedort.preparation.bundling import write_graphs
 from fedort.preparation.checks.additivity import couples_examples
 from fedort.preparation.checks.forward import check_forward
-from fedort.preparation.checks.gradient import check_gradients, jittered, sample_batches
-from fedort.preparation.checks.portable import check_portable
+from fedort.preparation.gradient_graph import add_outputs
 from fedort.preparation.guesses import subject
 from fedort.preparation.identity import portable_settings
 from fedort.preparation.inputs import holds_numbers, read_inputs
@@ -28,18 +28,16 @@ from fedort.preparation.objective import Objective
 from fedort.preparation.outputs import choose_outputs
 from fedort.preparation.parameters import Parameters
 from fedort.preparation.passes.batch import WAY_OUT
-from fedort.preparation.passes.modes import choose_batch_norm, needs_two_examples
+from fedort.preparation.passes.modes import choose_batch_norm, needs_two_examples, use_batch_statistics
 from fedort.preparation.passes.noise_off import random_nodes, switch_off_noise
 from fedort.preparation.passes.per_example import LOOPED_SIZES
 from fedort.preparation.passes.precision import use_float32
 from fedort.preparation.passes.randomness import SeededRandomness
 from fedort.preparation.pins import apply_pins, empty_caches, read_pins
-from fedort.preparation.portable_graph import make_portable
-from fedort.preparation.prepare import require_preparing
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.sizes import NoSizeFits
 from fedort.preparation.template import make_template
 from fedort.preparation.tracing.trace import announce
-from fedort.preparation.training_graph import differentiate
 from fedort.preparation.weights.roles import take_inventory
 from fedort.store import bundle as files
 from fedort.store.bundle import Bundle, Index
@@ -48,7 +46,6 @@ from fedort.store.pins import record_pins
 
 def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
     """Fill an empty folder, or raise an InputError that says why the model cannot be trained."""
-    require_preparing()
     note = ""
     try:
         announce("reading the model")
@@ -169,9 +166,7 @@ class _Pipeline:
         manifest, vector = parameters.settle(graph, norms)
         unseeded, noise = cloned(model), SeededRandomness(graph)
         lowering.apply([noise.seed_operators], graph, log)
-        constants = artifacts.ConstantsFile(folder)
         evaluation = self._for_evaluation(unseeded)
-        constants.save(artifacts.finished(evaluation, list(evaluation.graph.outputs)), files.EVAL_GRAPH)
 
         del graph.outputs[1:]
         lowering.apply([noise.switch_on_dropout], graph, log)
@@ -181,11 +176,14 @@ class _Pipeline:
                 f"{listing(narrow, 1)} cannot train on one example, so an epoch's last batch of one is "
                 'filled up from the batch before; model.batch_norm = "frozen" overrides that'
             )
-        halves = differentiate(model, manifest, norms)
-        constants.save(artifacts.finished(model, graph.outputs), files.TRAINING_GRAPH)
+        moving = {p.name for p in manifest.parameters if p.role == "statistic"}
+        add_outputs(
+            graph,
+            files.NEXT_VALUE,
+            {s: v for s, v in use_batch_statistics(norms).items() if s.name in moving},
+        )
+        prune(graph)
 
-        artifacts.save_checkpoint(manifest, folder / files.CHECKPOINT)
-        artifacts.save_optimizer(folder / files.OPTIMIZER_GRAPH)
         (folder / files.TENSORS).write_bytes(
             safetensors.numpy.save({"weights": vector} | parameters.free_places)
         )
@@ -200,21 +198,12 @@ class _Pipeline:
             rewrites=dict(+log),
             guesses=(*parameters.guesses(), *self.notes),
             optimize=self.verdict.optimize,
+            runtime=ort.__version__,
             smallest_batch=2 if narrow else 1,
         )
-        batches = sample_batches(Bundle(folder, index), graph.inputs)
-        index = replace(index, optimize=check_gradients(Bundle(folder, index), halves, batches))
         if self.loss_graphs:
-            weights = manifest.split(jittered(Bundle(folder, index), np.random.default_rng(0)))
-            index = replace(index, couples_examples=couples_examples(unseeded, weights, *batches[::2]))
-        try:
-            make_portable(model)
-            constants.save(artifacts.finished(model, graph.outputs), files.PORTABLE_GRAPH)
-            check_portable(Bundle(folder, index), batches)
-        except Refusal as refusal:  # the training engine can still have it
-            (folder / files.PORTABLE_GRAPH).unlink(missing_ok=True)
-            index = replace(index, not_portable=str(refusal))
-        return Bundle.seal(folder, index)
+            index = replace(index, couples_examples=couples_examples(unseeded, Bundle(folder, index)))
+        return Bundle.seal(folder, write_graphs(model, evaluation, index, folder))
 
     def _for_evaluation(self, unseeded: ir.Model) -> ir.Model:
         """The model to evaluate with. The export gets the same treatment of its random operators."""
@@ -227,4 +216,4 @@ class _Pipeline:
                 f"{subject([describe(node) for node in nodes])} random in evaluation and in the export too; "
                 'model.random = "training" switches that off there'
             )
-        return self.model
+        return cloned(self.model)

@@ -14,10 +14,9 @@ from fedort.config.settings import ModelSettings
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL
-from fedort.engine.wheels import WHERE_TRAINING_RUNS
 from fedort.preparation import cache
 from fedort.preparation.identity import check_agreement, model_identity
-from fedort.store.bundle import INDEX, PORTABLE_GRAPH, Bundle, is_bundle
+from fedort.store.bundle import CPU_FORMS, INDEX, Bundle, is_bundle
 
 __all__ = ["build_bundle", "model_identity", "prepare"]
 
@@ -65,25 +64,13 @@ def build_bundle(settings: ModelSettings, seed: int, folder: Path, afresh: bool 
     if bundle is None:
         from fedort.preparation.child import build_apart  # not before it may run as the child
 
-        require_preparing()
         folder.mkdir()
         build_apart(settings, seed, folder)
         bundle = Bundle.open(folder)
         cache.keep(settings, seed, bundle)
     for guess in bundle.index.guesses:
         log.info("note: %s", guess)
-    if bundle.index.not_portable:
-        log.info("note: only the training engine can train this model: %s", bundle.index.not_portable)
     return bundle
-
-
-def require_preparing() -> None:
-    from fedort.engine.runtime import require_training
-
-    way_out = (
-        f"Run fedort prepare with {WHERE_TRAINING_RUNS}, and set model.path to the bundle that it writes"
-    )
-    require_training("preparing a model", way_out)
 
 
 def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
@@ -96,8 +83,8 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
         names = build_bundle(settings, seed, staged, afresh=True).index.files
         for name in (*names, INDEX):
             (staged / name).replace(folder / name)
-        if PORTABLE_GRAPH not in names:  # an earlier bundle's
-            (folder / PORTABLE_GRAPH).unlink(missing_ok=True)
+        for name in set(CPU_FORMS.values()) - names.keys():  # an earlier bundle's
+            (folder / name).unlink(missing_ok=True)
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)
         for path in made:

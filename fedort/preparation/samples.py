@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.signature import Field
-from fedort.graph.ops import Value
+from fedort.graph.builder import Value
 from fedort.preparation.tracing.trace import Trace, assume
 
 Sizes = tuple[int, int]  # of the batch, and of every other free axis
+# Masks of differing lengths; masks that hide only the last position; or numbers above one.
+Style = Literal["ragged", "even", "counts"]
 Feeds = Mapping[str, Array]
 
 
-def sample(field: Field, sizes: Sizes, random: np.random.Generator, even: bool = False) -> Array:
+def sample(field: Field, sizes: Sizes, random: np.random.Generator, style: Style = "ragged") -> Array:
     """Values that any operator accepts: positive and below one, or valid indices.
 
-    Masks are of differing lengths, or if `even`, hide only the last position.
+    Other integers may be masks, lengths or counts, so `style` chooses between ways to make them up.
     """
     shape = (sizes[0], *(size or sizes[1] for size in field.shape))
     if field.high is not None:
@@ -26,10 +29,12 @@ def sample(field: Field, sizes: Sizes, random: np.random.Generator, even: bool =
         return random.uniform(0.05, 0.95, shape).astype(field.dtype)
     if field.dtype == "uint8":
         return random.integers(0, 256, shape, np.uint8)
+    if style == "counts":
+        return random.integers(2, 5, shape).astype(field.dtype)
     # Perhaps a length, or a mask of either sense, which then needs both values in each row.
     if len(shape) == 1 or shape[-1] == 1:
         return np.ones(shape, field.dtype)
-    kept = np.arange(shape[-1]) < shape[-1] - 1 if even else _kept(shape, -1, shape[-1] - 1)
+    kept = np.arange(shape[-1]) < shape[-1] - 1 if style == "even" else _kept(shape, -1, shape[-1] - 1)
     return np.broadcast_to(kept, shape).astype(field.dtype, order="C")
 
 

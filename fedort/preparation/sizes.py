@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from fedort.core.errors import listing, shape_text
-from fedort.graph.structure import Refusal
 from fedort.preparation.inputs import Inputs
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.samples import example_size, feed_samples
 from fedort.preparation.tracing.trace import Misfit, forget, trace
 

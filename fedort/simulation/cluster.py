@@ -26,7 +26,7 @@ from fedort.rounds.messages import Broadcast, State, Update
 from fedort.run.host import Host
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.worker import Worker
-from fedort.store.bundle import ENGINE_FILES, INDEX, Bundle
+from fedort.store.bundle import INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.run import CLIENTS
 
@@ -90,7 +90,7 @@ class Cluster:
         compute, gpus = host.compute, int(host.compute.gpu is not None)
         if gpus:
             compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
-        names = (*ENGINE_FILES[compute.engine], INDEX)
+        names = (*host.bundle.files_for(compute.engine), INDEX)
         files = {name: (host.bundle.folder / name).read_bytes() for name in names}
         self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, host.experiment.fleet.faulty)
         # Without max_calls, Ray would start a new process for each task that has a GPU.

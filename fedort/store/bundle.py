@@ -19,18 +19,16 @@ from fedort.store.documents import read_document, write_document
 FORMAT = 1
 
 INDEX = "bundle.json"
-TRAINING_GRAPH = "training_model.onnx"
-PORTABLE_GRAPH = "portable_model.onnx"
+PORTABLE_GRAPH = "portable_model.onnx"  # the loss and its gradients, from which each engine derives its graph
 EVAL_GRAPH = "eval_model.onnx"
-OPTIMIZER_GRAPH = "optimizer_model.onnx"
-CHECKPOINT = "checkpoint"
-CONSTANTS = "constants.bin"  # frozen weights, shared by the training and eval graphs
-TENSORS = "tensors.safetensors"  # the initial weights, and the places that masks leave free
+CPU_FORMS = {name: f"cpu_{name}" for name in (PORTABLE_GRAPH, EVAL_GRAPH)}  # only where they differ
+CONSTANTS = "constants.bin"  # frozen weights, shared by the graphs
+TENSORS = "tensors.safetensors"  # the initial weights, and the places of `Scatter` recipes
 TEMPLATE = "model.onnx"  # the user's graph, into which trained weights are exported
-ENGINE_FILES = {  # what a device needs to train and evaluate
-    "training": (TRAINING_GRAPH, CHECKPOINT, EVAL_GRAPH, CONSTANTS),
-    "portable": (PORTABLE_GRAPH, EVAL_GRAPH, CONSTANTS),
-}
+TRAINING_GRAPH = "training_model.onnx"  # this and the next two are what ORT's training API loads
+CHECKPOINT = "checkpoint"
+OPTIMIZER_GRAPH = "optimizer_model.onnx"
+ENGINES = ("training", "portable")
 EXPORT_FILES = (TEMPLATE, TENSORS)  # a device fetches these only if it keeps the model for prediction
 
 # Names within the graphs.
@@ -41,6 +39,7 @@ SHAPE_CHECK = "fedort/shape_check/"  # with a target's name: the node that fails
 EVAL_OUTPUTS = ("fedort/loss_sums", "fedort/loss_counts", "fedort/correct", "fedort/labels")
 GRADIENT = "fedort/gradient/"  # with a weight's name: an output of the portable graph,
 NEXT_VALUE = "fedort/next/"  # and with a statistic's, another
+CONV_GRAD = "fedort.conv_grad"  # in a node's metadata: how ORT's ConvGrad operator would give its output
 GRADIENT_BUFFER = "_grad.accumulation.buffer"  # ORT finds a weight's gradient by this suffix,
 HIDDEN_OUTPUT = "_grad.accumulation.out"  # and leaves outputs with this one unfetched
 
@@ -95,7 +94,8 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     optimize: bool = True  # False where ORT's graph optimizer was seen to break this model
     smallest_batch: int = 1  # 2 where a BatchNorm would normalize a single value of each channel
     couples_examples: bool = False  # the loss of a batch is no mean over its examples
-    not_portable: str = ""  # why there is no graph for the portable engine
+    runtime: str = ""  # the version of ORT that checked it. Release 1 did not record that
+    not_portable: str = ""  # why a bundle from release 1 has no portable graph
     files: dict[str, str] = {}  # digests
 
 
@@ -144,9 +144,24 @@ class Bundle:
         return self.open(folder)
 
     def check_engine(self, engine: str) -> None:
-        if engine == "portable" and PORTABLE_GRAPH not in self.index.files:
-            cause = self.index.not_portable or "its bundle has no graph for it; prepare the bundle again"
-            raise InputError(f"the model needs the training engine, and cannot use the portable one: {cause}")
+        if engine == "portable" and self.index.not_portable:
+            raise InputError(
+                f"the bundle needs the training engine, and cannot use the portable one: "
+                f"{self.index.not_portable}. Prepare it again with this fedort, and it can use both"
+            )
+
+    def gradient_graph(self, engine: str) -> str:
+        """The file that an engine starts from. In release 1, each had its own."""
+        return TRAINING_GRAPH if engine == "training" and not self.index.runtime else PORTABLE_GRAPH
+
+    def graph_path(self, name: str, on_cpu: bool) -> Path:
+        """The graph's file, or that of its form for the CPU if it has one."""
+        return self.folder / (CPU_FORMS[name] if on_cpu and CPU_FORMS.get(name) in self.index.files else name)
+
+    def files_for(self, engine: str) -> list[str]:
+        """What a device needs beside the index, to train and evaluate."""
+        cpu_forms = (name for name in CPU_FORMS.values() if name in self.index.files)
+        return [self.gradient_graph(engine), EVAL_GRAPH, *cpu_forms, CONSTANTS]
 
     def check_batch(self, size: int, what: str) -> None:
         if size < self.index.smallest_batch:

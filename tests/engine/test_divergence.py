@@ -1,6 +1,6 @@
 """Training that diverges in its first steps names the node at which that began."""
 
-import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +16,6 @@ def model(folder, body):
     return write_model(folder, f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}", CONSTANTS)
 
 
-@pytest.mark.parametrize("engine", ["training", "portable"])
 @pytest.mark.parametrize(
     ("body", "x", "place"),
     [
@@ -41,12 +40,10 @@ def test_the_data_s_fault_is_not_blamed_on_the_learning_rate(body, x, place, eng
         trainer.fit((x, np.ones((8, 3))), epochs=2)
 
 
-def test_a_device_without_the_portable_graph_finds_the_node_too(tmp_path):
-    bundle = prepared(tmp_path, model(tmp_path, "s = MatMul(x, w) c = Cos(s) [arc] y = Acos(c)"), loss="mse")
-    trainer = fedort.Trainer(bundle, engine="training")
-    shutil.move(bundle / "portable_model.onnx", tmp_path)
-    with pytest.raises(fedort.DivergedError, match=r"the gradient of node arc \(Acos\)"):
-        trainer.fit((0 * X, np.ones((8, 3))), epochs=2)
+def test_a_bundle_from_release_1_names_a_node_too(engine):
+    trainer = fedort.Trainer(Path(__file__).parents[1] / "formats/1/bundle", engine=engine)
+    with pytest.raises(fedort.DivergedError, match=r"step 1, at node \w* ?\(Gemm\)"):
+        trainer.fit((np.full((8, 6), 3e38), np.zeros(8)), epochs=2)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

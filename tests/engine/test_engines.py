@@ -1,20 +1,28 @@
 """Both engines, on each device, against the same references; and federations that mix them."""
 
+import dataclasses
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
 import fedort
 from fedort.engine import cuda_graphs
+from fedort.engine.compute import Compute
+from fedort.engine.graph_files import read_graph
+from fedort.engine.in_place import make_in_place
 from fedort.engine.runtime import cpu_session, open_session, session_options
-from fedort.preparation import portable_graph
+from fedort.preparation import lowering
+from fedort.preparation.gradients import convolution
+from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.store.bundle import Bundle
 from tests.support import federation, graphs
-from tests.support.bundles import MODELS, randn, write_model
+from tests.support.bundles import BATCH, MODELS, cross_entropy, index_of, prepared, randn, write_model
 from tests.support.cases import assert_as_expected, bundle_of, train_case
 from tests.support.commands import PATIENCE
-from tests.support.federation import assert_same_weights, snapshot
-from tests.support.prepared import SOURCES
+from tests.support.federation import assert_same_weights
 
 # Convolutions, statistics, a Scan, attention, and two losses.
 VARIED = [
@@ -30,9 +38,7 @@ RULES = {
 
 @pytest.mark.parametrize("case", VARIED, ids=lambda path: path.name)
 def test_a_model_trains_as_in_its_own_framework(case, compute, tmp_path):
-    assert_as_expected(
-        case, train_case(case, bundle_of(case, tmp_path), tmp_path / "trained.onnx", **compute)
-    )
+    assert_as_expected(case, train_case(case, bundle_of(case), tmp_path / "trained.onnx", **compute))
 
 
 def test_a_simulation_is_fedavg_and_records_what_it_ran_on(simulate, compute, cli):
@@ -54,54 +60,88 @@ def test_a_mixed_federation_ends_where_its_simulation_does(serve, simulate, comp
     assert_same_weights(run.weights(), simulate(settings, "simulated").weights(), 1e-5)
 
 
-def test_a_device_downloads_only_the_graphs_of_its_engine(serve, engine, tmp_path):
+def test_a_device_downloads_only_the_portable_graph_and_derives_its_own(serve, engine, tmp_path):
     fedort.Client(
         serve().address, tmp_path / "clients/ada.npz", engine=engine, state_dir=tmp_path / "s"
     ).run()
-    own = {"training": {"training_model.onnx", "checkpoint"}, "portable": {"portable_model.onnx"}}[engine]
     fetched = {path.name for path in (tmp_path / "s/cached-bundle").iterdir()}
-    assert fetched == own | {"bundle.json", "eval_model.onnx", "constants.bin"}
+    assert fetched == {"bundle.json", "portable_model.onnx", "eval_model.onnx", "constants.bin"}
 
 
-def test_a_model_that_cannot_be_lowered_keeps_the_training_engine(serve, experiment_file, cli, tmp_path):
-    text = "(float[n, 6] x) => (float[n, 3] y) { [soft] g = com.microsoft.FastGelu(x) y = MatMul(g, w) }"
-    model = write_model(tmp_path, text, {"w": randn(6, 3)}, domains=', "com.microsoft" : 1')
-    bundle = fedort.prepare(model, fedort.prepare(write_model(tmp_path), tmp_path / "reused"))
-    assert not (bundle / "portable_model.onnx").exists()
-    cause = "node soft (com.microsoft.FastGelu): it is not a standard ONNX operator"
-    assert cause in cli("inspect", bundle).exits(0).stdout
-
-    choice = ["--set", f"model.path={bundle}", "--engine", "portable"]
-    cli("simulate", experiment_file, "-o", tmp_path / "refused", *choice).fails(cause)
-    cli("server", experiment_file, "-o", tmp_path / "refused", "--listen", "127.0.0.1:0", *choice,
-        "--set", "round.clients=1").fails(cause)  # fmt: skip
-    assert not (tmp_path / "refused").exists()
-    server, data = serve({"model.path": bundle}), tmp_path / "clients/ada.npz"
-    cli.client(server.address, data, "--engine", "portable").fails(cause)
-    assert fedort.Client(server.address, data).run()
+def test_one_of_ort_s_own_operators_may_come_before_the_weights(engine, tmp_path):
+    text = "(float[n, 4] x) => (float[n, 3] y) { g = com.microsoft.FastGelu(x) y = MatMul(g, w) }"
+    model = write_model(tmp_path, text, {"w": randn(4, 3)}, domains=', "com.microsoft" : 1')
+    x = BATCH[0]
+    gelu = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    loss = fedort.Trainer(prepared(tmp_path, model), engine=engine).step(BATCH)
+    assert loss == pytest.approx(cross_entropy(gelu @ randn(4, 3), BATCH[1]), rel=1e-4)
 
 
-def test_the_self_check_withholds_a_wrong_lowering(tmp_path, monkeypatch):
-    right = portable_graph.standard_conv_grad
-    monkeypatch.setattr(portable_graph, "standard_conv_grad", lambda n: [None, right(n)[1] * 1.01])
-    model = graphs.parse("y = Conv(x, w)", {"x": (graphs.N, 2, 5)}, {"w": (3, 2, 2)})
-    bundle = graphs.prepare(model, tmp_path)
-    with pytest.raises(fedort.InputError, match="the gradient of w comes out differently"):
-        fedort.Trainer(bundle.folder, engine="portable")
+def test_a_bundle_from_release_1_that_lacks_a_portable_graph_says_so():
+    stored = Bundle.open(Path(__file__).parents[1] / "formats/1/bundle")
+    bundle = Bundle(stored.folder, replace(stored.index, not_portable="node a is not standard"))
+    with pytest.raises(fedort.InputError, match=r"node a is not standard\. Prepare it again"):
+        bundle.check_engine("portable")
+
+
+def operators(model):
+    return {(node.domain, node.op_type) for node in model.graph.node}
+
+
+def test_the_cpu_s_rewrites_are_in_a_form_that_only_the_cpu_loads(tmp_path):
+    bundle = Bundle.open(prepared(tmp_path, name="lenet"))
+    for name in ("portable_model.onnx", "eval_model.onnx"):
+        assert ("", "Conv") in operators(read_graph(bundle, name, Compute(device="cuda")))
+        assert ("", "Conv") not in operators(read_graph(bundle, name, Compute(device="cpu")))
+
+
+def test_a_wrong_rewrite_for_the_cpu_is_left_out(tmp_path, monkeypatch):
+    right = pooled_conv.change
+    wrong = dataclasses.replace(pooled_conv, change=lambda node: (y := right(node)) and y * 1.01)
+    monkeypatch.setattr(lowering, "FOR_CPU", [wrong])
+    index = index_of(prepared(tmp_path, name="lenet"))
+    assert pooled_conv.summary not in index.rewrites and not [name for name in index.files if "cpu" in name]
+
+
+@pytest.mark.training
+def test_a_wrong_in_place_graph_is_refused(tmp_path, monkeypatch):
+    right = convolution._marked
+    monkeypatch.setattr(
+        convolution, "_marked", lambda y, at, xs, keys: right(y, at, xs, keys | {"pads": [0, 1]})
+    )
+    model = graphs.parse("y = Conv<pads=[1, 0]>(x, w)", {"x": (graphs.N, 2, 5)}, {"w": (3, 2, 2)})
+    with pytest.raises(fedort.InputError, match="training engine, the gradient of w comes out differently"):
+        graphs.prepare(model, tmp_path)
+
+
+def test_the_training_engine_gets_ort_s_kernel_for_a_convolution_s_gradient():
+    bundle = Bundle.open(bundle_of(MODELS / "resnet_op17"))
+    model = read_graph(bundle, "portable_model.onnx", Compute())
+    convolutions = sum(node.op_type == "Conv" for node in model.graph.node)
+    make_in_place(model, bundle.manifest)
+    assert sum(node.op_type == "ConvGrad" for node in model.graph.node) == convolutions
 
 
 @pytest.mark.parametrize("case", VARIED, ids=lambda path: path.name)
-def test_the_edits_for_cuda_change_no_result(case, engine, tmp_path):
-    bundle = Bundle.open(bundle_of(case, tmp_path))
-    model = onnx.load(path := bundle.folder / f"{engine}_model.onnx", load_external_data=False)
-    cuda_graphs.use_oldest_opset(model)
-    assert [entry.version for entry in model.opset_import if not entry.domain] in ([18], [20])  # 20 has Gelu
-    if engine == "training":
-        cuda_graphs.shield(model.graph, [p.name for p in bundle.manifest.parameters])
-    path.write_bytes(model.SerializeToString())
-    (bundle.folder / "bundle.json").unlink()
-    Bundle.seal(bundle.folder, bundle.index)
-    assert_as_expected(case, train_case(case, bundle.folder, tmp_path / "trained.onnx", engine=engine))
+def test_the_edits_for_cuda_change_no_result(case, engine, tmp_path, monkeypatch):
+    """The graph is read as for a GPU, and then run on the CPU."""
+
+    def as_for_a_gpu(bundle, name, _):
+        model = read_graph(bundle, name, Compute(device="cuda"))
+        assert [entry.version for entry in model.opset_import if not entry.domain] in (
+            [18],
+            [20],
+        )  # 20 has Gelu
+        return model
+
+    def shielded(model, manifest):
+        make_in_place(model, manifest)
+        cuda_graphs.shield(model.graph, [p.name for p in manifest.parameters])
+
+    bundle = bundle_of(case)
+    monkeypatch.setattr(f"fedort.engine.{engine}.read_graph", as_for_a_gpu)
+    monkeypatch.setattr("fedort.engine.training.make_in_place", shielded)
+    assert_as_expected(case, train_case(case, bundle, tmp_path / "trained.onnx", engine=engine))
 
 
 def test_the_optimizer_leaves_a_shield_in_place(tmp_path):
@@ -147,9 +187,3 @@ def test_an_unknown_engine_or_device_is_named(small_bundle, choice):
     ((key, value),) = choice.items()
     with pytest.raises(fedort.InputError, match=f"unknown {key} '{value}'"):
         fedort.Trainer(small_bundle, **choice)
-
-
-@pytest.mark.parametrize("committed", SOURCES, ids=lambda path: path.name)
-def test_the_committed_bundles_are_current(committed, tmp_path):
-    fresh = fedort.prepare(SOURCES[committed](tmp_path), tmp_path / "fresh")
-    assert snapshot(fresh) == snapshot(committed), "run: make bundles"

@@ -6,15 +6,21 @@ from pathlib import Path
 import pytest
 
 import fedort
-from tests.support.cases import CASES, assert_as_expected, bundle_of
+from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
 from tests.support.federation import assert_same_weights
 from tests.support.isolation import isolated
 
-TRAIN = """
+pytestmark = pytest.mark.training
+
+ROOT = Path(__file__).parents[2]
+# Trains the bundles that were prepared here, and prepares some of its own.
+THERE = """
 import sys, pathlib, tests.support.cases as cases
-for case in map(pathlib.Path, sys.argv[2:]):
-    folder = pathlib.Path(sys.argv[1], case.name)
-    cases.train_case(case, folder / "bundle", folder / f"{case.name}.onnx")
+folder, models = pathlib.Path(sys.argv[1]), list(map(pathlib.Path, sys.argv[2:]))
+for case in models:
+    cases.train_case(case, cases.bundle_of(case), folder / f"{case.name}.onnx")
+for case in models[::8]:
+    cases.bundle_of(case, folder)
 """
 
 
@@ -51,21 +57,21 @@ def test_ort_s_telemetry_is_off(cli, stock, monkeypatch):
     assert not list(cli.scratch.iterdir())
 
 
-def test_it_says_where_to_prepare(cli, stock, small_model, experiment_file, tmp_path):
-    where = "Run fedort prepare with Python 3.11 or 3.12"
-    cli("prepare", small_model, "-o", tmp_path / "out", **stock).fails("none for Python 3.1", where)
-    cli.simulate(experiment_file, tmp_path / "out", {"model.path": str(small_model)}, **stock).fails(where)
-    cli("simulate", experiment_file, "-o", tmp_path / "out", "--engine", "training", **stock).fails(
-        "portable"
-    )
+def test_it_says_that_it_has_no_training_engine(cli, stock, experiment_file, tmp_path):
+    command = cli("simulate", experiment_file, "-o", tmp_path / "out", "--engine", "training", **stock)
+    command.fails("none for Python 3.1", "portable")
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("start", range(0, len(CASES), 15))
-def test_real_models_train_there_as_in_their_own_frameworks(start, cli, stock, tmp_path):
-    """The self-check ran on ORT 1.19, and a later one has other kernels and another graph optimizer."""
-    for case in (cases := CASES[start : start + 15]):
-        bundle_of(case, tmp_path / case.name)
-    cli.python("-c", TRAIN, tmp_path, *cases, cwd=Path(__file__).parents[2], **stock).exits(0)
+@pytest.mark.parametrize("part", range(3))
+def test_a_bundle_from_either_wheel_trains_on_the_other(part, cli, stock, tmp_path):
+    """The self-check ran on one ORT, and the other has other kernels and another graph optimizer."""
+    for case in (cases := CASES[part::3]):
+        bundle_of(case)
+    cli.python("-c", THERE, tmp_path, *cases, cwd=ROOT, **stock).exits(0)
     for case in cases:
-        assert_as_expected(case, tmp_path / case.name / f"{case.name}.onnx")
+        assert_as_expected(case, tmp_path / f"{case.name}.onnx")
+    for case in cases[::8]:
+        assert_as_expected(
+            case, train_case(case, tmp_path / case.name, tmp_path / "here.onnx", engine="training")
+        )

@@ -14,7 +14,6 @@ from fedort.participant import Participant
 from fedort.rounds.messages import Task
 from fedort.store.bundle import Bundle
 from tests.support.bundles import BATCH, MODELS, PYTORCH, TWO_LAYER_WEIGHTS, prepared, randn, write_model
-from tests.support.prepared import TWO_LAYERS, obtain
 
 OPTIMIZERS = {
     "sgd": {"lr": 0.1},
@@ -28,7 +27,7 @@ OPTIMIZERS = {
 
 @pytest.fixture(scope="module")
 def two_layers(tmp_path_factory):
-    return obtain(TWO_LAYERS, tmp_path_factory.mktemp("trainer"))
+    return prepared(tmp_path_factory.mktemp("trainer"))
 
 
 @pytest.mark.parametrize("fused", [True, False])

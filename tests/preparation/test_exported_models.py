@@ -9,12 +9,13 @@ import fedort
 from fedort.engine.runtime import ort, session_options
 from tests.support.bundles import MODELS, exported, initializers, prepared
 from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
+from tests.support.engines import ENGINES
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
 def test_it_trains_as_in_its_own_framework(case, tmp_path):
-    bundle = bundle_of(case, tmp_path)
-    for engine in "training", "portable":
+    bundle = bundle_of(case)
+    for engine in ENGINES:
         path = train_case(case, bundle, tmp_path / f"{engine}.onnx", engine=engine)
         assert_as_expected(case, path)
 

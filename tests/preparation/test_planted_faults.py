@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fedort
-from fedort.graph.ops import building, op
+from fedort.graph.builder import op
+from fedort.graph.nodes import building
 from fedort.graph.structure import prune
 from fedort.preparation import lowering
 from tests.support.bundles import index_of, prepared, randn, write_model

@@ -7,10 +7,11 @@ import pytest
 
 import fedort
 from fedort.core.errors import InputError
-from fedort.graph.ops import op
+from fedort.graph.builder import op
 from fedort.preparation import lowering
 from fedort.preparation.gradients.backward import RULES
 from fedort.preparation.passes import composites, opset, padding
+from tests.support.bundles import prepared, randn, write_model
 from tests.support.graphs import N, parse, prepare
 
 NETWORK = """conv = Conv<auto_pad="SAME_UPPER">(x, k) act = Tanh(conv) norm = LRN<size=3, alpha=0.5>(act)
@@ -108,3 +109,11 @@ def test_no_false_alarm(body, w, tmp_path):
     trainer = fedort.Trainer(prepare(model, tmp_path, train=("w", "v")).folder)
     assert np.isfinite(trainer.backward({"x": np.ones((2, 3), np.float32)}))
     assert set(trainer.gradients) == {"w", "v"}
+
+
+def test_a_model_that_divides_by_a_count_raises_no_false_alarm(tmp_path):
+    text = """(float[n, 4] x, int64[n, 1] count) => (float[n, 3] y) {
+        c = Cast<to = 1>(count) l = Log(c) scaled = Div(x, l) y = MatMul(scaled, w)
+    }"""
+    trainer = fedort.Trainer(prepared(tmp_path, write_model(tmp_path, text, {"w": randn(4, 3)})))
+    assert trainer.step({"x": randn(2, 4), "count": [[5], [7]], "target": [0, 1]}) > 0

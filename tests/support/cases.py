@@ -1,5 +1,10 @@
 """The real exports in tests/models, each with the weights that its own framework reached."""
 
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 
 import fedort
@@ -9,9 +14,16 @@ from tests.support.bundles import MODELS, initializers
 CASES = sorted(MODELS.glob("*/"))
 
 
-def bundle_of(case, folder):
-    (bundle := folder / "bundle").mkdir(parents=True)
-    return build(fedort.Experiment.load(case / "experiment.toml").model, 0, bundle).folder
+def bundle_of(case, cache=None):
+    """The case's bundle, which must not be altered. It is prepared once for all of a test run's workers."""
+    home = Path(cache or os.environ["PREPARED_CASES"], case.name)
+    if not home.exists():
+        home.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=home.parent))
+        build(fedort.Experiment.load(case / "experiment.toml").model, 0, folder)
+        with suppress(OSError):  # another worker was quicker
+            folder.rename(home)
+    return home
 
 
 def train_case(case, bundle, output, **options):

@@ -1,47 +1,23 @@
 """A pytest plugin for what a machine may lack: the training engine, a GPU, or a second Python."""
 
 import os
-import traceback
 
 import pytest
 
 from fedort.engine import cuda
-from fedort.engine.runtime import NEEDS_TRAINING, has_training
+from fedort.engine.runtime import has_training
 
-_REASON = f"it {NEEDS_TRAINING}, to prepare a model or to use that engine"
-
-
-def _skip_if_for_lack_of_training(report, text, place):
-    if report.failed and not has_training() and NEEDS_TRAINING in text:
-        report.outcome, report.longrepr = "skipped", (*place, _REASON)
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """A test that runs into fedort's own refusal is skipped, so few need the mark `training`."""
-    report = yield
-    if not report.failed or not call.excinfo:
-        return report
-    commands = getattr(item, "funcargs", {}).get("cli")
-    text = "".join(traceback.format_exception(call.excinfo.value)) + (commands.stderr if commands else "")
-    return _skip_if_for_lack_of_training(report, text, (str(item.path), item.location[1]))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    return _skip_if_for_lack_of_training(report, report.longreprtext, (str(collector.path), 0))
+ENGINES = ("training", "portable") if has_training() else ("portable",)  # those that are installed
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("training") and not has_training():
-        pytest.skip(_REASON)
+        pytest.skip("no training engine: this is stock onnxruntime")
     if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle(0)):
         pytest.skip(f"no GPU: {obstacle}")
 
 
-@pytest.fixture(params=["training", "portable"])
+@pytest.fixture(params=[pytest.param("training", marks=pytest.mark.training), "portable"])
 def engine(request):
     return request.param
 
@@ -52,10 +28,20 @@ def compute(request, engine):
     return {"engine": engine, "device": request.param}
 
 
+@pytest.fixture(scope="session", autouse=True)
+def prepared_cases(tmp_path_factory):
+    """Names the folder in which `bundle_of` keeps bundles. The workers' own folders lie side by side."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREPARED_CASES", str(shared / "prepared-cases"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def stock_python():
     """An interpreter with fedort and stock onnxruntime. Without one, this skips the test, except in CI."""
     if not (path := os.environ.get("STOCK_PYTHON")):
-        missing = pytest.fail if os.environ.get("CI") and has_training() else pytest.skip
+        missing = pytest.fail if os.environ.get("CI") else pytest.skip
         missing("STOCK_PYTHON must name a Python 3.13 with fedort installed, as .ci/run arranges")
     return path

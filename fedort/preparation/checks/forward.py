@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import gist
-from fedort.graph.ops import Value, attribute, describe, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, describe
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import READ_BEFORE, Refusal, cloned, keeping, set_array
+from fedort.graph.structure import cloned, keeping, set_array
 from fedort.preparation.checks.differences import noise
 from fedort.preparation.checks.oracles import Evaluate, Oracle, Original, Parts, agree, close, runner
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes.batch import WAY_OUT
 from fedort.preparation.passes.noise_off import likeliest_class
+from fedort.preparation.refusal import READ_BEFORE, Refusal
 from fedort.preparation.samples import Feeds, Sizes, ragged, sample
 from fedort.preparation.tracing.trace import RANDOM, announce
 

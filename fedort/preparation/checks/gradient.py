@@ -1,4 +1,4 @@
-"""The training graph's gradients must agree with finite differences of its loss, parameter by parameter."""
+"""The portable graph's gradients must agree with finite differences of its loss, parameter by parameter."""
 
 import math
 from collections.abc import Sequence
@@ -16,34 +16,37 @@ from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.module import random_key
+from fedort.engine.portable import PortableModule
 from fedort.engine.rules import Sgd
 from fedort.engine.runtime import cpu_session, gist
-from fedort.engine.training import OrtModule
-from fedort.graph.ops import Value
-from fedort.graph.structure import Refusal, no_gradient
+from fedort.graph.builder import Value
 from fedort.preparation.checks.differences import agrees, noise, typical_size
 from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linear_step
-from fedort.preparation.samples import sample
+from fedort.preparation.gradients import Step
+from fedort.preparation.refusal import Refusal, no_gradient
+from fedort.preparation.samples import Style, sample
 from fedort.preparation.tracing.trace import announce, shapes
-from fedort.preparation.training_graph import Halves
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
 PLAIN, ALL_CORES = Sgd(0, 0), Compute(threads=0)
 
-_BATCHES = 3
+# A short mask can hide a whole row of windowed attention, and then finite differences see no slope, because
+# the masking value rounds the scores away. And a model may divide by a count, or take its logarithm.
+_STYLES: tuple[Style, ...] = ("ragged", "even", "even", "counts")
 _JITTER = 0.02  # moves weights off special points, such as LoRA's zero factor, where gradients vanish
 
 
-def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) -> bool:
+def check_gradients(
+    bundle: Bundle, loss_graph: bytes, steps: Sequence[Step], batches: Sequence[Dataset]
+) -> bool:
     """Raise unless the gradients are right. Returns whether they are under ORT's optimizer too."""
-    steps = halves.backward
     if step := wrong_linear_step(steps):
         raise no_gradient(step.node, "its gradient disagrees with finite differences")
-    announce("running the training graph")
+    announce("running the portable graph")
     for optimize in (True, False) if bundle.index.optimize else (False,):
         try:
             trial = Bundle(bundle.folder, replace(bundle.index, optimize=optimize))
-            if not (suspects := _disagreeing(trial, halves.forward, batches)):
+            if not (suspects := _disagreeing(trial, loss_graph, batches)):
                 return optimize
             cause = f"the gradient of {suspects[-1]} disagrees with finite differences"
         except Exception as error:  # ORT's errors share no narrower base
@@ -53,11 +56,7 @@ def check_gradients(bundle: Bundle, halves: Halves, batches: Sequence[Dataset]) 
 
 
 def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
-    """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed.
-
-    Only the first batch is ragged. A short mask can hide a whole row of windowed attention, and then finite
-    differences see no slope, because the masking value rounds the scores away.
-    """
+    """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed."""
     random, traced = np.random.default_rng(3), {value.name: value for value in inputs}
     sizes = [math.prod(shape) for shape in shapes(inputs[0])]
     start = sizes.index(min(sizes))
@@ -65,11 +64,11 @@ def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
     def draw(field: Field, turn: int) -> Array:
         seen = shapes(traced[field.name])
         batch, *shape = seen[(start + turn) % len(seen)]
-        return sample(replace(field, shape=tuple(shape)), (batch, 0), random, even=turn > 0)
+        return sample(replace(field, shape=tuple(shape)), (batch, 0), random, _STYLES[turn])
 
     return [
         Dataset({f.name: draw(f, turn) for f in bundle.signature}, "the self-check")
-        for turn in range(_BATCHES)
+        for turn in range(len(_STYLES))
     ]
 
 
@@ -98,7 +97,7 @@ class _Loss:
 
 def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) -> list[str]:
     """A weight that fails on one batch, perhaps at a kink, is tried again on the next."""
-    module = OrtModule(bundle, PLAIN, ALL_CORES, fused=False)
+    module = PortableModule(bundle, PLAIN, ALL_CORES, fused=False)
     session = cpu_session(loss_graph, threads=0, optimize=bundle.index.optimize)
     suspects = [weight.name for weight in bundle.manifest.trainable]
     for attempt, batch in enumerate(batches):

@@ -11,11 +11,13 @@ from onnx.reference import ReferenceEvaluator
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import cpu_session, gist
-from fedort.graph.ops import IR_VERSION, attribute
+from fedort.graph.builder import IR_VERSION
+from fedort.graph.nodes import attribute
 from fedort.graph.serialization import to_proto
-from fedort.graph.structure import Refusal, cloned, data_inputs
+from fedort.graph.structure import cloned, data_inputs
 from fedort.preparation.lowering import make_runnable
 from fedort.preparation.passes.precision import use_float32
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.samples import Feeds
 from fedort.preparation.tracing.trace import announce
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from fedort.graph.ops import Value, inputs_of, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import inputs_of
 from fedort.preparation.gradients.backward import RULES, Step, rule
 from fedort.preparation.tracing.shapes import as_float, unbroadcast
 

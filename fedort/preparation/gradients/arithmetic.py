@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fedort.graph.ops import Value, op
+from fedort.graph.builder import Value, op
 from fedort.preparation.gradients.backward import RULES, Step
 from fedort.preparation.tracing.shapes import as_float, unbroadcast
 from fedort.preparation.tracing.trace import known

@@ -7,9 +7,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, building, describe, op
-from fedort.graph.structure import FREEZE_BEFORE, no_gradient, operands, refuse
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building, describe
+from fedort.graph.structure import operands
 from fedort.preparation.gradients.guards import unselected_infinities
+from fedort.preparation.refusal import FREEZE_BEFORE, no_gradient, refuse
 from fedort.preparation.tracing.trace import RANDOM, is_float
 
 QUANTIZED = {

@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, fresh_name, make_node, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import building, fresh_name, make_node
 from fedort.graph.structure import inline, operands
 from fedort.preparation.gradients.backward import Step, backward, flow, rule
 from fedort.preparation.tracing.loops import declare

@@ -1,16 +1,20 @@
-"""Convolutions. ConvGrad is the one operator outside standard ONNX that the rules use."""
+"""Convolutions, in standard operators, with a mark wherever ORT's faster ConvGrad could stand in for them."""
 
 import itertools
+import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Operand, Value, attributes, make_node, op
+from fedort.graph.builder import Operand, Value, op
+from fedort.graph.nodes import attributes
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import join, reshape_like, shape_of
 from fedort.preparation.tracing.trace import rank, setting, shapes
+from fedort.store.bundle import CONV_GRAD
 
 _PRODUCT_WIDTH = 128  # a matrix product is slow if it is much narrower
 _TO_THE_END = 2**62
@@ -21,15 +25,15 @@ def _geometry(node: ir.Node) -> dict[str, Any]:
     given = attributes(node)
     kernel = list(shapes(node.inputs[1])[0][2:])
     return {"kernel_shape": kernel} | {
-        key: given.get(key) for key in ("dilations", "group", "pads", "strides")
+        key: given[key] for key in ("dilations", "group", "pads", "strides") if key in given
     }
 
 
-def _conv_grad(gradient: Value, x: Value, weight: Value, node: ir.Node, of_input: bool) -> list[Value]:
-    outputs = make_node("ConvGrad", [gradient, x, weight], 2, "com.microsoft", **_geometry(node)).outputs
-    if not of_input:
-        outputs[0].name = ""  # an absent output is not computed
-    return list(outputs)
+def _marked(result: Value, place: int, operands: Sequence[Value], geometry: dict[str, Any]) -> Value:
+    """Record that the result is this output of ConvGrad on these operands."""
+    marked = op.Identity(result)
+    marked.producer().metadata_props[CONV_GRAD] = json.dumps([[v.name for v in operands], geometry, place])
+    return marked
 
 
 def spread_over(x: Value, gradient: Value, weight: Operand, geometry: dict[str, Any]) -> Value:
@@ -44,15 +48,9 @@ def spread_over(x: Value, gradient: Value, weight: Operand, geometry: dict[str, 
     return op.Slice(spread, starts, shape_of(x, 2) + starts, axes)
 
 
-def standard_conv_grad(node: ir.Node) -> list[Value]:
-    """A ConvGrad's outputs in standard operators, for the portable graph. ConvGrad itself is faster."""
-    (gradient, x, weight), geometry = node.inputs, attributes(node)
-    of_input = spread_over(x, gradient, weight, geometry) if node.outputs[0].name else None
-    return [of_input, _of_kernel(gradient, x, weight, geometry)]
-
-
 def _of_kernel(gradient: Value, x: Value, weight: Value, geometry: dict[str, Any]) -> Value:
-    """Each place in the kernel saw one slice of x. Its gradient is that slice's product with the output's.
+    """The kernel's gradient. Each place in the kernel saw one slice of x, and its gradient is that slice's
+    product with the output's.
 
     With the batch last, a slice is long runs to copy. Unlike all the windows at once, it is no larger than x.
     """
@@ -80,7 +78,8 @@ def _of_kernel(gradient: Value, x: Value, weight: Value, geometry: dict[str, Any
         for at in range(0, len(slices), together)
     ]
     by_place = op.Reshape(_joined(products, 2), [0, 0, len(slices), -1])
-    return reshape_like(op.Transpose(by_place, perm=[0, 1, 3, 2]), weight)
+    result = reshape_like(op.Transpose(by_place, perm=[0, 1, 3, 2]), weight)
+    return _marked(result, 1, [gradient, x, weight], geometry)
 
 
 def _joined(parts: list[Value], axis: int) -> Value:
@@ -93,13 +92,12 @@ def _bias(s: Step) -> Value:
 
 @rule("Conv")
 def conv(s: Step) -> list[Value]:
-    weight = s.node.inputs[1]
+    weight, geometry = s.node.inputs[1], _geometry(s.node)
+    of_input = spread_over(s.x, s.g, weight, geometry)
     # For a grouped convolution in one or three dimensions, ConvGrad writes past the input gradient's end.
-    overruns = s("group", 1) > 1 and rank(s.x) != 4
-    of_input, of_weight = _conv_grad(s.g, s.x, weight, s.node, of_input=s.needed[0] and not overruns)
-    if overruns:
-        of_input = spread_over(s.x, s.g, weight, _geometry(s.node))
-    return [of_input, of_weight, _bias(s)]
+    if s("group", 1) == 1 or rank(s.x) == 4:
+        of_input = _marked(of_input, 0, [s.g, s.x, weight], geometry)
+    return [of_input, _of_kernel(s.g, s.x, weight, geometry) if s.needed[1] else None, _bias(s)]
 
 
 @rule("ConvTranspose")
@@ -116,7 +114,7 @@ def conv_transpose(s: Step) -> list[Value]:
     if any(spare):
         whole = op.Slice(whole, [0] * len(axes), shape_of(x, 2), axes)
         x = op.Pad(x, [0] * len(axes) + spare, None, axes)
-    return [whole, _conv_grad(x, s.g, weight, s.node, of_input=False)[1], _bias(s)]
+    return [whole, _of_kernel(x, s.g, weight, _geometry(s.node)), _bias(s)]
 
 
 @rule("Col2Im")

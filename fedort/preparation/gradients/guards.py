@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value
+from fedort.graph.builder import Value
 
 # These can give NaN or infinity for finite inputs. So can a Softmax, over a row that is masked throughout.
 _SINGULAR = {

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedort.core.arrays import Array
-from fedort.graph.ops import INT64, Operand, Value, attributes, inputs_of, op
-from fedort.graph.structure import no_gradient
+from fedort.graph.builder import Operand, Value, op
+from fedort.graph.nodes import INT64, attributes, inputs_of
 from fedort.preparation.gradients.backward import Step, rule
+from fedort.preparation.refusal import no_gradient
 from fedort.preparation.tracing.shapes import (
     along,
     counting,

@@ -2,7 +2,8 @@
 
 import string
 
-from fedort.graph.ops import Value, inputs_of, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import inputs_of
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import identity_matrix, reshape_like, shape_of, size_of, unbroadcast
 from fedort.preparation.tracing.trace import rank, seen_sizes

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fedort.graph.ops import Value, attributes, make_node, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attributes, make_node
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import join, reshape_like, size_of, zeros_like
 from fedort.preparation.tracing.trace import rank, shapes

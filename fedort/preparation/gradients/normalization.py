@@ -1,6 +1,7 @@
 """y = scale · (x − mean) / √(variance + ε) + bias, over one set of axes or another."""
 
-from fedort.graph.ops import Value, inputs_of, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import inputs_of
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import along, count_of, unbroadcast, zeros_like
 from fedort.preparation.tracing.trace import rank

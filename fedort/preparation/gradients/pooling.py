@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fedort.graph.ops import Value, extend_outputs, op, set_attributes
-from fedort.graph.structure import no_gradient
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import extend_outputs, set_attributes
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.convolution import spread_over
 from fedort.preparation.gradients.indexing import scatter_flat
+from fedort.preparation.refusal import no_gradient
 from fedort.preparation.tracing.shapes import filled, join, reshape_like, shape_of
 
 

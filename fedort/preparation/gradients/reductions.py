@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedort.graph.ops import Value, op
+from fedort.graph.builder import Value, op
 from fedort.preparation.gradients.backward import RULES, Step, rule
 from fedort.preparation.tracing.shapes import as_float, count_of, shape_of
 from fedort.preparation.tracing.trace import rank, setting

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from fedort.graph.ops import Value, attributes, inputs_of, op
-from fedort.graph.structure import no_gradient, refuse
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attributes, inputs_of
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.gradients.indexing import by_tracking
+from fedort.preparation.refusal import no_gradient, refuse
 from fedort.preparation.tracing.shapes import identity_matrix, join, size_of
 from fedort.preparation.tracing.trace import rank, shapes, trace
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, extend_outputs, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import building, extend_outputs
 from fedort.graph.structure import captured, inline
 from fedort.preparation.gradients.backward import Step, backward, flow, rule
 from fedort.preparation.tracing.loops import declare, scan

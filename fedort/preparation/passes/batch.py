@@ -12,9 +12,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, building, describe, inputs_of, op, set_attributes, set_inputs
-from fedort.graph.structure import RESHAPES, Refusal, prune, refuse, replace
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building, describe, inputs_of, set_attributes, set_inputs
+from fedort.graph.structure import RESHAPES, prune, replace
 from fedort.preparation.passes.control_flow import explicit_squeeze, fixed_branch
+from fedort.preparation.refusal import Refusal, refuse
 from fedort.preparation.tracing.shapes import along, counting, join
 from fedort.preparation.tracing.trace import rank, shapes, trace
 

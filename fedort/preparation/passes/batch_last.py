@@ -6,7 +6,8 @@ from typing import Self
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, inputs_of, make_node, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, inputs_of, make_node
 from fedort.preparation.gradients.arithmetic import FIRST_WINS
 from fedort.preparation.tracing.trace import fixed_sizes, rank
 

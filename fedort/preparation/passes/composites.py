@@ -5,7 +5,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, attributes, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, attributes
 from fedort.graph.rewrite import rewrite
 from fedort.preparation.tracing.shapes import as_float, numbered, reshape_like
 from fedort.preparation.tracing.trace import rank

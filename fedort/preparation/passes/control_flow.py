@@ -3,9 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, as_value, attribute, inputs_of, op
+from fedort.graph.builder import Value, as_value, op
+from fedort.graph.nodes import attribute, inputs_of
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import Refusal, inline, operands, subgraphs
+from fedort.graph.structure import inline, operands, subgraphs
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.shapes import size_of
 from fedort.preparation.tracing.trace import is_float, known, rank, seen_sizes, trace
 

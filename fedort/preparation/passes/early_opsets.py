@@ -6,9 +6,10 @@
 import onnx
 import onnx_ir as ir
 
-from fedort.graph.ops import attribute, building, describe, op, set_attributes, set_inputs
+from fedort.graph.builder import op
+from fedort.graph.nodes import attribute, building, describe, set_attributes, set_inputs
 from fedort.graph.serialization import inferred
-from fedort.graph.structure import refuse
+from fedort.preparation.refusal import refuse
 
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"}
 _WAY_OUT = "export the model again with opset 7 or newer"

@@ -6,7 +6,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from fedort.graph.ops import OPSET, fresh_name
+from fedort.graph.builder import OPSET
+from fedort.graph.nodes import fresh_name
 from fedort.graph.structure import replace
 
 # In opset 21, but without a gradient rule or a seeded form of their own, or without a later mode.

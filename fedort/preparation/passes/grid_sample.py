@@ -5,7 +5,8 @@ import math
 
 import onnx_ir as ir
 
-from fedort.graph.ops import INT64, Value, attribute, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import INT64, attribute
 from fedort.graph.rewrite import rewrite
 from fedort.preparation.tracing.shapes import as_float, join, shape_of, size_of
 from fedort.preparation.tracing.trace import rank

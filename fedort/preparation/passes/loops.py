@@ -5,19 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import (
-    INT64,
-    Value,
-    as_value,
-    attribute,
-    building,
-    extend_outputs,
-    inputs_of,
-    make_node,
-    op,
-)
+from fedort.graph.builder import Value, as_value, op
+from fedort.graph.nodes import INT64, attribute, building, extend_outputs, inputs_of, make_node
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import inline, no_gradient, operands, prune, upstream
+from fedort.graph.structure import inline, operands, prune, upstream
+from fedort.preparation.refusal import no_gradient
 from fedort.preparation.tracing.loops import scan
 from fedort.preparation.tracing.shapes import join, shape_of
 from fedort.preparation.tracing.trace import rank, shapes, trace

@@ -8,7 +8,8 @@ position, later ones too. This edit is made to the user's graph, so that the exp
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import building
 from fedort.graph.structure import literal
 
 

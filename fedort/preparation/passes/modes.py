@@ -8,9 +8,11 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, building, describe, op, set_attributes, set_inputs
-from fedort.graph.structure import literal, refuse, replace
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building, describe, set_attributes, set_inputs
+from fedort.graph.structure import literal, replace
 from fedort.preparation.gradients.normalization import BATCH_STATISTICS
+from fedort.preparation.refusal import refuse
 from fedort.preparation.tracing.shapes import along
 from fedort.preparation.tracing.trace import rank, shapes, trace
 

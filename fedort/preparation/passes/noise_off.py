@@ -7,7 +7,8 @@ between a value and something made from it, such as a flipped picture, becomes t
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute
 from fedort.graph.rewrite import rewrite
 from fedort.graph.structure import REARRANGEMENTS, literal, upstream
 from fedort.preparation.tracing.trace import RANDOM

@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fedort.graph.ops import OPSET, Value, attribute, building, describe, op, set_attributes, set_inputs
-from fedort.graph.structure import Refusal, literal, prune, replace
+from fedort.graph.builder import OPSET, Value, op
+from fedort.graph.nodes import attribute, building, describe, set_attributes, set_inputs
+from fedort.graph.structure import literal, prune, replace
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.trace import DOMAINS
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute, op, set_attributes, set_inputs
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, set_attributes, set_inputs
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import refuse
+from fedort.preparation.refusal import refuse
 from fedort.preparation.tracing.shapes import join
 from fedort.preparation.tracing.trace import fixed_sizes, seen_sizes, shapes
 

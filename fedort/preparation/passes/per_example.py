@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, fresh_name, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import building, fresh_name
 from fedort.graph.structure import prune, redirect
 from fedort.preparation.outputs import without
 from fedort.preparation.tracing.loops import scan

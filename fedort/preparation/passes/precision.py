@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import FLOAT, attribute, op, set_attributes
+from fedort.graph.builder import op
+from fedort.graph.nodes import FLOAT, attribute, set_attributes
 from fedort.graph.rewrite import rewrite
 from fedort.graph.structure import set_array
 

@@ -10,10 +10,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import FLOAT, INT32, Value, attribute, inputs_of, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import FLOAT, INT32, attribute, inputs_of
 from fedort.graph.rewrite import Rewrite
-from fedort.graph.structure import READ_BEFORE, refuse
 from fedort.preparation.passes.modes import TRAINS
+from fedort.preparation.refusal import READ_BEFORE, refuse
 from fedort.preparation.tracing.shapes import as_float, counting, join, shape_of
 from fedort.preparation.tracing.trace import RANDOM, Trace, assume, known
 from fedort.store.bundle import RANDOM_KEY

@@ -6,9 +6,10 @@ from functools import partial
 
 import onnx_ir as ir
 
-from fedort.graph.ops import INT64, Value, attribute, attributes, inputs_of, make_node, op, set_attributes
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import INT64, attribute, attributes, inputs_of, make_node, set_attributes
 from fedort.graph.rewrite import rewrite
-from fedort.graph.structure import no_gradient
+from fedort.preparation.refusal import no_gradient
 from fedort.preparation.tracing.loops import scan
 from fedort.preparation.tracing.shapes import counting, filled, join, size_of
 from fedort.preparation.tracing.trace import shapes

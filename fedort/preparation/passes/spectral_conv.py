@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.graph.ops import Value, op
+from fedort.graph.builder import Value, op
 from fedort.graph.rewrite import rewrite
 from fedort.preparation.passes.batch_last import Layer, largest
 

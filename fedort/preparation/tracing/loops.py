@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, building, fresh_name, make_node, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import building, fresh_name, make_node
 from fedort.preparation.tracing.trace import assume, dtype, rank, trace
 
 # From the states, one slice of each sequence and the body so far, to the next states and what to emit.

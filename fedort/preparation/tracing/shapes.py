@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.ops import FLOAT, INT32, Value, as_value, op
+from fedort.graph.builder import Value, as_value, op
+from fedort.graph.nodes import FLOAT, INT32
 from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes, trace
 
 

@@ -18,8 +18,10 @@ from onnx import helper
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import gist, open_session, ort, session_options
-from fedort.graph.ops import IR_VERSION, OPSET, Value, describe
-from fedort.graph.structure import READ_BEFORE, Refusal, captured, no_gradient, operands, refuse
+from fedort.graph.builder import IR_VERSION, OPSET, Value
+from fedort.graph.nodes import describe
+from fedort.graph.structure import captured, operands
+from fedort.preparation.refusal import READ_BEFORE, Refusal, no_gradient, refuse
 
 DOMAINS = {"": OPSET, "ai.onnx.ml": 4, "com.microsoft": 1}
 RANDOM = {
@@ -150,7 +152,9 @@ def run_node(node: ir.Node, arguments: Sequence[Any]) -> list[Any]:
         way_out = (
             f"Export the model without it, and before any optimization or quantization, or {READ_BEFORE}"
         )
-        raise refuse(node, f"ONNX Runtime 1.19 does not support it ({gist(error)}). {way_out}") from None
+        raise refuse(
+            node, f"ONNX Runtime {ort.__version__} does not support it ({gist(error)}). {way_out}"
+        ) from None
     options = ort.RunOptions()
     options.log_severity_level = 4
     watchdog = threading.Timer(_PATIENCE, setattr, (options, "terminate", True))

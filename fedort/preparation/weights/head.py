@@ -8,11 +8,11 @@ import onnx_ir as ir
 from fedort.config.settings import Head
 from fedort.core.errors import listing, suggestion
 from fedort.core.randomness import generator
-from fedort.graph.ops import Value, attribute, building, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building
 from fedort.graph.serialization import inferred
 from fedort.graph.structure import (
     REARRANGEMENTS,
-    Refusal,
     add_initializer,
     data_inputs,
     literal,
@@ -22,6 +22,7 @@ from fedort.graph.structure import (
 )
 from fedort.preparation.inputs import fixed_size
 from fedort.preparation.outputs import before_post_processing
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.initialization import uniform
 
 # What may stand between the last layer and the output.

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.randomness import generator
-from fedort.graph.ops import attribute
+from fedort.graph.nodes import attribute
 from fedort.preparation.tracing.trace import shapes
 from fedort.preparation.weights.roles import Initializer
 from fedort.preparation.weights.uses import Use, layer_of

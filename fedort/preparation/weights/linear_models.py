@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.graph.ops import Value, attribute, building, describe, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building, describe
 from fedort.graph.structure import add_initializer, discard, replace, unused_name
 
 _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}

@@ -5,8 +5,10 @@ import onnx_ir as ir
 
 from fedort.config.settings import Lora
 from fedort.core.randomness import generator
-from fedort.graph.ops import Value, attribute, building, describe, op
-from fedort.graph.structure import Refusal, add_initializer, redirect, replace, unused_name
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building, describe
+from fedort.graph.structure import add_initializer, redirect, replace, unused_name
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.initialization import uniform
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.selection import matching

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text, suggestion
 from fedort.data.formats.npz import Npz
-from fedort.graph.ops import building, op
+from fedort.graph.builder import op
+from fedort.graph.nodes import building
 from fedort.graph.structure import add_initializer, redirect, unused_name
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.store.bundle import Scatter

@@ -8,7 +8,8 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from fedort.core.errors import listing
-from fedort.graph.ops import Value, attribute, building, op
+from fedort.graph.builder import Value, op
+from fedort.graph.nodes import attribute, building
 from fedort.graph.structure import add_initializer, data_inputs, discard, redirect, set_array, unused_name
 from fedort.preparation.weights.roles import Inventory
 

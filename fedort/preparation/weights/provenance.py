@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value
+from fedort.graph.builder import Value
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"

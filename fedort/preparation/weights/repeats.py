@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from fedort.config.settings import ModelSettings
 from fedort.core.arrays import Array
-from fedort.graph.ops import building, op
+from fedort.graph.builder import op
+from fedort.graph.nodes import building
 from fedort.graph.structure import add_initializer, redirect, unused_name
 from fedort.preparation.weights.patterns import is_uniform
 from fedort.preparation.weights.provenance import folded_from

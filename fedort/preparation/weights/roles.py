@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
-from fedort.graph.ops import Value
-from fedort.graph.structure import Refusal
+from fedort.graph.builder import Value
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.patterns import filter_kind, is_mask, is_position_table, is_uniform
 from fedort.preparation.weights.provenance import declared_kind, folded_from, module_tensors
 from fedort.preparation.weights.uses import Usage, Use, is_vector, layer_of

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from fedort.config.settings import ModelSettings
 from fedort.core.errors import listing, suggestion
-from fedort.graph.structure import Refusal
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.uses import layer_of
 

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from fedort.config.settings import ModelSettings
 from fedort.core.errors import shape_text, suggestion
-from fedort.graph.ops import building, op
-from fedort.graph.structure import Refusal
+from fedort.graph.builder import op
+from fedort.graph.nodes import building
+from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.preparation.weights.selection import matching
 from fedort.store.bundle import Copy

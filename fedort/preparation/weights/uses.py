@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fedort.graph.ops import Value, attribute
+from fedort.graph.builder import Value
+from fedort.graph.nodes import attribute
 from fedort.graph.structure import REARRANGEMENTS, data_inputs, literal, operands
 
 _SETTING = "setting"  # it configures a node, and is not computed with

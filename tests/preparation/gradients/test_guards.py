@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fedort
+from tests.support.engines import ENGINES
 from tests.support.graphs import N, assert_close, coefficients, parse, prepare
 
 X = np.float32([[-2, 0, 0.5, 200], [0, 0, 0, 0], [-1, -3, -0.5, -200]])
@@ -35,7 +36,7 @@ ELEMENTWISE = {
 def gradients(body, folder):
     model = parse(f"a = Mul(x, w) above = Greater(x, 0.0) {body}", {"x": (N, 4)}, {"w": W} | INFINITY)
     bundle = prepare(model, folder, train=("w",))
-    for engine in ("training", "portable"):
+    for engine in ENGINES:
         trainer = fedort.Trainer(bundle.folder, engine=engine)
         assert np.isfinite(trainer.backward({"x": X}))
         yield trainer.gradients["w"]

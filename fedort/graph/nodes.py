@@ -1,46 +1,56 @@
-"""Write graphs as expressions: within `building(graph)`, `op.Tanh(x) * 2.0` appends two nodes.
-
-A Python float becomes a float32 constant, and an int or a list of ints an int64 one. Nodes go to the end
-of the graph, which is sorted afterwards.
-"""
+"""Nodes of an onnx-ir graph: building them with the builder, and reading and changing their parts."""
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
+from fedort.graph.builder import Operand, Value, as_value, building_into, current_target, make_outputs, op
 
-OPSET = 21  # the newest that ONNX Runtime 1.19 runs
-IR_VERSION = 10
 FLOAT, INT64, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL
 
-Value = Any  # an ir.Value, whose arithmetic the type checker cannot follow
-Operand = Value | Array | float | int | Sequence[int] | None
-
-_target: ContextVar[tuple[ir.Graph, str | None]] = ContextVar("target")
 _numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class _IrGraph:
+    graph: ir.Graph
+    origin: str | None
+
+    def add_node(
+        self, op_type: str, inputs: Sequence[Value], outputs: int, domain: str, attributes: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        values = [ir.Value(name=fresh_name()) for _ in range(outputs)]
+        self.graph.append(
+            node := ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=fresh_name())
+        )
+        node.meta["origin"] = self.origin
+        return values
+
+    def add_constant(self, array: Array) -> Value:
+        return self.add_node("Constant", [], 1, "", {"value": ir.tensor(array)})[0]
 
 
 @contextmanager
 def building(graph: ir.Graph | None, origin: str | None = None) -> Iterator[None]:
-    """`origin` describes the user's node that the new ones stand for. None keeps either as it is."""
-    outer_graph, outer_origin = _target.get((graph, None))
-    graph = outer_graph if graph is None else graph
-    assert graph is not None
-    token = _target.set((graph, origin or outer_origin))
+    """Make the graph the builder's target. New nodes go to its end, so it needs sorting afterwards.
+
+    `origin` describes the user's node that the new ones stand for. None keeps the present graph or origin.
+    """
+    outer: Any = current_target.get(None)
     previous = ir.set_value_magic_handler(op)
     try:
-        yield
+        with building_into(
+            _IrGraph(outer.graph if graph is None else graph, origin or (outer and outer.origin))
+        ):
+            yield
     finally:
         ir.set_value_magic_handler(previous)
-        _target.reset(token)
 
 
 def fresh_name() -> str:
@@ -55,39 +65,9 @@ def is_fresh(value: Value) -> bool:
 def make_node(
     op_type: str, inputs: Sequence[Operand], outputs: int = 1, domain: str = "", **attributes: Any
 ) -> ir.Node:
-    graph, origin = _target.get()
-    node = ir.node(
-        op_type,
-        [as_value(operand) for operand in inputs],
-        {name: value for name, value in attributes.items() if value is not None},
-        domain=domain,
-        outputs=[ir.Value(name=fresh_name()) for _ in range(outputs)],
-        name=fresh_name(),
-    )
-    node.meta["origin"] = origin
-    graph.append(node)
+    """Append a node, and return the node itself."""
+    node: ir.Node = make_outputs(op_type, inputs, outputs, domain, **attributes)[0].producer()
     return node
-
-
-def as_value(operand: Operand) -> Value:
-    if operand is None or isinstance(operand, ir.Value):
-        return operand
-    if isinstance(operand, np.ndarray | np.generic):
-        array = np.asarray(operand)
-    else:
-        array = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
-    return make_node("Constant", [], value=ir.tensor(array.copy())).outputs[0]
-
-
-class _Operators:
-    def __getattr__(self, op_type: str) -> Callable[..., Value]:
-        return partial(self, op_type)
-
-    def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> Value:
-        return make_node(op_type, inputs, **attributes).outputs[0]
-
-
-op: Any = _Operators()
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
