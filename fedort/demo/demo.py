@@ -26,7 +26,7 @@ _SHARES = {"test": 360, "clients/north": 500, "clients/east": 400, "clients/sout
 
 
 def run_demo(folder: Path, on_round: OnRound) -> tuple[Run, Path]:
-    """The run, and the exported model."""
+    """Federate the digits in this folder. Returns the run, and the exported model's path."""
     experiment = _lay_out(folder)
     with ExitStack() as stack:
         server = stack.enter_context(
@@ -62,7 +62,7 @@ def _lay_out(folder: Path) -> Path:
 
 
 def _watch(server: Server, clients: list[subprocess.Popen[bytes]], errors: IO[bytes]) -> Run:
-    """The server would wait for ever for a client that has failed."""
+    """Wait for the run, and fail if a client does: the server would wait for it for ever."""
     while True:
         try:
             return server.wait(timeout=0.2)

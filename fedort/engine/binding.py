@@ -8,6 +8,8 @@ from fedort.engine.tensors import Tensor
 
 
 class BoundGraph:
+    """A session whose inputs and outputs are bound to tensors that stay on their device."""
+
     def __init__(self, session: Any) -> None:
         self.input_names = [value.name for value in session.get_inputs()]
         self._session = session
@@ -16,7 +18,10 @@ class BoundGraph:
     def run(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], batch: Mapping[str, Array]
     ) -> None:
-        """Everything is bound anew, since binding copies an input whose reader is on another device."""
+        """Run it once.
+
+        Everything is bound anew, since binding copies an input whose reader is on another device.
+        """
         binding = self._binding
         for name in self.input_names:
             if name in batch:

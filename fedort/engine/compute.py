@@ -15,7 +15,7 @@ GPU_NAME = r"(cuda|gpu)(:[0-9]{1,4})?"
 
 
 class Compute(msgspec.Struct, frozen=True):
-    """As it was asked for, or once `resolved`, as it is on this machine. Zero threads means all cores."""
+    """The engine, device and threads to train with. Zero threads means all cores."""
 
     engine: str = "auto"
     device: str = "cpu"
@@ -35,7 +35,10 @@ class Compute(msgspec.Struct, frozen=True):
         return None if self.device in ("auto", "cpu") else int(self.device.partition(":")[2] or 0)
 
     def resolved(self) -> Self:
-        """Without `auto` or an alias. What was asked for by name is refused if it cannot be had."""
+        """The same choice, for this machine.
+
+        Without `auto` or an alias. What was asked for by name is refused if it cannot be had.
+        """
         if self.engine == "training":
             require_training("--engine training", "The portable engine works here")
         engine = self.engine if self.engine != "auto" else "training" if has_training() else "portable"

@@ -18,7 +18,7 @@ _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 @cache
 def obstacle(gpu: int) -> str | None:
-    """What stands in the way of this device, with the way out."""
+    """Why this GPU cannot be used, with the way out, or None if it can."""
     return absence(gpu) or provider_obstacle(gpu)
 
 

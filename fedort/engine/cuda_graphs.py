@@ -21,7 +21,10 @@ _NEWER_MODES = (b"wrap", b"half_pixel_symmetric")
 
 
 def use_oldest_opset(model: onnx.ModelProto) -> None:
-    """CUDA's kernels lag behind the CPU's: older releases have none even for opset 21's Reshape."""
+    """Lower the opset as far as the graph keeps its meaning.
+
+    CUDA's kernels lag behind the CPU's: older releases have none even for opset 21's Reshape.
+    """
     (opset,) = (entry for entry in model.opset_import if not entry.domain)
     standard = (node for node in all_nodes(model.graph) if not node.domain)
     opset.version = max((_oldest_opset(node, opset.version) for node in standard), default=opset.version)

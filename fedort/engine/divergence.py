@@ -83,7 +83,7 @@ def _first_place(bundle: Bundle, engine: str, feeds: Mapping[str, Array]) -> str
 
 
 def _origin(value: str, makers: Mapping[str, onnx.NodeProto], faulty: Mapping[str, Array]) -> onnx.NodeProto:
-    """Follow NaN back, and then infinity, unless that is a mask's and so was meant."""
+    """The node that first gave NaN or infinity on the way to this value. A mask's −∞ does not count."""
     trail = [makers[value]]
     while sources := [name for name in trail[-1].input if name in faulty]:
         trail.append(makers[max(sources, key=lambda name: bool(np.isnan(faulty[name]).any()))])
@@ -93,7 +93,7 @@ def _origin(value: str, makers: Mapping[str, onnx.NodeProto], faulty: Mapping[st
 
 
 def _zeros(value: onnx.ValueInfoProto) -> Array:
-    """For the gradient buffers of an in-place graph from release 1, and their switch."""
+    """Zeros for an input of release 1's in-place graph: a gradient buffer, or their switch."""
     kind = value.type.tensor_type
     return np.zeros(
         [size.dim_value for size in kind.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)

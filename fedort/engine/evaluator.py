@@ -31,6 +31,8 @@ _VALUES_PER_INDEX = 128  # an integer input is usually looked up in a table, and
 
 @dataclass(frozen=True)
 class Score:
+    """A model's mean loss on some data, and how many labels it predicted."""
+
     loss: float
     correct: int
     labels: int  # how many were judged; none, unless the model is a classifier
@@ -41,7 +43,10 @@ class Score:
 
 
 class Evaluator:
-    """With several `lanes`, that many batches are scored at once, which changes no bit of the result."""
+    """Scores weights on data.
+
+    With several `lanes`, that many batches are scored at once, which changes no bit of the result.
+    """
 
     def __init__(self, bundle: Bundle, compute: Compute, lanes: int = 1) -> None:
         self._lanes = lanes
@@ -97,7 +102,7 @@ class Evaluator:
 
 
 def _in_lanes(run: Callable[..., Any], batches: Iterable[tuple[int, Dataset]], lanes: int) -> Iterator[Any]:
-    """In order. The batches are read on this thread, and only a little ahead."""
+    """The batches' results, in order, computed on several threads. This one reads a little ahead."""
     with ThreadPoolExecutor(lanes) as pool:
         under_way: deque[Future[Any]] = deque()
         for batch in batches:

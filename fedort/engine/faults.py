@@ -16,7 +16,7 @@ class EngineError(FedortError):
 
 
 def machine_error(error: Exception) -> EngineError | None:
-    """ORT gives these the same types as any other, so only their words tell."""
+    """The error as an EngineError, if memory ran out or the GPU failed. Only ORT's words tell that."""
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return EngineError("ONNX Runtime ran out of memory; try smaller batches, or fewer workers")
     if failure := GPU_FAILURE.search(str(error)):
@@ -25,7 +25,7 @@ def machine_error(error: Exception) -> EngineError | None:
 
 
 def run_error(source: str, error: Exception) -> FedortError:
-    """Why a graph failed on data that fitted its signature. Free sizes can only be judged by running it."""
+    """The error for a graph that failed on data. Free sizes can only be judged by running it."""
     if fault := machine_error(error):
         return fault
     if mismatch := re.search(f"{SHAPE_CHECK}([^']+)'", str(error)):
@@ -34,7 +34,10 @@ def run_error(source: str, error: Exception) -> FedortError:
 
 
 class trying_to(ContextDecorator):
-    """Around work in which the data has no part. A generator would slow a small client's round."""
+    """Reports ORT's errors as the machine's fault, around work in which the data has no part.
+
+    It is a class because a generator would slow a small client's round.
+    """
 
     def __init__(self, action: str) -> None:
         self._action = action

@@ -9,7 +9,10 @@ from fedort.graph.proto import ProtoGraph, Symbol
 
 
 class Fragment(ProtoGraph):
-    """In standard operators. A tensor's next value becomes an output, for the caller to put in its place."""
+    """A local rule's nodes and inputs.
+
+    In standard operators. A tensor's next value becomes an output, for the caller to put in its place.
+    """
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         super().__init__(graph, "fedort/rule/")

@@ -27,7 +27,7 @@ def read_graph(bundle: Bundle, name: str, compute: Compute) -> onnx.ModelProto:
 
 @contextmanager
 def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
-    """The model as a temporary file."""
+    """The path of a temporary copy of the model, beside a link to the bundle's constants."""
     with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
         (path := Path(scratch, "model.onnx")).write_bytes(model.SerializeToString())
         path.with_name(CONSTANTS).symlink_to((bundle.folder / CONSTANTS).absolute())

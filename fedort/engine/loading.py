@@ -10,6 +10,7 @@ from fedort.store.bundle import Bundle
 
 
 def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> TrainingModule:
+    """The bundle's model on the chosen engine and device, with the rule as its optimizer."""
     if "auto" in (compute.engine, compute.device):  # a worker does not try its GPU all over again
         compute = compute.resolved()
     bundle.check_engine(compute.engine)

@@ -59,7 +59,10 @@ def plan_steps(
 
 
 def _batches(data: Dataset, size: int, steps: int, seed: int, smallest: int) -> Iterator[Dataset]:
-    """Small ones are gathered several at a time, since each reading has a cost of its own."""
+    """Shuffled batches, for as many epochs as the steps take.
+
+    Small ones are gathered several at a time, since each reading has a cost of its own.
+    """
     span = size  # the first shows how large they are
     for epoch in itertools.count():
         order = permutation(len(data), seed, "epoch", epoch)

@@ -20,10 +20,12 @@ from fedort.store.bundle import GRADIENT, RANDOM_KEY, Bundle
 
 
 class TrainingModule(ABC):
-    """Call `set_weights` first. Weights and the rule's state then stay on the device from step to step.
+    """A model loaded for training, with its optimizer.
 
-    Fused, a step is one run of one graph. Unfused, it is `backward` and then `update`, and the loss's
-    own gradients can be read and changed between the two.
+    Call `set_weights` first. Weights and the rule's state then stay on the device from step to step.
+
+    Fused, a step is one run of one graph. Unfused, it is `backward` and then `update`, and the loss's own
+    gradients can be read and changed between the two.
     """
 
     engine: str
@@ -59,11 +61,11 @@ class TrainingModule(ABC):
 
     @abstractmethod
     def parameter(self, name: str) -> Tensor:
-        """Where it lies until the next step."""
+        """A parameter's tensor, which is valid until the next step."""
 
     @abstractmethod
     def gradient(self, name: str) -> Tensor:
-        """What the last `backward` computed."""
+        """The tensor of a weight's gradient, from the last `backward`."""
 
     @trying_to("reset the optimizer")
     def reset_rule(self) -> None:

@@ -18,6 +18,8 @@ _CORRECTION = "fedort/rule/correction"
 
 
 class Rule(Protocol):
+    """A local optimizer, which builds the nodes that turn a gradient into a change of its weight."""
+
     @property
     def is_plain(self) -> bool:
         """Whether the change is just STEP_SIZE times the gradient."""
@@ -34,7 +36,7 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Sgd:
-    """g += λw;  v = μv + g;  w −= lr·v"""
+    """SGD with momentum and weight decay:  g += λw;  v = μv + g;  w −= lr·v"""
 
     momentum: float
     weight_decay: float

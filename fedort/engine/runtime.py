@@ -17,7 +17,10 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def _import_onnxruntime() -> Any:
-    """The training wheel tries ORTModule on import, which loads PyTorch wherever that is installed."""
+    """Import onnxruntime without PyTorch.
+
+    The training wheel tries ORTModule on import, which loads PyTorch wherever that is installed.
+    """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or newer stock wheels report to Microsoft
     probe = "onnxruntime.training.ortmodule"
     sys.modules.setdefault(probe, None)  # type: ignore[arg-type]
@@ -36,7 +39,10 @@ ort: Any = _import_onnxruntime()
 
 
 def has_training() -> bool:
-    """Asks the binary, since the Python files of a wheel that was overwritten stay behind."""
+    """Whether this is the training wheel.
+
+    Asks the binary, since the Python files of a wheel that was overwritten stay behind.
+    """
     return hasattr(ort.capi._pybind_state, "CheckpointState")
 
 
@@ -75,7 +81,7 @@ def training_module(name: str) -> Any:
 
 
 def session_options(threads: int, optimize: bool = True) -> Any:
-    """Zero threads means one for each core."""
+    """The options for every session. Zero threads means one for each core."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures come back as exceptions
@@ -91,7 +97,10 @@ def cpu_session(model: str | bytes, threads: int, optimize: bool = True) -> Any:
 
 @cache
 def load_cuda_libraries() -> None:
-    """From 1.21 on, ORT can find them in NVIDIA's own wheels. It prints whatever it does not find."""
+    """Have ORT load CUDA's libraries.
+
+    From 1.21 on, ORT can find them in NVIDIA's own wheels. It prints whatever it does not find.
+    """
     if hasattr(ort, "preload_dlls"):
         with redirect_stdout(io.StringIO()):
             ort.preload_dlls()
@@ -105,7 +114,7 @@ def open_session(model: str | bytes, options: Any, gpu: int | None) -> Any:
 
 
 def session_on(provider: str, model: str | bytes, options: Any, **settings: int) -> Any:
-    """Unlike ORT's own, it fails where the provider cannot be had, at the start or later."""
+    """A session on this provider. Unlike ORT's own, it fails rather than fall back to another."""
     providers = [CPU] if provider == CPU else [(provider, settings), CPU]
     session = ort.InferenceSession(model, options, providers=providers)
     session.disable_fallback()

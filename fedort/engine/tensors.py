@@ -11,7 +11,7 @@ Tensor = Any  # an OrtValue
 
 
 def place(values: Array, gpu: int | None) -> Tensor:
-    """A copy on the GPU. On the CPU it shares the array's memory."""
+    """A tensor with these values. On the CPU it shares the array's memory, and on a GPU it is a copy."""
     if gpu is not None:
         load_cuda_libraries()
     device = ("cpu", 0) if gpu is None else ("cuda", gpu)
@@ -23,7 +23,7 @@ def zeros(shape: tuple[int, ...], gpu: int | None) -> Tensor:
 
 
 def read(tensor: Tensor) -> Array:
-    """A copy."""
+    """A copy of the tensor's values."""
     return np.array(tensor.numpy())
 
 

@@ -21,17 +21,17 @@ _REQUIREMENTS = {
 
 
 def installed() -> dict[str, str]:
-    """Versions by name."""
+    """The version of each onnxruntime wheel that is installed."""
     return {name: dist.version for name in WHEELS for dist in metadata.distributions(name=name)}
 
 
 def training_wheel_exists() -> bool:
-    """For this Python and machine. The markers in pyproject.toml say the same."""
+    """Whether there is a training wheel for this Python and machine, as pyproject.toml's markers say."""
     return sys.version_info < (3, 13) and (platform.machine() == "x86_64" or sys.platform == "darwin")
 
 
 def cuda_wheel_exists() -> bool:
-    """For this machine. A Jetson's comes from NVIDIA, where pip does not look."""
+    """Whether pip has a CUDA wheel for this machine. A Jetson's comes from NVIDIA instead."""
     return platform.machine() in ("x86_64", "AMD64") and sys.platform != "darwin"
 
 
@@ -49,7 +49,7 @@ def mend() -> str:
 
 
 def how_to_get_cuda(has_training: bool) -> str:
-    """Never a command that would take the present wheel out, and then find no other."""
+    """Advice on getting CUDA. It never removes the present wheel where there is no other to install."""
     if cuda_wheel_exists():
         caveat = ", at the cost of the training engine" * has_training
         return f"For an NVIDIA GPU{caveat}, run: {swap_to(STOCK_CUDA)}"

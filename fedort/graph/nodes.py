@@ -82,7 +82,7 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 
 def set_attributes(node: ir.Node, values: Mapping[str, Any]) -> None:
-    """None removes an attribute."""
+    """Set a node's attributes. None removes one."""
     for name, value in values.items():
         if value is None:
             node.attributes.pop(name, None)

@@ -80,7 +80,7 @@ def take_outputs(graph: onnx.GraphProto, chosen: Callable[[onnx.NodeProto], bool
 
 
 def drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    """The nodes must be in order."""
+    """Remove the nodes that no output needs. The nodes must be in order."""
     needed = {output.name for output in graph.output}
     for at, node in reversed(list(enumerate(graph.node))):
         if needed.isdisjoint(filter(None, node.output)):

@@ -15,13 +15,15 @@ Change = Callable[[ir.Node], Value | Sequence[Value] | ir.Node | None]
 
 @dataclass(frozen=True)
 class Rewrite:
+    """A pass that offers each node of certain types to a function, which may replace it."""
+
     summary: str  # for `fedort inspect`
     op_types: Container[str]
     change: Change
     nested: bool  # whether it works inside subgraphs, where values have no trace
 
     def __call__(self, graph: ir.Graph, only: Container[ir.Node] | None = None) -> int:
-        """How many nodes were changed."""
+        """Apply it to the graph, and return how many nodes were changed."""
         count, size = 0, len(graph)
         for node in list(graph.all_nodes() if self.nested else graph):
             if node.op_type in self.op_types and not node.domain and (only is None or node in only):

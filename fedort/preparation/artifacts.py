@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 
 def finished(model: ir.Model, outputs: Sequence[Value] | None = None) -> onnx.ModelProto:
-    """The model as it stands, with all its constants as initializers, and perhaps only some outputs."""
+    """The model in protobuf form, with its constants as initializers, and perhaps only some outputs."""
     kept = list(model.graph.outputs)
     model.graph.outputs[:] = outputs or kept
     model.graph.sort()
@@ -66,7 +66,10 @@ class GraphWriter:
 
 
 def save_training_artifacts(bundle: Bundle) -> None:
-    """For release 1's devices, and for programs that use ORT's API. The training engine derives its own."""
+    """Write the in-place graph, the checkpoint and an optimizer.
+
+    For release 1's devices, and for programs that use ORT's API. The training engine derives its own.
+    """
     make_in_place(model := read_graph(bundle, PORTABLE_GRAPH, DEFAULT), bundle.manifest)
     (bundle.folder / TRAINING_GRAPH).write_bytes(model.SerializeToString())
     (bundle.folder / CHECKPOINT).write_bytes(nominal_checkpoint(bundle.manifest))

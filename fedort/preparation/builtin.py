@@ -21,6 +21,7 @@ _ARCHITECTURES: dict[str, tuple[tuple[int, ...], int, tuple[int, ...]]] = {
 
 
 def builtin_model(settings: ModelSettings, seed: int) -> ir.Model:
+    """The named model, with weights drawn from the seed."""
     assert settings.name is not None and not isinstance(settings.input_shape, dict)
     convolutions, padding, widths = _ARCHITECTURES[settings.name]
     shape, classes = settings.input_shape or (1, 28, 28), settings.classes or 10

@@ -57,7 +57,7 @@ def _for_cpu(model: ir.Model, index: Index, log: lowering.Log) -> ir.Model:
 
 
 def _candidates(index: Index, rewrites: dict[str, int]) -> Iterator[Index]:
-    """The ways to run the model, the quickest first."""
+    """An index for each way to run the model, the quickest first."""
     if rewrites:
         yield replace(index, files=dict.fromkeys(CPU_FORMS.values(), ""), rewrites=index.rewrites | rewrites)
     yield index

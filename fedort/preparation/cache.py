@@ -21,6 +21,7 @@ _MAX_BYTES = 2**32  # beyond which those that were used longest ago are removed
 
 
 def find(settings: ModelSettings, seed: int) -> Bundle | None:
+    """The cached bundle for these settings, if there is a sound one."""
     with suppress(InputError, OSError):
         bundle, beside = Bundle.open(_home(settings, seed)).verify(), Path(settings.path or "").parent
         # Only a prepared model says which other files hold its weights.
@@ -31,7 +32,7 @@ def find(settings: ModelSettings, seed: int) -> Bundle | None:
 
 
 def fetch(settings: ModelSettings, seed: int, folder: Path) -> Bundle | None:
-    """A copy in a new folder. Another process may remove the entry at any moment."""
+    """Copy the cached bundle into a new folder. Another process may remove the entry at any moment."""
     try:
         return found.copy_to(folder) if (found := find(settings, seed)) else None
     except (InputError, OSError):
@@ -40,6 +41,7 @@ def fetch(settings: ModelSettings, seed: int, folder: Path) -> Bundle | None:
 
 
 def keep(settings: ModelSettings, seed: int, bundle: Bundle) -> None:
+    """Put a copy of the bundle into the cache."""
     with suppress(InputError, OSError):
         home = _home(settings, seed)
         if bundle.index.settings != portable_settings(settings):  # the model's file has changed meanwhile
@@ -60,7 +62,10 @@ def _home(settings: ModelSettings, seed: int) -> Path:
 
 @cache
 def _tools() -> list[str]:
-    """fedort goes by its source, since a checkout changes without its version doing so."""
+    """The versions that decide a bundle's bytes.
+
+    fedort's is a digest of its source, since a checkout changes while its version number does not.
+    """
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())

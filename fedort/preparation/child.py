@@ -19,6 +19,7 @@ _ERRORS = {"input": InputError, "other": FedortError}
 
 
 def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
+    """Prepare the model into the folder in a child process, and raise whatever error that reports."""
     ours, theirs = Pipe()
     with ours, tempfile.TemporaryFile() as noise:  # ORT prints whatever its log level
         with theirs:

@@ -40,11 +40,12 @@ def role_guesses(inventory: Inventory, separated: Mapping[str, str]) -> list[str
 
 
 def subject(names: Sequence[str]) -> str:
+    """The names with "is" or "are", to begin a sentence."""
     return f"{_briefly(names)} {'is' if len(names) == 1 else 'are'}"
 
 
 def _briefly(names: Sequence[str]) -> str:
-    """tf2onnx joins the names of all the nodes that it fused, over hundreds of characters."""
+    """The first few names, each cut short: tf2onnx's run to hundreds of characters."""
     return listing((name if len(name) <= _LONGEST else name[:_LONGEST] + "*" for name in names), _MOST_NAMES)
 
 

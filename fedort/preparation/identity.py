@@ -22,7 +22,7 @@ def portable_settings(settings: ModelSettings) -> dict[str, Any]:
 
 
 def model_identity(settings: ModelSettings, bundle: Bundle) -> dict[str, Any]:
-    """Under dotted keys, for comparing with an earlier start of the same run."""
+    """The model's settings under dotted keys, for comparing with an earlier start of the same run."""
     path = Path(settings.path or "")
     if settings.path and is_bundle(path):
         check_agreement(settings, Bundle.open(path))
@@ -36,7 +36,7 @@ def model_identity(settings: ModelSettings, bundle: Bundle) -> dict[str, Any]:
 
 
 def check_agreement(settings: ModelSettings, bundle: Bundle) -> None:
-    """Keys beside a bundle's path may only repeat what it was prepared with."""
+    """Refuse keys beside a bundle's path that contradict how it was prepared."""
     for key, value in portable_settings(settings).items():
         prepared = bundle.index.settings.get(key)
         if key != "path" and getattr(settings, key) is not None and (value or None) != (prepared or None):

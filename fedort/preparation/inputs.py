@@ -25,6 +25,8 @@ _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 
 @dataclass(frozen=True)
 class Inputs:
+    """The inputs that come from the data, and the batch size if the exporter fixed it."""
+
     fields: tuple[Field, ...]
     fixed_batch: int | None
     padding: dict[str, float]  # what to pad with, for the inputs that may hold tokens, a mask or a length
@@ -33,7 +35,10 @@ class Inputs:
 def read_inputs(
     values: Sequence[Value], input_shape: InputShape | None, pinned: Mapping[str, Pinned]
 ) -> Inputs:
-    """`values` are the inputs that come from the data, and `pinned` is `model.inputs`."""
+    """Describe the inputs, after giving them their shapes.
+
+    `values` are the inputs that come from the data, and `pinned` is `model.inputs`.
+    """
     if not values:
         raise Refusal(
             "it has no input to feed data to; export it with one, and leave that out of model.inputs"
@@ -70,6 +75,7 @@ def by_name(values: Sequence[Value], table: Mapping[str, T], key: str) -> dict[V
 
 
 def field_of(value: Value, target: bool = False) -> Field:
+    """What the data must hold for this input."""
     if not holds_numbers(value):
         raise Refusal(f"input {value.name} is not a tensor of numbers; {CUT_OFF}")
     if value.shape is None:
@@ -149,7 +155,7 @@ def _compared_with(value: Value) -> Iterator[float]:
 
 
 def _padding(value: Value) -> float | None:
-    """A model that makes its own mask compares its input with the padding."""
+    """The value that pads this input, if it may be padded: what the model compares it with, or else 0."""
     becomes_whole = any(
         node.op_type == "Cast" and not ir.DataType(attribute(node, "to")).is_floating_point()
         for node, _ in _readers(value)

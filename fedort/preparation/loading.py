@@ -93,7 +93,7 @@ def _byte_count(tensor: onnx.TensorProto, model: Path) -> int:
 
 
 def _read_external(tensor: onnx.TensorProto, model: Path) -> str:
-    """Returns the file's name, as the model gives it."""
+    """Read a tensor's external data into it, and return the file's name as the model gives it."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset, length = (
         entries.get("location", ""),

@@ -20,7 +20,7 @@ Feed = Callable[[Field], Value]  # makes a graph input for a field of the data
 
 @dataclass(frozen=True)
 class Term:
-    """Its value is `total / count`."""
+    """One term of the loss, whose value is `total / count`."""
 
     total: Value
     count: Value

@@ -81,7 +81,7 @@ def make_runnable(model: ir.Model, log: Log) -> None:
 def make_traceable(
     graph: ir.Graph, inputs: Inputs, weights: Collection[Value], log: Log, looped: bool
 ) -> list[Sizes]:
-    """Feed the graph samples of two sizes, which are returned, freeing its batch size if that is fixed."""
+    """Give the graph samples of two sizes, and free its batch size if that is fixed. Returns the sizes."""
     first, second = find_sizes(graph, inputs)
     if (size := inputs.fixed_batch) and not looped:
         forget(graph)
@@ -101,6 +101,7 @@ def make_traceable(
 
 
 def unfold(graph: ir.Graph, log: Log) -> None:
+    """Replace the branches, loops and sequences that do not depend on the data with plain nodes."""
     while apply(UNFOLD, graph, log):
         pass
     apply([control_flow.explicit_squeeze], graph, log)

@@ -28,6 +28,8 @@ from fedort.store.bundle import EVAL_OUTPUTS, LOSS
 
 @dataclass
 class Objective:
+    """Builds the loss at the end of the model's graph, and adds an input for each target."""
+
     graph: ir.Graph
     outputs: Mapping[str, Value]
     inventory: Inventory
@@ -36,7 +38,7 @@ class Objective:
     looked_through: list[str] = field(default_factory=list)
 
     def attach(self, losses: Sequence[Loss], loss_graphs: Mapping[str, ir.Graph]) -> None:
-        """The graph's outputs become the loss, and then the sums that evaluation adds up."""
+        """Make the graph's outputs the loss, followed by the sums that evaluation adds up."""
         with building(self.graph, "the loss"):
             terms = [
                 self._graph_term(loss, loss_graphs[loss.kind]) if loss.is_graph else self._term(loss)
@@ -65,7 +67,10 @@ class Objective:
         return term
 
     def _graph_term(self, loss: Loss, body: ir.Graph) -> Term:
-        """Its inputs bind by name: to an output, else to a weight, else to an array of the data."""
+        """The term that a user's loss graph gives.
+
+        Its inputs bind by name: to an output, else to a weight, else to an array of the data.
+        """
         bound = []
         for value in body.inputs:
             name = str(value.name)
@@ -137,7 +142,7 @@ class Objective:
 
 
 def _target_sample(target: Field, output: Value, at: int, sizes: Sizes) -> Array:
-    """A target's free axes take their sizes from the output's, in order."""
+    """Made-up values for a target, whose free axes take their sizes from the output's, in order."""
     seen = shapes(output)[at % len(shapes(output))]
     free = (size for size, fixed in zip(seen[1:], seen_sizes(output)[1:], strict=True) if fixed is None)
     shape = tuple(size or next(free, None) for size in target.shape)

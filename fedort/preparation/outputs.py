@@ -47,7 +47,7 @@ def choose_outputs(
 
 
 def _float_outputs(graph: ir.Graph) -> dict[str, str]:
-    """For each, the name of the tensor to read: scikit-learn's come wrapped in a ZipMap."""
+    """The tensor to read for each float output. scikit-learn's come wrapped in a ZipMap."""
     usable = {}
     for value in graph.outputs:
         node = value.producer()
@@ -113,6 +113,7 @@ def class_logits(output: Value, axis: int, name: str) -> tuple[Value, str | None
 
 
 def binary_logits(output: Value) -> tuple[Value, str | None]:
+    """What BCE should read, and a note if that is not the output itself."""
     if (inner := without("Sigmoid", output)) is not None:
         return inner, "Sigmoid"
     sums_to_one = rank(output) > 1 and shapes(output)[0][-1] > 1 and _sums_to_one(output, -1)

@@ -26,7 +26,10 @@ from fedort.store.bundle import Recipe, Tensor
 
 @dataclass
 class Parameters:
-    """Call `choose`, `edit` and `settle` in that order."""
+    """Decides which initializers train, and makes them parameters.
+
+    Call `choose`, `edit` and `settle` in that order.
+    """
 
     inventory: Inventory
     settings: ModelSettings
@@ -92,7 +95,7 @@ class Parameters:
         prune(graph)
 
     def settle(self, graph: ir.Graph, training_norms: Collection[ir.Node]) -> tuple[Manifest, Weights]:
-        """Parameters become the graph's last inputs, in buffer order. The rest stay constants."""
+        """Make the parameters the graph's last inputs, and return their manifest and initial values."""
         reached = flow(graph, [entry.value for entry in self._with_role("weight")], graph.outputs[:1])
         moving = {value for node in training_norms for value in node.inputs[3:]}
         for entry in self._with_role("weight"):

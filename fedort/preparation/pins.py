@@ -55,7 +55,10 @@ def _free_axes(value: Value) -> list[int]:
 
 
 def _pin(value: Value, entry: Pinned, batch: object) -> PinnedInput:
-    """The entry is broadcast to the input's shape. Of the free axes that it leaves open, one is the batch."""
+    """An input's value, from its entry in `model.inputs`.
+
+    The entry is broadcast to the input's shape. Of the free axes that it leaves open, one is the batch.
+    """
     place = f"model.inputs: {value.name}"
     if not holds_numbers(value):
         raise Refusal(f"{place} is not a tensor of numbers; {CUT_OFF}")

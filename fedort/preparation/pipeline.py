@@ -59,7 +59,7 @@ def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
 
 
 def _lowered(settings: ModelSettings, seed: int, without_cache: bool = False) -> "_Pipeline":
-    """The model as it is, or else with an empty cache, or else an example at a time."""
+    """A pipeline that has lowered the model: as it is, with an empty cache, or an example at a time."""
     pipeline = _Pipeline(settings, seed, without_cache)
     try:
         return pipeline.lower(looped=False)
@@ -75,6 +75,8 @@ def _lowered(settings: ModelSettings, seed: int, without_cache: bool = False) ->
 
 
 class _Pipeline:
+    """One attempt to prepare a model. Call `lower`, `add_loss` and `write` in that order."""
+
     def __init__(self, settings: ModelSettings, seed: int, without_cache: bool = False) -> None:
         """Read the model and the loss, pin inputs, and drop the outputs that the loss does not read."""
         self.settings = settings
@@ -99,7 +101,7 @@ class _Pipeline:
         prune(self.graph)
 
     def _require_head(self, terms: Sequence[Loss]) -> None:
-        """A loss on an inner tensor may pass the new head by, which the export would then have untrained."""
+        """Refuse a loss on an inner tensor that bypasses the new head, which would stay untrained."""
         outputs = [value.name for value in self.graph.outputs]
         inner = [term.output for term in terms if term.output not in (None, *outputs)]
         head, read = set(self.template.head), self.original.graph.initializers
@@ -110,7 +112,7 @@ class _Pipeline:
             )
 
     def _drop_unread_text(self) -> None:
-        """An input such as a row's id need not be made of numbers, if the loss does not depend on it."""
+        """Remove inputs that hold no numbers, such as a row's id, if the loss does not read them."""
         unread = {v.name for v in self.original.graph.inputs if not holds_numbers(v) and not v.uses()}
         for graph in (self.graph, self.original.graph):
             graph.inputs[:] = [value for value in graph.inputs if value.name not in unread]

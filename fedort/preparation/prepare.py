@@ -74,7 +74,10 @@ def build_bundle(settings: ModelSettings, seed: int, folder: Path, afresh: bool 
 
 
 def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
-    """Whatever the folder held stays until the new bundle is complete."""
+    """Prepare into a folder that may hold a bundle.
+
+    Whatever the folder held stays until the new bundle is complete.
+    """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     staged = folder / _STAGED
     shutil.rmtree(staged, ignore_errors=True)

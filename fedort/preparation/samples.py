@@ -77,7 +77,7 @@ def ragged(feeds: Feeds, fields: Sequence[Field], padding: Mapping[str, float]) 
 
 
 def _lengths(count: int, longest: int) -> Array:
-    """From 1 to `longest`. The first is short, and no two neighbours are equal if that can be helped."""
+    """A length from 1 to `longest` for each row. Neighbours differ wherever they can."""
     choices = list(dict.fromkeys(max(1, n) for n in (longest // 2, longest, 1, longest - 1, longest // 3)))
     return np.resize(choices, count)
 

@@ -19,7 +19,7 @@ _SEARCH_BYTES = (
 
 
 class NoSizeFits(Refusal):
-    """The user must give the shape of an input."""
+    """The model runs at none of the sizes tried, so the user must give an input's shape."""
 
 
 def find_sizes(graph: ir.Graph, inputs: Inputs) -> list[int]:

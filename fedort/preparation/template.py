@@ -22,6 +22,8 @@ from fedort.preparation.weights.linear_models import spell_out_linear_models
 
 @dataclass(frozen=True)
 class Template:
+    """The user's graph as the export needs it, and a copy for the pipeline to rewrite."""
+
     model: ir.Model  # in inference form
     working_copy: ir.Model  # without local functions, and remembering which nodes were in training mode
     external_data: dict[str, str]

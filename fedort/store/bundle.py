@@ -82,6 +82,8 @@ class Tensor(msgspec.Struct, frozen=True):
 
 
 class Index(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of bundle.json. Release 1's devices read it too, so it may only gain optional keys."""
+
     format: int = FORMAT
     manifest: Manifest
     signature: Signature
@@ -101,6 +103,8 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder, with its index."""
+
     folder: Path
     index: Index
 
@@ -137,7 +141,7 @@ class Bundle:
         return self
 
     def copy_to(self, folder: Path) -> Self:
-        """A new folder."""
+        """Copy it into a new folder."""
         folder.mkdir()
         for name in (*self.index.files, INDEX):
             shutil.copyfile(self.folder / name, folder / name)

@@ -141,6 +141,7 @@ def test_mistakes_are_named(two_layers, engine):
         fedort.Trainer(two_layers, lr=1e38, weight_decay=10, engine=engine).fit(BATCH, epochs=5)
 
 
+@pytest.mark.training
 def test_a_bundle_trains_with_onnx_runtime_s_own_classes(two_layers):
     api, bundle = training_module("api"), Bundle.open(two_layers)
     state = api.CheckpointState.load_checkpoint(two_layers / "checkpoint")

@@ -180,6 +180,7 @@ def test_a_loss_graph_can_pull_weights_towards_given_values(tmp_path):
     assert set(pulled.weights) == set(TWO_LAYER_WEIGHTS)
 
 
+@pytest.mark.training
 def test_an_onnxblock_is_a_loss(tmp_path, monkeypatch):
     blocks = fedort.onnxblock
 

@@ -43,7 +43,7 @@ def test_an_unknown_operator_matters_only_where_the_loss_needs_it(tmp_path):
     text = "(float[n, 4] x) => (float[n, 3] y, float[n, 3] z) { y = MatMul(x, w) [odd] z = acme.Odd(y) }"
     path = write_model(tmp_path, text, {"w": randn(4, 3)}, domains=', "acme" : 1')
     with pytest.raises(
-        fedort.InputError, match=r"node odd \(acme.Odd\): ONNX Runtime 1.19 does not support it"
+        fedort.InputError, match=r"node odd \(acme.Odd\): ONNX Runtime \S+ does not support it"
     ):
         prepared(tmp_path, path, loss={"output": "z"})
     assert roles(prepared(tmp_path, path, loss={"output": "y"})) == {"w": "weight"}

@@ -34,7 +34,7 @@ def test_a_volume_that_fits_no_size_is_refused_without_huge_samples(tmp_path, tr
 
 def test_an_unknown_operator_is_not_tried_at_other_sizes(tmp_path, tried):
     model = parse("a = Mul(x, w) y = Mystery(a)", {"x": (N, "L")}, {"w": (1,)})
-    with pytest.raises(InputError, match=r"node y \(Mystery\).*quantization$"):
+    with pytest.raises(InputError, match=r"node y \(Mystery\).*does not support it"):
         prepare(model, tmp_path)
     assert len(tried) == 1
 

@@ -33,7 +33,7 @@ def typical_size(array: Array) -> float:
 def agrees(
     change: Callable[[Array], float], x: Array, gradient: Array, value: float, rounding: float, attempt: int
 ) -> bool:
-    """Move x along its gradient plus a random vector, and see if a function follows suit.
+    """Whether a function changes as its gradient predicts, along that gradient plus a random vector.
 
     Rounding spoils short steps and ReLU's kinks spoil long ones, but a wrong gradient spoils them all.
     `change` gives its difference from its value at x. `value` is its size, and `rounding` its error.

@@ -29,6 +29,8 @@ _NEIGHBOUR_TOLERANCE = 1e-5  # one graph on batches of one shape rounds alike
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the forward check learned about a model that passed it."""
+
     optimize: bool  # whether the two also agree under ORT's optimizer
     mixes_examples: bool  # whether the user's own graph makes an example's output depend on the others
 
@@ -53,7 +55,10 @@ def check_forward(
 
 
 def _takes(oracle: Oracle, feeds: Feeds) -> bool:
-    """What we padded may have been no sequence, or the output's size may follow the longest of a batch."""
+    """Whether the original runs on a ragged batch, with outputs that can be compared.
+
+    What we padded may have been no sequence, or an output's size may follow a batch's longest example.
+    """
     try:
         return all(len({np.shape(part) for part in parts}) == 1 for parts in oracle(feeds))
     except Exception:  # ORT's errors share no narrower base
@@ -62,7 +67,7 @@ def _takes(oracle: Oracle, feeds: Feeds) -> bool:
 
 @rewrite("", *RANDOM, nested=True)
 def _fixed_noise(node: ir.Node) -> ir.Value:
-    """The same stand-in on both sides, so that a random operator raises no false alarm."""
+    """Replace a random operator with a constant, in both graphs alike, so that they can be compared."""
     if node.op_type == "Multinomial":
         return likeliest_class(node)  # type: ignore[no-any-return]
     like = node.outputs[0].dtype or ir.DataType(attribute(node, "dtype", ir.DataType.FLOAT))
@@ -71,6 +76,8 @@ def _fixed_noise(node: ir.Node) -> ir.Value:
 
 
 class _Pair:
+    """The user's graph and the rewritten one, ready to be run side by side."""
+
     def __init__(self, original: ir.Model, rewritten: ir.Model, fixed_batch: int | None) -> None:
         self._models, self._fixed_batch = (original, rewritten), fixed_batch
         self._original = Original(original, fixed_batch)
@@ -91,7 +98,7 @@ class _Pair:
                     set_array(value, varied.astype(_array(value).dtype))
 
     def compare(self, feeds: Feeds, optimize: bool) -> tuple[Oracle, bool]:
-        """What runs the original to the same outputs, and whether it does so with the optimizer on."""
+        """Raise unless the outputs agree. Returns the oracle, and whether the optimizer was on."""
         actual = cache(lambda optimized: self._outputs(feeds, optimized))
         for oracle, expected in self._original.opinions(feeds):
             for optimized in (True, False) if optimize else (False,):
@@ -126,7 +133,7 @@ class _Pair:
         return Refusal(f"{place}once rewritten for training, the graph {fault}. {way_out}")
 
     def _first_to_differ(self, feeds: Feeds) -> ir.Node | None:
-        """Among the values that the rewriting left in place."""
+        """The first node whose result differs, among those that the rewriting left in place."""
         original, rewritten = self._models
         survivors = ir.convenience.create_value_mapping(rewritten.graph, include_subgraphs=False)
         watched = [value for node in original.graph for value in node.outputs if value.name in survivors]
@@ -142,7 +149,10 @@ class _Pair:
 
 
 def _mixes_examples(evaluate: Evaluate, feeds: Feeds) -> bool:
-    """Change the first example, and then all the others. No element of an output may follow both."""
+    """Whether any element of an output depends on more than one example.
+
+    Change the first example, and then all the others. No element of an output may follow both.
+    """
 
     def changed(rows: slice) -> Sequence[Array]:
         copies = {name: array.copy() for name, array in feeds.items()}

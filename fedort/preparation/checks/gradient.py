@@ -56,7 +56,7 @@ def check_gradients(
 
 
 def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
-    """Fresh values, in the shapes that the graph was traced with. The smaller comes first, for speed."""
+    """Batches of made-up data, in the shapes that the graph was traced with, the smaller first."""
     random, traced = np.random.default_rng(3), {value.name: value for value in inputs}
     sizes = [math.prod(shape) for shape in shapes(inputs[0])]
     start = sizes.index(min(sizes))
@@ -73,6 +73,7 @@ def sample_batches(bundle: Bundle, inputs: Sequence[Value]) -> list[Dataset]:
 
 
 def jittered(bundle: Bundle, random: np.random.Generator) -> Array:
+    """The initial weights plus a little noise."""
     weights = bundle.manifest.split(flat := bundle.initial_weights())
     for weight in bundle.manifest.trainable:
         weights[weight.name] += _JITTER * typical_size(weights[weight.name]) * noise(random, weight.shape)
@@ -96,7 +97,10 @@ class _Loss:
 
 
 def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) -> list[str]:
-    """A weight that fails on one batch, perhaps at a kink, is tried again on the next."""
+    """The weights whose gradients disagree with finite differences on every batch.
+
+    A weight that fails on one batch, perhaps at a kink, is tried again on the next.
+    """
     module = PortableModule(bundle, PLAIN, ALL_CORES, fused=False)
     session = cpu_session(loss_graph, threads=0, optimize=bundle.index.optimize)
     suspects = [weight.name for weight in bundle.manifest.trainable]

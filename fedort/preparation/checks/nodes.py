@@ -24,7 +24,10 @@ _TOLERANCE = 2e-3
 
 
 def wrong_linear_step(steps: Sequence[Step]) -> Step | None:
-    """For a linear f and any v and g, g·f(v) must equal v·gradient(g). No step size comes into it."""
+    """The first linear node whose gradient is not its exact adjoint.
+
+    For a linear f and any v and g, g·f(v) must equal v·gradient(g). No step size comes into it.
+    """
     distinct = {_kind(step): step for step in steps if step.node.op_type in _LINEAR}
     random = np.random.default_rng(0)
     for step in distinct.values():
@@ -38,7 +41,7 @@ def wrong_linear_step(steps: Sequence[Step]) -> Step | None:
 
 
 def suspect_step(steps: Sequence[Step]) -> Step | None:
-    """Once the whole is known to be wrong: the node nearest the loss that looks wrong on its own."""
+    """The node nearest the loss whose own gradient disagrees with finite differences."""
     random = np.random.default_rng(0)
     for step in steps:
         if not step.node.meta.get(BATCH_STATISTICS):  # its rule spans several nodes
@@ -53,6 +56,7 @@ def suspect_step(steps: Sequence[Step]) -> Step | None:
 
 
 def first_nan(steps: Sequence[Step]) -> Step | None:
+    """The first node whose output holds NaN on the samples."""
     for step in reversed(steps):
         if any(np.isnan(trace(y).samples[0]).any() for y in step.node.outputs if y.name and is_float(y)):
             return step
@@ -60,7 +64,7 @@ def first_nan(steps: Sequence[Step]) -> Step | None:
 
 
 def _kind(step: Step) -> str:
-    """Nodes that are alike in all this need only one check between them."""
+    """A key that is equal for nodes so alike that one check covers them all."""
     samples = [trace(value).samples[0] for value in step.node.inputs if value is not None]
     inputs = [s.tolist() if s.dtype.kind != "f" and s.size <= 16 else s.shape for s in samples]
     return repr((step.node.op_type, dict(step.node.attributes), inputs, step.needed))

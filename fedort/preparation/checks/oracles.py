@@ -66,7 +66,7 @@ def runner(model: ir.Model, optimize: bool = False) -> Evaluate:
 
 
 def _mended(model: ir.Model) -> Evaluate:
-    """The last resort: ORT, after only the passes that make a model run at all."""
+    """Run the model on ORT after only the passes that make it run at all. This is the last resort."""
     copy = cloned(model)
     use_float32(copy)
     make_runnable(copy, Counter())
@@ -88,7 +88,7 @@ def _typed(model: ir.Model, feeds: Feeds) -> dict[str, Array]:
 
 
 def close(expected: Array, actual: Array, tolerance: float) -> Array:
-    """Element by element, to a share of the largest value. Where NaN is expected, anything will do."""
+    """Which elements agree, to a share of the largest value. Where NaN is expected, anything does."""
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     near: Array = np.isclose(actual, expected, rtol=0, atol=tolerance * scale + 1e-6)
     return near | np.isnan(expected)

@@ -106,5 +106,8 @@ def log_softmax(s: Step) -> Value:
 
 
 def _without_nan(s: Step, probabilities: Value) -> Value:
-    """A row that is masked throughout gives NaN, which the model then replaces. It has no gradient."""
+    """The probabilities with zeros for NaN.
+
+    A row that is masked throughout gives NaN, which the model then replaces. It has no gradient.
+    """
     return op.Where(op.IsNaN(probabilities), 0.0, probabilities) if s.guarded else probabilities

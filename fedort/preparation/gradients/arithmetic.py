@@ -21,7 +21,7 @@ def _pow(s: Step, base: Value, exponent: Value) -> list[Value]:
 
 
 def _extreme(s: Step, *inputs: Value) -> list[Value]:
-    """Ties share the gradient, as in PyTorch."""
+    """The gradients of Max or Min. Ties share the gradient, as in PyTorch."""
     if s.node.meta.get(FIRST_WINS):
         parts, rest = [], s.g
         for x in inputs[:-1]:

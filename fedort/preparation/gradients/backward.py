@@ -24,7 +24,7 @@ _FLAT = {"Floor", "Ceil", "Round", "Sign", "Hardmax", "EyeLike", "OneHot", *RAND
 
 @dataclass
 class Step:
-    """One node on the way back."""
+    """A node in the backward pass, with the gradients that reach it and those that its rule gives."""
 
     node: ir.Node
     gradients: Sequence[Value | None]  # of its outputs
@@ -45,7 +45,7 @@ class Step:
         return self.gradients[0]
 
     def __call__(self, name: str, default: Any = None) -> Any:
-        """An attribute."""
+        """The value of one of the node's attributes."""
         return attribute(self.node, name, default)
 
     def where_selected(self, gradient: Value, g: Value | None = None) -> Value:

@@ -15,7 +15,7 @@ from fedort.preparation.tracing.shapes import zeros_like
 
 @rule("If")
 def if_(s: Step) -> list[Value | None]:
-    """A second If on the same condition redoes the branch that was taken, and differentiates that."""
+    """The gradients of an If: a second If, which redoes the branch that was taken and differentiates it."""
     sources = [value for value, needed in zip(operands(s.node), s.needed, strict=True) if needed]
 
     def differentiated(branch: ir.Graph) -> ir.Graph:

@@ -21,7 +21,7 @@ _TO_THE_END = 2**62
 
 
 def _geometry(node: ir.Node) -> dict[str, Any]:
-    """A pass has already made the padding explicit."""
+    """A convolution's attributes. A pass has already made the padding explicit."""
     given = attributes(node)
     kernel = list(shapes(node.inputs[1])[0][2:])
     return {"kernel_shape": kernel} | {
@@ -102,7 +102,7 @@ def conv(s: Step) -> list[Value]:
 
 @rule("ConvTranspose")
 def conv_transpose(s: Step) -> list[Value]:
-    """It is the adjoint of a Conv, with the parts of input and output gradient exchanged."""
+    """The gradients of a ConvTranspose, which is a Conv's adjoint, so the two rules mirror each other."""
     weight, axes = s.node.inputs[1], list(range(2, rank(s.y)))
     whole = op.Conv(s.g, weight, **_geometry(s.node))
     x = s.x
@@ -119,7 +119,7 @@ def conv_transpose(s: Step) -> list[Value]:
 
 @rule("Col2Im")
 def col2im(s: Step) -> Value:
-    """Cutting the blocks out again is a convolution with one-hot kernels."""
+    """The gradient of Col2Im: a convolution with one-hot kernels, which cuts the blocks out again."""
     block = setting(s.node, 2)
     kernels = np.eye(math.prod(block), dtype=np.float32).reshape(-1, 1, *block)
     planes = op.Reshape(s.g, join([-1, 1], shape_of(s.y, 2)))

@@ -58,6 +58,6 @@ def _is_infinite_constant(value: Value) -> bool:
 
 
 def _constant(value: Value) -> np.ndarray | None:
-    """A parameter, which has no array in the graph, is not one."""
+    """The value's array, if it is a float constant. A parameter is not one."""
     tensor = ir.convenience.get_const_tensor(value)
     return tensor.numpy() if tensor is not None and tensor.dtype.is_floating_point() else None

@@ -42,7 +42,7 @@ def _scatter_along(gradient: Value, places: Value, axis: int, size: Value, axes:
 
 
 def by_tracking(s: Step, settings: Sequence[Operand]) -> Value:
-    """Run the operator on each element's own number, to see where it goes."""
+    """The gradient of an operator that moves elements, found by running it on each element's number."""
     return scatter_flat(s.g, op(s.node.op_type, numbered(s.x), *settings, **attributes(s.node)), s.x)
 
 
@@ -62,7 +62,10 @@ def gather(s: Step) -> Value:
 
 
 def _uses(places: Array | None, size: int | None) -> Array | None:
-    """Where each row went, padded with −1, unless that is mostly padding. Copying rows beats scattering."""
+    """The positions to which each row was gathered, padded with −1, or None if that is mostly padding.
+
+    Gathering the gradient's rows by these is faster than scattering them.
+    """
     if places is None or not size or not places.size:
         return None
     places = places.ravel() % size

@@ -51,7 +51,7 @@ def _transposed(x: Value) -> Value:
 
 
 def _contraction(s: Step, equation: str) -> list[Value]:
-    """An operand's gradient is the same sum, with the output's gradient in that operand's place."""
+    """The gradients of an Einsum: the same sum, with the output's gradient in each operand's place."""
     *terms, result = _spell_out(equation, [rank(x) for x in s.node.inputs])
     wide = {
         letter

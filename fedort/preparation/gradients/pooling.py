@@ -27,7 +27,7 @@ def max_unpool(s: Step) -> Value:
 
 @rule("AveragePool")
 def average_pool(s: Step) -> Value:
-    """Each window hands its gradient back in equal parts, which is a transposed convolution."""
+    """The gradient of AveragePool: a transposed convolution that spreads each window's share evenly."""
     geometry = {name: s(name) for name in ("pads", "strides", "dilations")}
     ones = np.ones([1, 1, *s("kernel_shape")], np.float32)
     counts = float(ones.size)

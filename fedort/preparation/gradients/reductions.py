@@ -13,13 +13,13 @@ def _mean(x: Value, y: Value, g: Value, axes: list[int]) -> Value:
 
 
 def _extreme(x: Value, y: Value, g: Value, axes: list[int]) -> Value:
-    """Ties share the gradient, as in PyTorch's amax."""
+    """The gradient of ReduceMax or ReduceMin. Ties share the gradient, as in PyTorch's amax."""
     wins = as_float(op.Equal(x, y))
     return wins * (g / op.ReduceSum(wins, axes))
 
 
 def _product(x: Value, y: Value, g: Value, axes: list[int]) -> Value:
-    """The product of the others, which is not y / x where x is zero."""
+    """The gradient of ReduceProd: the product of the other elements, which is not y / x where x is zero."""
     zero = as_float(op.Equal(x, 0.0))
     others_are_nonzero = as_float(op.Equal(op.ReduceSum(zero, axes), zero))
     return g * op.ReduceProd(x + zero, axes) / (x + zero) * others_are_nonzero

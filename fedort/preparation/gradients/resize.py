@@ -13,7 +13,10 @@ from fedort.preparation.tracing.trace import rank, shapes, trace
 
 @rule("Resize")
 def resize(s: Step) -> Value:
-    """Interpolation is linear along each axis, and resizing an identity matrix reveals its coefficients."""
+    """The gradient of Resize.
+
+    Interpolation is linear along each axis, and resizing an identity matrix reveals its coefficients.
+    """
     if s("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise no_gradient(
             s.node, "fedort has no gradient for tf_crop_and_resize", "with a Slice and a plain Resize"

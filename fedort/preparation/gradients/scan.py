@@ -19,7 +19,10 @@ from fedort.preparation.tracing.trace import is_float
 
 @rule("Scan")
 def scan_(s: Step) -> list[Value | None]:
-    """A second Scan runs from the end. It redoes each step from its saved state, and differentiates that."""
+    """The gradients of a Scan.
+
+    A second Scan runs from the end. It redoes each step from its saved state, and differentiates that.
+    """
     node, body = s.node, s("body")
     count = len(node.inputs) - s("num_scan_inputs")
     initial, sequences = node.inputs[:count], node.inputs[count:]

@@ -29,7 +29,10 @@ _BROADCASTING = {
 
 
 def free_batch(graph: ir.Graph, size: int, weights: Container[Value]) -> int:
-    """The inputs must have two samples, alike but that the second has a larger batch than `size`."""
+    """Make a graph with a fixed batch of `size` take any batch size.
+
+    The inputs must have two samples, which differ only in that the second has a larger batch.
+    """
     with building(graph):
         mender = _Mender(size, op.Shape(graph.inputs[0], end=1), weights)
     try:

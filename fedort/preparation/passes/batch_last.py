@@ -62,7 +62,10 @@ class Layer:
         )
 
     def finish(self, y: Value) -> Value:
-        """From a row for each channel. Bias and ReLU keep the order of values, so pooling has come first."""
+        """The layer's output, from a row for each channel.
+
+        Bias and ReLU keep the order of values, so they can follow the pooling.
+        """
         y = y if self.bias is None else op.Add(y, op.Reshape(self.bias, [-1, 1]))
         columns = op.Reshape(op.Relu(y) if self.has_relu else y, [math.prod(self.result), -1])
         y = op.Reshape(op.Transpose(columns, perm=[1, 0]), [-1, *self.result])
@@ -71,7 +74,7 @@ class Layer:
 
 
 def largest(slabs: Value, count: int, axis: int = 0) -> Value:
-    """Of the equal parts along an axis."""
+    """The element-wise maximum of `count` equal parts along an axis."""
     node = make_node("Max", make_node("Split", [slabs], count, axis=axis, num_outputs=count).outputs)
     node.meta[FIRST_WINS] = True
     return node.outputs[0]

@@ -40,7 +40,7 @@ def p_norms(node: ir.Node) -> Value:
 
 @rewrite("ScatterND with a reduction as ScatterElements", "ScatterND")
 def scatter_reduction(node: ir.Node) -> Value | None:
-    """ORT's ScatterND loses repeated indices when it uses threads."""
+    """Replace a ScatterND that reduces. ORT's ScatterND loses repeated indices when it uses threads."""
     if (reduction := attribute(node, "reduction", "none")) == "none":
         return None
     x, indices, updates = node.inputs
@@ -50,7 +50,7 @@ def scatter_reduction(node: ir.Node) -> Value | None:
 
 @rewrite("scattered maxima and minima spelled out", "ScatterElements")
 def scatter_extreme(node: ir.Node) -> Value | None:
-    """As the mean of the values that win, so that ties share the gradient, as in PyTorch."""
+    """Write a scatter by max or min as the mean of the winners, so that ties share the gradient."""
     if attribute(node, "reduction") not in ("max", "min"):
         return None
     x, indices, updates = node.inputs

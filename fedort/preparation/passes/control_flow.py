@@ -23,7 +23,7 @@ def fixed_branch(node: ir.Node) -> list[Value] | None:
 
 
 def _could_go_either_way(node: ir.Node) -> bool:
-    """Other free sizes may take the other branch, unless that fails or is of another rank."""
+    """Whether other free sizes might take the other branch: both run, and give the same ranks."""
     try:
         first, second = (
             [rank(value) for value in branch.outputs if _is_float_tensor(value)] for branch in subgraphs(node)

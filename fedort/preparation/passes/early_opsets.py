@@ -45,7 +45,10 @@ def _to_opset_6(node: ir.Node) -> None:
 
 
 def _to_opset_7(node: ir.Node, known: dict[str, ir.Value]) -> None:
-    """A second operand used to be lined up from a given axis on, and now is with the last axes."""
+    """Rewrite a node from before opset 7.
+
+    A second operand used to be lined up from a given axis on, and now is with the last axes.
+    """
     axis = None
     if node.op_type in _BROADCASTING:
         axis = attribute(node, "axis") if attribute(node, "broadcast") else None

@@ -27,7 +27,10 @@ def inline_functions(model: ir.Model) -> int:
 
 
 def expand_operators(model: ir.Model) -> int:
-    """Definitions may use other such operators, and need their inputs' types, so this goes in waves."""
+    """Replace the operators that ORT 1.19 lacks with their definitions.
+
+    Definitions may use other such operators, and need their inputs' types, so this goes in waves.
+    """
     count = 0
     while nodes := [node for node in model.graph.all_nodes() if _definition(node, model.opset_imports[""])]:
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)

@@ -14,7 +14,7 @@ from fedort.graph.structure import literal
 
 
 def mask_with_infinity(graph: ir.Graph) -> int:
-    """How many masks were changed."""
+    """Make each such mask use −∞. Returns how many were changed."""
     masks = [node for node in graph.all_nodes() if _is_finite_mask(node) and _expects_nan(node.outputs[0])]
     for node in masks:
         with building(node.graph):  # twice the lowest number is −∞, in any format

@@ -21,7 +21,10 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def switch_off_noise(model: ir.Model) -> None:
-    """The graph need not have been traced, and keeps all its initializers."""
+    """Replace the model's random operators.
+
+    The graph need not have been traced, and keeps all its initializers.
+    """
     if model.opset_imports[""] < 8 and random_nodes(model):
         model.opset_imports[""] = 8  # which brings Expand, and changes nothing that opset 7 could say
     initializers = list(model.graph.initializers.values())
@@ -44,7 +47,7 @@ def _choices(node: ir.Node) -> Value | None:
 
 @rewrite("", "Cast", "Floor", nested=True)
 def _masks(node: ir.Node) -> Value | None:
-    """`(rand < p).float()`, or stochastic depth's `floor(p + rand)`."""
+    """Replace a random mask with its probability: `(rand < p).float()`, or `floor(p + rand)`."""
     x: Value = node.inputs[0]
     if node.op_type == "Cast":
         kind, chance = ir.DataType(attribute(node, "to")), _chance(x)

@@ -74,7 +74,7 @@ def _as_input(name: str, value: object) -> object:
 
 
 def _softmax(node: ir.Node) -> Value | None:
-    """It used to flatten everything from its axis on."""
+    """Rewrite a Softmax from before opset 13, which flattened everything from its axis on."""
     x, axis = node.inputs[0], attribute(node, "axis", 1)
     if axis == -1:
         return None

@@ -30,7 +30,10 @@ def _pad_input(node: ir.Node, pads: Value, axes: int) -> None:
 
 @rewrite("ceil_mode as explicit padding", *_POOLS, nested=True)
 def ceil_mode(node: ir.Node) -> ir.Node | None:
-    """ORT 1.19 keeps a last window that lies wholly in the padding, and miscounts one that overhangs."""
+    """Replace a pool's `ceil_mode` with explicit padding.
+
+    ORT 1.19 keeps a last window that lies wholly in the padding, and miscounts one that overhangs.
+    """
     if not attribute(node, "ceil_mode") or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
         return None
     reach, strides = _window(node)
@@ -50,13 +53,19 @@ def ceil_mode(node: ir.Node) -> ir.Node | None:
 
 @rewrite("auto_pad as explicit padding", "Conv", *_POOLS)
 def auto_pad(node: ir.Node) -> Value | ir.Node | None:
-    """ConvGrad reads `auto_pad` as no padding, and gives a wrong gradient in silence."""
+    """Replace `auto_pad` with explicit padding.
+
+    ConvGrad reads `auto_pad` as no padding, and gives a wrong gradient in silence.
+    """
     return _explicit_pads(node, fixed_sizes(node.inputs[0])[2:])
 
 
 @rewrite("auto_pad as explicit padding", "Conv", *_POOLS)
 def dilated_auto_pad(node: ir.Node) -> Value | ir.Node | None:
-    """With dilation ORT cannot even run `auto_pad`, so this comes before any size is known."""
+    """Replace a dilated node's `auto_pad` with explicit padding.
+
+    With dilation ORT cannot even run `auto_pad`, so this comes before any size is known.
+    """
     return _explicit_pads(node, [None]) if max(attribute(node, "dilations", [1])) > 1 else None
 
 

@@ -19,7 +19,10 @@ LOOPED_SIZES = range(1, 9)  # a larger batch of copies would waste too much
 
 
 def loop_over_examples(graph: ir.Graph, size: int) -> None:
-    """The inputs must have samples of the sizes that the graph is to take afterwards."""
+    """Wrap the graph, whose batch is fixed at `size`, in a Scan.
+
+    The inputs must have samples of the sizes that the graph is to take afterwards.
+    """
     forget(graph)
     nodes, outputs = list(graph), list(graph.outputs)
     readers, names = [value.uses() for value in graph.inputs], [value.name for value in outputs]

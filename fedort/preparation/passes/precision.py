@@ -34,7 +34,7 @@ def use_float32(model: ir.Model) -> int:
 
 @rewrite("ArgMax and ArgMin in float64", "ArgMax", "ArgMin", nested=True)
 def wide_arg_extremes(node: ir.Node) -> ir.Node:
-    """ORT 1.19 has neither for int64, such as the tokens by which CLIP finds a text's end."""
+    """Cast the input of ArgMax or ArgMin to float64, since ORT 1.19 has neither for int64."""
     node.replace_input_with(0, op.Cast(node.inputs[0], to=ir.DataType.DOUBLE))
     return node
 

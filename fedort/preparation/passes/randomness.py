@@ -55,7 +55,7 @@ class SeededRandomness:
         return normal * attribute(node, "scale", 1.0) + attribute(node, "mean", 0.0)
 
     def _classes(self, node: ir.Node) -> Value:
-        """The largest of the scores plus Gumbel noise is a draw from their softmax."""
+        """A Multinomial's draws. The largest of the scores plus Gumbel noise is a draw from their softmax."""
         scores, draws = node.inputs[0], attribute(node, "sample_size", 1)
         uniform = self._uniform(join([draws], shape_of(scores)))
         drawn = op.ArgMax(scores - op.Log(op.Neg(op.Log(uniform))), axis=2, keepdims=0)
@@ -83,7 +83,7 @@ class SeededRandomness:
         return [x * (as_float(kept) * (1 / (1 - share.item()) if share.item() < 1 else 0.0)), kept]
 
     def _uniform(self, shape: Value) -> Value:
-        """Strictly between 0 and 1."""
+        """Uniform draws, strictly between 0 and 1."""
         top_bits = op.BitShift(
             op.Cast(self._bits(shape), to=ir.DataType.UINT32), np.uint32(9), direction="RIGHT"
         )

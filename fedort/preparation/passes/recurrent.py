@@ -71,7 +71,7 @@ class _Cell:
 
 @rewrite("recurrent layers with time as their first axis", *_DEFAULT_ACTIVATIONS, nested=True)
 def time_first(node: ir.Node) -> list[Value] | None:
-    """ORT cannot run `layout = 1`."""
+    """Transpose a batch-first recurrent layer, since ORT cannot run `layout = 1`."""
     if not attribute(node, "layout", 0):
         return None
     swap = partial(op.Transpose, perm=[1, 0, 2])
@@ -107,7 +107,7 @@ def recurrent(node: ir.Node) -> list[Value]:
 
 
 def _unroll(cell: _Cell, gates: Value, initial: list[Value], lengths: Value | None) -> Sequence[Value]:
-    """Past its own length, a sequence keeps its state and emits zeros."""
+    """Run one direction as a Scan. Past its own length, a sequence keeps its state and emits zeros."""
     sequences = [gates]
     if lengths is not None:
         times = op.Reshape(counting(size_of(gates, 0)), [-1, 1, 1])

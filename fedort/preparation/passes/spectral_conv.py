@@ -58,19 +58,19 @@ def spectral_conv(last: ir.Node) -> Value | None:
 
 
 def _dealt(matrix: Array, stride: int) -> Array:
-    """Even rows before odd ones, so that pooling is the larger of two halves."""
+    """The matrix with even rows before odd ones, so that pooling is the larger of two halves."""
     return np.concatenate([matrix[at::stride] for at in range(stride)])
 
 
 def _feeds_pooling(conv: ir.Node) -> bool:
-    """Then the two are rewritten together, in the pooling's turn."""
+    """Whether a pooling follows this Conv, in which case the two are rewritten together."""
     later = [use.node for use in conv.outputs[0].uses()]
     later += [use.node for node in later if node.op_type == "Relu" for use in node.outputs[0].uses()]
     return any(node.op_type == "MaxPool" and Layer.ending_in(node) for node in later)
 
 
 def _transforms(size: int, kernel: int, before: int, outputs: int) -> _Axis:
-    """On a circle just long enough that whatever wraps around lands in the padding."""
+    """The three matrices for one axis, on a circle so long that what wraps around lands in the padding."""
     length = max(size + before, outputs + kernel - 1 - before, kernel)
     rows: list[tuple[Array, Array, Array]] = []
     for frequency in range(length // 2 + 1):

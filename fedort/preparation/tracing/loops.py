@@ -20,7 +20,7 @@ def scan(
     like: Sequence[Value] | None = None,
     reverse: bool = False,
 ) -> Sequence[Value]:
-    """The final states, and then what was emitted, stacked in the sequences' own order.
+    """Build a Scan. Returns the final states, and then what was emitted, stacked in order.
 
     `like` gives values shaped as the states and sequences are, where those cannot be traced themselves.
     """
@@ -50,5 +50,5 @@ def scan(
 
 
 def declare(value: Value, like: Value) -> None:
-    """ORT needs the type and rank of whatever enters or leaves a Scan's body."""
+    """Give a value the type and rank of another, which ORT needs at the edges of a Scan's body."""
     value.dtype, value.shape = ir.DataType.from_numpy(dtype(like)), ir.Shape([None] * rank(like))

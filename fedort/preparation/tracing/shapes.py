@@ -17,7 +17,7 @@ def shape_of(x: Value, start: int = 0, end: int | None = None) -> Value:
 
 
 def size_of(x: Value, axis: int) -> Value:
-    """As a vector of one element."""
+    """The size of one axis, as a vector of one element."""
     axis %= rank(x)
     return shape_of(x, axis, axis + 1)
 

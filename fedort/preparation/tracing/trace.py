@@ -44,6 +44,8 @@ class Misfit(Refusal):
 
 @dataclass(frozen=True)
 class Trace:
+    """What a value held when the graph ran on the samples."""
+
     samples: Sequence[Any]  # arrays, or lists of them; only one if it is the same for all inputs
     from_data: bool = False  # it depends on more than the inputs' shapes
     elastic: bool = False  # a size other than the batch may vary
@@ -55,7 +57,7 @@ def announce(activity: str) -> None:
 
 
 def assume(value: Value, trace: Trace) -> None:
-    """If the value had another trace, whatever was computed from that is forgotten."""
+    """Set a value's trace, and forget whatever was computed from an earlier one."""
     pending = [value]
     while pending:
         if (stale := pending.pop()).meta.pop("trace", None) is not None:
@@ -69,6 +71,7 @@ def forget(graph: ir.Graph) -> None:
 
 
 def trace(value: Value) -> Trace:
+    """The value's trace, running the nodes before it if need be."""
     pending = [value]
     while pending:  # not recursive, since graphs are deep
         current = pending[-1]

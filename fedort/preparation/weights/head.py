@@ -32,7 +32,7 @@ _AFTER_HEAD = REARRANGEMENTS | {
 
 
 def new_head(model: ir.Model, head: Head, seed: int) -> list[str]:
-    """Returns the names of the new initializers."""
+    """Give the model a new classifier, and return the names of its initializers."""
     graph = model.graph
     inner = {v.name: v for node in graph for v in node.outputs if v.name and not v.is_graph_output()}
     if head.output in inner:  # what follows it was made for the old classes
@@ -108,7 +108,10 @@ def _retell_shapes(graph: ir.Graph, nodes: list[ir.Node], output: Value, before:
 
 
 def _with_classes(sizes: list[Value], before: int, classes: int) -> list[Value]:
-    """The class axis is axis 1 of an image, and otherwise the last with the old size."""
+    """An output's shape with the new number of classes.
+
+    The class axis is axis 1 of an image, and otherwise the last with the old size.
+    """
     axes = [axis for axis, size in enumerate(sizes) if size == before]
     chosen = 1 if len(sizes) > 3 and 1 in axes else max(axes, default=None)
     return [classes if axis == chosen else size for axis, size in enumerate(sizes)]
@@ -120,7 +123,7 @@ def _features(output: Value) -> int | None:
 
 
 def _pools(output: Value) -> list[str]:
-    """Those that suit it: tokens take any, pixels only their mean, and a vector needs none."""
+    """The kinds of pooling that suit an output: any for tokens, the mean for pixels, none for a vector."""
     axes = 3 if output.shape is None else len(output.shape)
     return ["mean", "first", "none"] if axes == 3 else ["mean" if axes > 3 else "none"]
 
@@ -162,7 +165,7 @@ def _append(graph: ir.Graph, output: Value, head: Head, random: np.random.Genera
 
 
 def _pooled(graph: ir.Graph, x: Value, head: Head, is_image: bool) -> Value:
-    """Only operators that every opset spells alike."""
+    """The pooled output, in operators that every opset spells alike."""
     if head.pool != "mean":
         return x if head.pool == "none" else op.Gather(x, 0, axis=1)
     if head.mask is None:

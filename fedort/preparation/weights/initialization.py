@@ -20,7 +20,10 @@ def uniform(random: np.random.Generator, shape: tuple[int, ...], fan_in: int) ->
 
 
 def fresh_array(entry: Initializer, seed: int) -> Array:
-    """Call this before the graph is rewritten, while the layers that it asks about still exist."""
+    """New initial values for a tensor, as its layer would draw them.
+
+    Call this before the graph is rewritten, while the layers that it asks about still exist.
+    """
     shape, random = entry.array.shape, generator(seed, "initialize", entry.name)
     use = min(entry.uses, key=lambda use: use.kind == "elementwise")
     if use.kind in _FILLS:

@@ -17,7 +17,7 @@ _TRANSFORMS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 
 
 def spell_out_linear_models(graph: ir.Graph) -> int:
-    """Give each the initializers `coef` and `intercept`, shaped as scikit-learn's are."""
+    """Replace scikit-learn's linear operators with a Gemm on initializers `coef` and `intercept`."""
     nodes = [node for node in graph if _is_linear_model(node)]
     for node in nodes:
         for later in node.outputs[-1].consumers():
@@ -66,7 +66,10 @@ def _classifier(graph: ir.Graph, node: ir.Node) -> list[Value]:
 
 
 def _shares(_: ir.Graph, node: ir.Node) -> list[Value]:
-    """A Softmax sums to one already, and the loss can only look through it if it comes last."""
+    """The scores, normalized to sum to one.
+
+    A Softmax sums to one already, and the loss can only look through it if it comes last.
+    """
     scores: Value = node.inputs[0]
     return [scores if _transform(scores.producer()) == "SOFTMAX" else op.LpNormalization(scores, p=1)]
 

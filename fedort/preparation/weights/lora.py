@@ -16,7 +16,7 @@ from fedort.store.bundle import LowRank
 
 
 def choose_targets(inventory: Inventory, lora: Lora) -> list[Initializer]:
-    """Matrices of MatMul and Gemm that are neither trained in full nor frozen by name."""
+    """The weights to adapt: matrices of MatMul and Gemm that are neither trained in full nor frozen."""
     targets = [
         entry
         for entry in matching(inventory, lora.targets, "lora.targets")
@@ -67,7 +67,10 @@ def apply_lora(
 
 
 def _adapt(graph: ir.Graph, weight: Value, left: Value, right: Value, scale: float) -> None:
-    """Where the weight multiplies the input, send the input through the thin factors: it is far cheaper."""
+    """Add the low-rank factors to a weight's uses.
+
+    Where the weight multiplies the input, send the input through the thin factors: it is far cheaper.
+    """
     others = []
     for node, at in weight.uses():
         if at != 1 or node.op_type not in ("MatMul", "Gemm") or node.graph is not graph:

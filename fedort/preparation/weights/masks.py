@@ -21,7 +21,7 @@ from fedort.store.bundle import Scatter
 
 
 def read_masks(path: Path, inventory: Inventory) -> dict[str, Array]:
-    """True marks an element that trains."""
+    """The masks in an .npz file, by weight. True marks an element that trains."""
     masks = {}
     for name, mask in Npz(path).items():
         if name not in inventory:
@@ -41,7 +41,10 @@ def read_masks(path: Path, inventory: Inventory) -> dict[str, Array]:
 
 
 def single_bias_masks(inventory: Inventory) -> dict[str, Array]:
-    """Keras's recurrent layers have one bias where ONNX has two. Training both would double its steps."""
+    """Masks that hold the second bias of Keras's recurrent layers at zero.
+
+    Keras's recurrent layers have one bias where ONNX has two. Training both would double its steps.
+    """
     masks = {}
     for name, entry in inventory.items():
         array = entry.array
@@ -54,7 +57,7 @@ def single_bias_masks(inventory: Inventory) -> dict[str, Array]:
 
 
 def apply_masks(graph: ir.Graph, inventory: Inventory, masks: Mapping[str, Array]) -> dict[Scatter, Array]:
-    """Returns each recipe with its flat places."""
+    """Make each weight's free elements a parameter. Returns each recipe with its flat places."""
     applied = {}
     for name, mask in masks.items():
         entry, places = inventory[name], np.flatnonzero(mask)

@@ -28,7 +28,10 @@ def _own_initializer(graph: ir.Graph, node: ir.Node, tensor: ir.TensorProtocol) 
 
 
 def separate_identities(graph: ir.Graph) -> dict[str, str]:
-    """PyTorch stores equal tensors once, and reaches the others through Identity. Returns copy: source."""
+    """Give each Identity of a weight an initializer of its own.
+
+    PyTorch stores equal tensors once, and reaches the others through Identity. Returns copy: source.
+    """
     copies = {}
     for node in graph:
         source, output = node.inputs[0] if node.inputs else None, node.outputs[0] if node.outputs else None
@@ -46,7 +49,10 @@ def separate_identities(graph: ir.Graph) -> dict[str, str]:
 
 
 def _is_one_layer(source: Value, copy: Value) -> bool:
-    """A layer that is called twice has its weight copied, but adds the very same bias both times."""
+    """Whether a weight and its copy belong to one layer.
+
+    A layer that is called twice has its weight copied, but adds the very same bias both times.
+    """
 
     def biases(weight: Value) -> set[Value]:
         products = [node.outputs[0] for node in weight.consumers() if node.op_type == "MatMul"]
@@ -57,7 +63,10 @@ def _is_one_layer(source: Value, copy: Value) -> bool:
 
 
 def separate_statistics(graph: ir.Graph) -> int:
-    """In an untrained model the running mean equals the bias, and the dynamo exporter stores only one."""
+    """Give each BatchNorm running statistics of its own.
+
+    In an untrained model the running mean equals the bias, and the dynamo exporter stores only one.
+    """
     count = 0
     for node in graph:
         for at, suffix in (
@@ -76,7 +85,10 @@ def separate_statistics(graph: ir.Graph) -> int:
 
 
 def merge_example_copies(graph: ir.Graph) -> int:
-    """For a fixed batch, the dynamo exporter stores a class token once for each example."""
+    """Keep one copy of each class token.
+
+    For a fixed batch, the dynamo exporter stores a class token once for each example.
+    """
     batches = {value.shape[0] for value in data_inputs(graph) if value.shape}
     copied = [value for value in graph.initializers.values() if _is_copied_token(value, batches)]
     for value in copied:
@@ -117,7 +129,10 @@ def hoist_initializers(graph: ir.Graph) -> int:
 
 
 def lift_constants(graph: ir.Graph) -> int:
-    """Some converters keep every weight in a Constant node. Beside initializers, those are just literals."""
+    """Turn Constant nodes into initializers, if the model has none.
+
+    Some converters keep every weight in a Constant node. Beside initializers, those are just literals.
+    """
     if any(_is_float_initializer(value) for value in graph.initializers.values()):
         return 0
     count = 0

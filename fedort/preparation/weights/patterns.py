@@ -19,7 +19,10 @@ def is_mask(array: Array) -> bool:
 
 
 def is_position_table(array: Array) -> bool:
-    """Position 0 gives sin 0 and cos 0 exactly, which no trained or random table would."""
+    """Whether this is a table of sinusoidal position encodings.
+
+    Position 0 gives sin 0 and cos 0 exactly, which no trained or random table would.
+    """
     table = array.squeeze()
     if table.ndim != 2 or is_uniform(table) or not 0.8 < np.abs(table).max() <= 1:
         return False
@@ -46,7 +49,10 @@ def filter_kind(kernel: Array) -> str | None:
 
 
 def _is_band_limited(filters: Array) -> bool:
-    """Each filter all but stops a quarter of the frequencies. Learned ones are noisy at every frequency."""
+    """Whether these are designed frequency filters.
+
+    Each filter all but stops a quarter of the frequencies. Learned ones are noisy at every frequency.
+    """
     some = filters[:: max(1, len(filters) // 16)]
     gains = np.abs(np.fft.rfft(some * np.blackman(some.shape[1])))
     if np.mean(np.quantile(gains, 0.25, axis=1) < _STOP_BAND * gains.max(axis=1)) < 0.9:
@@ -57,7 +63,10 @@ def _is_band_limited(filters: Array) -> bool:
 
 
 def _is_triangular(filters: Array) -> bool:
-    """Each filter is positive over one run of frequencies, and the runs move upwards."""
+    """Whether these are mel filters.
+
+    Each filter is positive over one run of frequencies, and the runs move upwards.
+    """
     inside = filters > 0
     if len(filters) < 4 or filters.min() < 0 or inside.mean() > 0.25 or (inside.sum(axis=1) == 1).all():
         return False

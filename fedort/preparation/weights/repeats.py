@@ -25,7 +25,7 @@ _MOST_DISTINCT = 0.75  # of a tensor's values. In 16 bits, a few short vectors a
 
 
 def find_repeats(inventory: Inventory, settings: ModelSettings) -> dict[str, Array]:
-    """For each such weight, the number of the distinct value that each of its elements holds."""
+    """The weights with repeated values, each with the number of the distinct value at every element."""
     left_alone = {entry.name for entry in matching(inventory, settings.untie or (), "untie")}
     left_alone |= {name for group in settings.tie or () for name in group}
     found = {
@@ -39,7 +39,10 @@ def find_repeats(inventory: Inventory, settings: ModelSettings) -> dict[str, Arr
 def apply_repeats(
     graph: ir.Graph, inventory: Inventory, repeats: Mapping[str, Array]
 ) -> dict[Scatter, Array]:
-    """Returns each recipe with its flat places, over which the export writes the values again and again."""
+    """Make each weight's distinct values a parameter.
+
+    Returns each recipe with its flat places, over which the export writes the values again and again.
+    """
     applied = {}
     for name, numbers in repeats.items():
         if (entry := inventory[name]).role != "weight":
@@ -62,7 +65,7 @@ def apply_repeats(
 
 
 def _may_repeat(entry: Initializer) -> bool:
-    """A matrix's equal rows are more likely pruned ones."""
+    """Whether this may be a folded lookup. A matrix is not, as its equal rows are likely pruned ones."""
     is_folded = entry.name.startswith("onnx::") or bool(folded_from(entry.value))
     is_operand = all(use.kind == "elementwise" or use.node.op_type == "MatMul" for use in entry.uses)
     is_stack = entry.array.ndim > 2 and not is_uniform(entry.array)
@@ -70,7 +73,10 @@ def _may_repeat(entry: Initializer) -> bool:
 
 
 def _numbering(array: Array) -> Array:
-    """Go by whole vectors, along the axis that gives the fewest: single numbers can be equal by chance."""
+    """Number each element by the distinct value that it holds.
+
+    Go by whole vectors, along the axis that gives the fewest: single numbers can be equal by chance.
+    """
 
     def along(axis: int) -> Array:
         vectors, length = np.moveaxis(array, axis, -1), array.shape[axis]

@@ -58,6 +58,7 @@ class _Verdict(NamedTuple):
 
 
 def take_inventory(model: ir.Model) -> Inventory:
+    """The model's float initializers, each with a first role."""
     usage, kinds = Usage(model.graph), module_tensors(model.graph)
     inventory = {
         name: Initializer(value, usage.uses(value))
@@ -94,13 +95,19 @@ def _formula(found: Initializer) -> str | None:
 
 
 def _is_zero_buffer(found: Initializer) -> bool:
-    """BART and its kin add one to their logits. A layer's own bias has one axis, and keeps its name."""
+    """Whether this bias is a buffer of zeros.
+
+    BART and its kin add one to their logits. A layer's own bias has one axis, and keeps its name.
+    """
     is_marked = bool(_FOLDED_NAME.fullmatch(found.name)) or found.name.endswith("final_logits_bias")
     return is_marked and found.array.ndim == 2 and not found.array.any()
 
 
 def _is_folded_literal(found: Initializer) -> bool:
-    """A round number without a name of its own. A folded parameter would have a long tail of digits."""
+    """Whether this number was a literal in the model's code.
+
+    A round number without a name of its own. A folded parameter would have a long tail of digits.
+    """
     number = found.array.item()
     return bool(_FOLDED_NAME.fullmatch(found.name) and np.float32(f"{number:.3g}") == number)
 
@@ -119,6 +126,8 @@ def _heed_sources(found: Initializer, sources: dict[str, str], formula: str | No
 
 @dataclass(frozen=True)
 class _Judge:
+    """Chooses an initializer's first role from its record, uses, name and values."""
+
     fixed_layers: Container[ir.Node]  # those whose kernel a formula gave
     raw_data: Container[Value]  # data that has met no other layer yet
     by_torchscript: bool  # it keeps literals in Constant nodes, so its initializers are mostly weights
@@ -177,6 +186,9 @@ class _Judge:
         return _Verdict("weight", f"an operand of {uses[0].node.op_type}")
 
     def _rescales_input(self, use: Use) -> bool:
-        """A standard deviation may be worked out in the graph, from a variance and a count."""
+        """Whether this use scales or shifts the raw input.
+
+        A standard deviation may be worked out in the graph, from a variance and a count.
+        """
         is_scaling = use.kind == "elementwise" and (use.direct or use.node.op_type in ("Div", "Sub"))
         return is_scaling and use.other in self.raw_data

@@ -22,7 +22,10 @@ def matching(inventory: Inventory, globs: Iterable[str], key: str) -> list[Initi
 
 
 def _matches(entry: Initializer, glob: str) -> bool:
-    """A glob that starts with a slash also goes by node names, which outlive an exporter's renaming."""
+    """Whether a glob names this initializer.
+
+    A glob that starts with a slash also goes by node names, which outlive an exporter's renaming.
+    """
     names = [entry.name, *(use.node.name or "" for use in entry.uses if glob.startswith("/"))]
     return any(name == glob or fnmatchcase(name, glob) for name in names)
 

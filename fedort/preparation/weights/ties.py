@@ -60,7 +60,7 @@ def _declared(inventory: Inventory, source: str, copy: str) -> Copy:
 
 
 def tie_roles(inventory: Inventory, ties: list[Copy], settings: ModelSettings) -> None:
-    """A glob that names either twin speaks for both."""
+    """Give tied weights their roles. A glob that names either twin speaks for both."""
     declared = {name for group in settings.tie or () for name in group}
     for tie in ties:
         source, copy = inventory[tie.source], inventory[tie.initializer]

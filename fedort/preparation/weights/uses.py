@@ -55,6 +55,8 @@ class Use:
 
 
 class Usage:
+    """Finds where a graph's initializers meet the data."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._data: set[Value] = set(data_inputs(graph))
@@ -128,7 +130,10 @@ def _is_norm(node: ir.Node | None) -> bool:
 
 
 def _is_bias_of(node: ir.Node | None, value: Value) -> bool:
-    """A bias has a value for each of a product's outputs. One number for several is a literal."""
+    """Whether the value can be this product's bias.
+
+    A bias has a value for each of a product's outputs. One number for several is a literal.
+    """
     if node is None or _SLOTS.get(node.op_type, {}).get(1) != "kernel" or not is_vector(value):
         return False
     kernel = literal(node.inputs[1])
