@@ -7,7 +7,7 @@ import pytest
 
 import fedort
 from fedort.engine.runtime import ort, session_options
-from tests.support.bundles import MODELS, exported, initializers, prepared
+from tests.support.bundles import MODELS, exported, index_of, initializers, prepared
 from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
 from tests.support.engines import ENGINES
 
@@ -19,6 +19,7 @@ def test_it_trains_as_in_its_own_framework(case, tmp_path):
         path = train_case(case, bundle, tmp_path / f"{engine}.onnx", engine=engine)
         assert_as_expected(case, path)
 
+    assert index_of(bundle).optimize  # or it might also break on a version that did not check it
     onnx.checker.check_model(path, full_check=True)
     portable = onnx_ir.load(bundle / "portable_model.onnx").graph
     assert all(onnx.defs.has(node.op_type, node.domain) for node in portable.all_nodes())

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fedort.graph.builder import Operand, Value, op
 from fedort.graph.nodes import attributes
 from fedort.preparation.gradients.backward import Step, rule
-from fedort.preparation.tracing.shapes import join, reshape_like, shape_of
+from fedort.preparation.tracing.shapes import join, padded, reshape_like, shape_of
 from fedort.preparation.tracing.trace import rank, setting, shapes
 from fedort.store.bundle import CONV_GRAD
 
@@ -44,7 +44,7 @@ def spread_over(x: Value, gradient: Value, weight: Operand, geometry: dict[str, 
     starts = (geometry.get("pads") or [0] * len(axes))[: len(axes)]
     spread = op.ConvTranspose(gradient, weight, **geometry | {"pads": None})
     # The windows may stop short of the input's end, by less than a stride.
-    spread = op.Pad(spread, [0] * len(axes) + (geometry.get("strides") or [1] * len(axes)), None, axes)
+    spread = padded(spread, [0] * len(axes) + geometry["strides"], 2)
     return op.Slice(spread, starts, shape_of(x, 2) + starts, axes)
 
 
@@ -69,7 +69,7 @@ def _of_kernel(gradient: Value, x: Value, weight: Value, geometry: dict[str, Any
         ]
         return op.Reshape(op.Slice(image, starts, ends, axes, geometry.get("strides", ones)), [0, 0, -1])
 
-    image = by_group(op.Pad(x, geometry["pads"], None, axes) if any(geometry.get("pads", ())) else x)
+    image = by_group(padded(x, geometry["pads"], 2) if any(geometry.get("pads", ())) else x)
     rows = op.Reshape(by_group(gradient), [0, 0, -1])
     slices = [seen_from(place) for place in itertools.product(*map(range, kernel))]
     together = -(-_PRODUCT_WIDTH // shapes(weight)[0][1])
@@ -113,7 +113,7 @@ def conv_transpose(s: Step) -> list[Value]:
     ]
     if any(spare):
         whole = op.Slice(whole, [0] * len(axes), shape_of(x, 2), axes)
-        x = op.Pad(x, [0] * len(axes) + spare, None, axes)
+        x = padded(x, [0] * len(axes) + spare, 2)
     return [whole, _of_kernel(x, s.g, weight, _geometry(s.node)), _bias(s)]
 
 

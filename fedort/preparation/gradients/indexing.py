@@ -18,6 +18,7 @@ from fedort.preparation.tracing.shapes import (
     filled,
     join,
     numbered,
+    padded,
     reshape_like,
     shape_of,
     size_of,
@@ -56,8 +57,8 @@ def gather(s: Step) -> Value:
     axis = s("axis", 0) % rank(s.x)
     rows = op.Reshape(s.g, join(shape_of(s.x, 0, axis), [-1], shape_of(s.x, axis + 1)))
     if axis == 0 and (uses := _uses(known(s.node.inputs[1]), fixed_sizes(s.x)[0])) is not None:
-        padded = op.Pad(rows, [0, 1], None, [0])
-        return op.Sum(*(op.Gather(padded, places) for places in uses))
+        with_zeros = padded(rows, [0, 1], 0, rank(s.x) - 1)
+        return op.Sum(*(op.Gather(with_zeros, places) for places in uses))
     return _scatter_along(rows, s.node.inputs[1], axis, size_of(s.x, axis), rank(s.x))
 
 
@@ -99,7 +100,7 @@ def slice_(s: Step) -> Value:
         size, first, kept = fixed_sizes(x)[axis], known(starts), fixed_sizes(s.y)[axis]
         if step == 1 and size and kept and first is not None:
             before = slice(int(first[at]), None).indices(size)[0]
-            gradient = op.Pad(gradient, [before, size - before - kept], None, [axis])
+            gradient = padded(gradient, [before, size - before - kept], axis, rank(x) - axis - 1)
         else:
             bounds = [op.Cast(op.Gather(bound, [at]), to=INT64) for bound in (starts, ends)]
             places = op.Slice(counting(size_of(x, axis)), *bounds, [0], [step])

@@ -7,7 +7,7 @@ from fedort.graph.builder import Value, op
 from fedort.graph.nodes import attribute, set_attributes, set_inputs
 from fedort.graph.rewrite import rewrite
 from fedort.preparation.refusal import refuse
-from fedort.preparation.tracing.shapes import join
+from fedort.preparation.tracing.shapes import join, padded
 from fedort.preparation.tracing.trace import fixed_sizes, seen_sizes, shapes
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
@@ -21,11 +21,11 @@ def _window(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
     return (kernel - 1) * attribute(node, "dilations", ones) + 1, np.array(attribute(node, "strides", ones))
 
 
-def _pad_input(node: ir.Node, pads: Value, axes: int) -> None:
+def _pad_input(node: ir.Node, pads: Value) -> None:
     if any(output.uses() for output in node.outputs[1:]):
         raise refuse(node, "its indices cannot be used with this padding; export it with explicit pads")
     fill = _LOWEST if node.op_type == "MaxPool" else None
-    set_inputs(node, [op.Pad(node.inputs[0], pads, fill, list(range(2, 2 + axes))), *node.inputs[1:]])
+    set_inputs(node, [padded(node.inputs[0], pads, 2, fill=fill), *node.inputs[1:]])
 
 
 @rewrite("ceil_mode as explicit padding", *_POOLS, nested=True)
@@ -41,11 +41,11 @@ def ceil_mode(node: ir.Node) -> ir.Node | None:
     # Enough for every window that starts inside the input, and for no other.
     ends = np.maximum(np.minimum(after + strides - 1, reach - 1), after)
     if attribute(node, "count_include_pad"):  # the model's own padding counts, and the overhang does not
-        _pad_input(node, [*before, *after], len(reach))
+        _pad_input(node, [*before, *after])
         before, ends = before * 0, ends - after
         set_attributes(node, {"count_include_pad": 0})
     elif node.op_type != "AveragePool" and any(ends >= attribute(node, "kernel_shape")):  # too much for ORT
-        _pad_input(node, [*before, *ends], len(reach))
+        _pad_input(node, [*before, *ends])
         before = ends = before * 0
     set_attributes(node, {"ceil_mode": None, "auto_pad": None, "pads": [*before.tolist(), *ends.tolist()]})
     return node
@@ -85,13 +85,11 @@ def _explicit_pads(node: ir.Node, sizes: list[int | None]) -> Value | ir.Node | 
     total = op.Max(op.Sub(reach - 1, op.Mod(op.Shape(x, start=2) - 1, strides)), 0)
     before = (total + lower) / 2
     pads = join(before, total - before)
-    _pad_input(node, pads, len(reach))
+    _pad_input(node, pads)
     if node.op_type != "AveragePool" or attribute(node, "count_include_pad"):
         return node
     geometry = {name: attribute(node, name) for name in ("kernel_shape", "strides", "dilations")}
-    inside = op.Pad(
-        op.Expand(1.0, join([1, 1], op.Shape(x, start=2))), pads, None, list(range(2, 2 + len(reach)))
-    )
+    inside = padded(op.Expand(1.0, join([1, 1], op.Shape(x, start=2))), pads, 2)
     return op.AveragePool(node.inputs[0], **geometry) / op.AveragePool(inside, **geometry)
 
 

@@ -15,6 +15,7 @@ from fedort.core.arrays import Array
 from fedort.graph.builder import Value, op
 from fedort.graph.rewrite import rewrite
 from fedort.preparation.passes.batch_last import Layer, largest
+from fedort.preparation.tracing.shapes import padded
 
 # The larger window costs arithmetic, which pays only while the product is small.
 _MAX_KERNELS = 128
@@ -33,8 +34,9 @@ def pooled_conv(pool: ir.Node) -> Value | None:
     pixels = layer.columns()
     image = (depth, height + pads[0] + pads[2], width + pads[1] + pads[3])
     if any(pads):
-        padded = op.Pad(op.Reshape(pixels, [*layer.image, -1]), pads, None, [1, 2])
-        pixels = op.Reshape(padded, [math.prod(image), -1])
+        pixels = op.Reshape(
+            padded(op.Reshape(pixels, [*layer.image, -1]), pads, 1, 1), [math.prod(image), -1]
+        )
     windows = op.Reshape(
         op.Gather(pixels, _window_places(image, window, rows, columns)), [math.prod(window), -1]
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fedort.graph.builder import Value, as_value, op
+from fedort.graph.builder import Operand, Value, as_value, op
 from fedort.graph.nodes import FLOAT, INT32
 from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes, trace
 
@@ -66,6 +66,16 @@ def identity_matrix(size: Value) -> Value:
 def along(vector: Value, axis: int, axes: int) -> Value:
     """A vector shaped to broadcast along one of so many axes."""
     return op.Reshape(vector, [-1 if at == axis % axes else 1 for at in range(axes)])
+
+
+def padded(x: Value, pads: Value | list[int], first: int, later: int = 0, fill: Operand = None) -> Value:
+    """x, padded along the axes between its `first` and its `later` ones.
+
+    Pad's own `axes` input would be shorter, but ORT's optimizer overlooks it when it moves a Transpose.
+    """
+    if isinstance(pads, list):
+        return op.Pad(x, np.pad(np.reshape(pads, (2, -1)), [(0, 0), (first, later)]).ravel(), fill)
+    return op.Pad(x, op.Reshape(op.Pad(op.Reshape(pads, [2, -1]), [0, first, 0, later]), [-1]), fill)
 
 
 def as_float(value: Value) -> Value:
