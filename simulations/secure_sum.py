@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fedort.codecs.fixed_point import FixedPoint
 from fedort.config.settings import LocalSettings
 from fedort.rounds.messages import Masking, Task, Update
+from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.masker import Masker
 from fedort.secure_aggregation.unmasker import Unmasker
 

@@ -15,41 +15,41 @@ _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _REACHING = ("PythonOp", "ATen", "Triton", "EPContext", "Snpe", "Send", "Recv", "Yield", "Nccl", "WaitEvent")
 
 
-def distrust(cause: str) -> FedortError:
+def _refusal(cause: str) -> FedortError:
     return FedortError(f"the server's bundle is refused: {cause}")
 
 
 def check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
-        raise distrust(f"its {what} would take {size:,} bytes, and --max-bytes is {limit:,}")
+        raise _refusal(f"its {what} would take {size:,} bytes, and --max-bytes is {limit:,}")
 
 
-def vet(bundle: Bundle, names: list[str], max_bytes: int) -> None:
+def check_bundle(bundle: Bundle, names: list[str], max_bytes: int) -> None:
     manifest = bundle.manifest
     packed = Manifest.pack((p.name, p.shape, p.role) for p in manifest.parameters)
     if manifest != packed or any(size < 0 for p in manifest.parameters for size in p.shape):
-        raise distrust("its manifest is inconsistent")
+        raise _refusal("its manifest is inconsistent")
     check_size("weights", 4 * manifest.size, max_bytes)
     for name in names:
         if name.endswith(".onnx"):
-            _vet_graph(bundle.folder / name)
+            _check_graph(bundle.folder / name)
 
 
-def _vet_graph(path: Path) -> None:
+def _check_graph(path: Path) -> None:
     try:
         model = onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError:
-        raise distrust(f"{path.name} is not ONNX") from None
+        raise _refusal(f"{path.name} is not ONNX") from None
     local = {function.domain for function in model.functions}
     for part in _parts(model):
         if isinstance(part, onnx.TensorProto):
             places = [entry.value for entry in part.external_data if entry.key == "location"]
             if set(places) - {CONSTANTS}:
-                raise distrust(f"{path.name} refers to a file outside the bundle: {places!r:.200}")
+                raise _refusal(f"{path.name} refers to a file outside the bundle: {places!r:.200}")
         elif isinstance(part, onnx.NodeProto) and (
             part.op_type.startswith(_REACHING) or part.domain not in (*_DOMAINS, *local)
         ):
-            raise distrust(f"{path.name} has an operator that could reach outside it: {part.op_type!r:.200}")
+            raise _refusal(f"{path.name} has an operator that could reach outside it: {part.op_type!r:.200}")
 
 
 def _parts(message: Message) -> Iterator[Message]:

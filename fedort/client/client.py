@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from fedort.client.connection import Connection, Outdated
 from fedort.client.control import Activity, Control, Stopped, Unavailable
 from fedort.client.local_data import LocalData
-from fedort.client.sending import Terms
+from fedort.client.secure import Terms
 from fedort.client.session import Session
 from fedort.client.state import CacheLost, StateFolder
 from fedort.core.arguments import checked
@@ -73,9 +73,7 @@ class Client:
         if id is None:
             raise InputError("a client whose data is not a file needs an id")
         self._compute = Compute(engine, device, threads).resolved()
-        if min_cohort is not None and min_cohort < 2:
-            raise InputError(f"min_cohort is {min_cohort}, and a sum hides nothing below 2")
-        self._terms = Terms(True, min_cohort) if min_cohort else Terms(secure_only)
+        self._terms = Terms(secure_only, min_cohort)
         self.id = protocol.check_id(id)
         self._state_dir = None if state_dir is None else Path(state_dir)
         self._model = None if model is None else Path(model)
@@ -197,7 +195,8 @@ class Client:
             for_export=keeps_model,
         )
         schema = protocol.decode_schema(description.schema_json)
-        self._terms.check(not schema.awaits_statistics, "the sums of the features")
+        if schema.awaits_statistics:
+            self._terms.allow_in_clear("the sums of the features")
         holding, statistics = self._data.prepare(schema, bundle.signature)
         sending = ", and sending the sums of their features" * bool(statistics)
         log.info("%s: connected to %s with %s%s", self.id, self._address, holding, sending)

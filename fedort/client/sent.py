@@ -37,10 +37,6 @@ class SentUpdate:
         asked = msgspec.json.encode([lease.weights.digest, task.round, *form])
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
 
-    @staticmethod
-    def is_needed(task: Task) -> bool:
-        return bool(task.masking or (task.clipping and task.clipping.noise))
-
     def recall(self) -> Update | None:
         """The update that was given for this task before, if any. Declined, if another used its noise."""
         kept = self._states.read(self._owner, self._task.round)

@@ -13,11 +13,11 @@ from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.control import Control
 from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
-from fedort.client.sending import Declined, Refused, Sender, Terms
+from fedort.client.secure import Terms
+from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.client.sent import SentUpdate
 from fedort.client.state import StateFolder
 from fedort.client.vectors import Vectors
-from fedort.codecs.fixed_point import OutOfRange
 from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.data.partition.schemes import held_out_count
@@ -28,20 +28,12 @@ from fedort.participant import Participant
 from fedort.rounds.local_rules import ControlVariates
 from fedort.rounds.messages import Task, Update
 from fedort.rounds.personal import ParameterSplit
-from fedort.secure_aggregation.phases import Abort
 from fedort.store.bundle import Bundle
 from fedort.store.export import export
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 
 log = logging.getLogger(__name__)
-
-_FAILURES: dict[type, pb.Failure] = {
-    DivergedError: pb.FAILURE_DIVERGED,
-    OutOfRange: pb.FAILURE_OUT_OF_RANGE,
-    Abort: pb.FAILURE_DECLINED,
-    Declined: pb.FAILURE_DECLINED,
-}
 
 
 class Session:
@@ -110,18 +102,18 @@ class Session:
     def _serve(self, lease: pb.Lease, task: Task) -> None:
         if lease.manifest_sha256 != self._manifest_digest:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
-        self._round, sender = task.round, Sender(self._connection, self._control, lease, task)
+        self._round = task.round
         try:
-            self._terms.check(task.masking is not None, "an update" if task.kind == "train" else "scores")
-            self._send(sender, task, self._update_for(lease, task))
+            sender = self._terms.sender(self._connection, self._control, lease, task)
+            sender.send(self._update_for(lease, task, sender), self._participant.stages(task).packing)
         except Refused as refusal:
             self._last_work = None
             log.warning("%s: round %d: the server refused the update: %s", self._id, task.round, refusal)
-        except (DivergedError, OutOfRange, Abort) as error:  # the server decides whether the run goes on
-            sender.fail(_FAILURES[type(error)])
+        except (DivergedError, Withheld) as error:  # the server decides whether the run goes on
+            self._fail(lease, error.failure if isinstance(error, Withheld) else pb.FAILURE_DIVERGED)
             log.warning("%s: round %d: %s", self._id, task.round, error)
         except (InputError, EngineError) as error:
-            sender.fail(_FAILURES.get(type(error), pb.FAILURE_UNSPECIFIED))
+            self._fail(lease, pb.FAILURE_DECLINED if isinstance(error, Declined) else pb.FAILURE_UNSPECIFIED)
             raise type(error)(f"round {task.round}: {error}") from error.__cause__
         else:
             if task.kind == "train":
@@ -129,26 +121,24 @@ class Session:
                 log.info("%s: round %d, %s", self._id, task.round, how)
                 self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
 
-    def _update_for(self, lease: pb.Lease, task: Task) -> Update:
+    def _update_for(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
         request = (lease.run_id, lease.weights.digest, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
-            if SentUpdate.is_needed(task):
+            if sender.must_repeat or (task.clipping and task.clipping.noise):
                 self._sent = SentUpdate(self._folder.kept, self._id, lease, task)
                 if (update := self._sent.recall()) is None:
-                    self._sent.keep(update := self._work(lease, task))
+                    self._sent.keep(update := self._work(lease, task, sender))
             else:
-                update = self._work(lease, task)
+                update = self._work(lease, task, sender)
             self._last_work = request, update
         return self._last_work[1]
 
-    def _send(self, sender: Sender, task: Task, update: Update) -> None:
-        if fixed_point := self._participant.stages(task).fixed_point:
-            sender.send_masked(update, fixed_point, self._terms.min_cohort)
-        else:
-            sender.send(update)
+    def _fail(self, lease: pb.Lease, failure: pb.Failure) -> None:
+        with suppress(Outdated):
+            self._connection.report(pb.ReportRequest(lease_id=lease.id, failure=failure))
 
-    def _work(self, lease: pb.Lease, task: Task) -> Update:
+    def _work(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
         training = task.kind == "train"
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
@@ -160,6 +150,7 @@ class Session:
         self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
+        update = sender.checked(update, self._participant.stages(task).packing)
         if training and task.keeps_state:  # durable before the update can count
             self._kept.write(lease, task.round, state)
         return update

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.client.bundle_checks import check_size, vet
+from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
 from fedort.client.control import Control
 from fedort.core.errors import FedortError, InputError
@@ -28,7 +28,7 @@ CACHE = "cached-bundle"
 _REMEMBERED_INSTANCES = 8
 
 
-class Header(msgspec.Struct):
+class ClientHeader(msgspec.Struct):
     format: int = FORMAT
     instances: list[str] = []  # the latest, so that a restart need not wait for the server to miss the last
 
@@ -64,8 +64,10 @@ class StateFolder:
                     f"{self.path}: another client uses this folder; give each its own --state-dir"
                 ) from None
             path = self.path / HEADER
-            earlier = read_document(path, Header, FORMAT, "client state").instances if path.exists() else []
-            write_document(path, Header(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))
+            earlier = (
+                read_document(path, ClientHeader, FORMAT, "client state").instances if path.exists() else []
+            )
+            write_document(path, ClientHeader(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))
             yield earlier
 
     @contextmanager
@@ -112,7 +114,7 @@ class StateFolder:
         bundle.check_engine(engine)
         for name in names:
             fetch(name)
-        vet(bundle, names, max_bytes)
+        check_bundle(bundle, names, max_bytes)
         return bundle
 
 

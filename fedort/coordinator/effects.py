@@ -1,4 +1,4 @@
-"""What the coordinator asks of its driver."""
+"""The effects that `Coordinator.handle` returns, for the driver to carry out in order."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from fedort.rounds.messages import Checkpoint, Metrics, Task
 
 @dataclass(frozen=True)
 class Assign:
-    """Have these clients do the task, from the weights of `Coordinator.checkpoint`."""
+    """Give these clients the task, with the weights of `Coordinator.checkpoint`."""
 
     task: Task
     clients: tuple[str, ...]
@@ -15,27 +15,40 @@ class Assign:
 
 @dataclass(frozen=True)
 class Revoke:
-    """These clients' tasks can no longer count."""
+    """Cancel these clients' tasks, which can no longer count."""
 
     clients: tuple[str, ...]
 
 
 @dataclass(frozen=True)
+class Retry:
+    """The round is starting again. `attempt` counts from 0, so it is also the number of failed attempts."""
+
+    attempt: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    """The cohort is settled. Deliver the updates that are still `owed`, and then send `Collected`."""
+
+    owed: dict[str, Task]
+
+
+@dataclass(frozen=True)
 class Commit:
-    """Make this durable, then call `committed`. Nobody sees the weights before that."""
+    """Write this checkpoint as it is, and then send `Committed`. No client may see its weights before."""
 
     checkpoint: Checkpoint
-    tasks: dict[str, Task]  # what each client of the cohort did
 
 
 @dataclass(frozen=True)
 class Record:
-    """The round is over: evaluate it centrally if asked to, and write its metrics."""
+    """The round is over: score it on the test set if `evaluate` is set, and write its metrics."""
 
     checkpoint: Checkpoint
     evaluate: bool
     scores: Metrics  # on the clients' held-out data
 
 
-Order = Assign | Revoke  # for clients
-Effect = Order | Commit | Record
+Effect = Assign | Revoke | Retry | Collect | Commit | Record

@@ -1,28 +1,30 @@
-"""An experiment's settings, as a client is told them."""
+"""Builds the task that a client is sent from the experiment's settings."""
 
-from typing import Literal
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from fedort.config.experiment import Experiment
-from fedort.privacy.noise import LARGEST_DRAW
-from fedort.rounds.messages import Checkpoint, Masking, Task
-from fedort.strategies.aggregator import Aggregator
+from fedort.privacy.mechanism import Mechanism
+from fedort.rounds.messages import Checkpoint, Task, TaskKind
+from fedort.strategies.channels import Channels
+
+MakeTask = Callable[[Checkpoint, TaskKind, int, int], Task]  # the last four arguments of `make_task`
 
 
 def make_task(
     experiment: Experiment,
-    aggregator: Aggregator,
+    channels: Channels,
+    mechanism: Mechanism | None,
     last: Checkpoint,
-    kind: Literal["train", "evaluate"],
+    kind: TaskKind,
     round_number: int,
     attempt: int,
 ) -> Task:
-    local, privacy, strategy = experiment.local, experiment.privacy, aggregator.strategy
+    """The task for one attempt at a round, with that round's learning rate and clipping norm."""
+    local, strategy = experiment.local, channels.strategy
     if local.schedule:
         local = replace(local, lr=local.lr * local.schedule.at(round_number), schedule=None)
-    clipping = aggregator.mechanism.clipping(last) if aggregator.mechanism else None
-    reach = clipping.norm + LARGEST_DRAW * clipping.noise if clipping else privacy.range
     return Task(
         kind,
         round_number,
@@ -31,9 +33,8 @@ def make_task(
         experiment.data.holdout,
         attempt,
         strategy.local_rule,
-        strategy.weighted and not clipping,
-        aggregator.split.personal_names,
+        strategy.weighted and not mechanism,
+        channels.split.personal_names,
         experiment.compression.upload.resolved(),
-        clipping,
-        Masking(reach, privacy.max_dropout, privacy.max_colluding) if privacy.secure_aggregation else None,
+        mechanism.clipping(last) if mechanism else None,
     )

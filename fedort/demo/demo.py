@@ -17,7 +17,7 @@ from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.core.randomness import permutation
 from fedort.demo.digits import BUNDLE, load_digits
 from fedort.engine.runtime import has_training
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import OnRound
 from fedort.server.server import Server
 from fedort.store.run import Run
 

@@ -10,8 +10,8 @@ from fedort.core.arrays import Array
 from fedort.privacy import accounting
 from fedort.privacy.calibration import effective_multiplier, sampling_rate, split_noise
 from fedort.privacy.clipping import clipped
-from fedort.privacy.noise import Noise
-from fedort.rounds.messages import Checkpoint, Clipping, Ledger, Update
+from fedort.privacy.noise import Noise, SeededNoise
+from fedort.rounds.messages import Checkpoint, Clipping, Ledger, Metrics, Update
 
 _NORMS = 1e-8, 1e12  # between which an adaptive norm stays, as a given one must
 
@@ -23,6 +23,7 @@ class Mechanism:
         privacy, self._denominator = experiment.privacy, experiment.round.clients or 1
         assert privacy.clip is not None and privacy.noise_multiplier is not None
         self._privacy, self._clip, self._noise = privacy, privacy.clip, noise
+        self.is_seeded = isinstance(noise, SeededNoise)
         self._adaptive = privacy.clip.kind == "adaptive"
         self._experiment = experiment
         self._multiplier, self._count_noise = split_noise(experiment, privacy.noise_multiplier)
@@ -56,6 +57,12 @@ class Mechanism:
     def epsilon(self, ledger: Ledger) -> float:
         multiplier = effective_multiplier(self._experiment, ledger.noise_multiplier)
         return accounting.epsilon(multiplier, ledger.sampling_rate, ledger.releases, self._privacy.delta)
+
+    def metrics(self, ledger: Ledger, last: Checkpoint) -> Metrics:
+        """What a private round reports, given its ledger and the checkpoint before it."""
+        spent = self.epsilon(ledger)
+        metrics: Metrics = {"epsilon": spent if spent < math.inf else None}
+        return metrics | ({"clip": self.clipping(last).norm} if self._adaptive else {})
 
     def overdraft(self, last: Checkpoint) -> str | None:
         """Why there can be no further round, if that would pass the budget."""

@@ -12,6 +12,7 @@ from fedort.core.arrays import Array, Weights
 from fedort.rounds.local_rules import ControlVariates, LocalRule, NormalizedSteps
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
+TaskKind = Literal["train", "evaluate"]
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
 
 # What a client starts from: the shared "weights", SCAFFOLD's "control", and first "personal" values.
@@ -38,7 +39,7 @@ class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """What to do with a broadcast. A device refuses a task with a key that it does not know."""
 
-    kind: Literal["train", "evaluate"]
+    kind: TaskKind
     round: int
     seed: int
     local: LocalSettings
@@ -138,5 +139,4 @@ class Checkpoint:
     # For each client that keeps state, the round of the last state of its that counted.
     counted: dict[str, int] = field(default_factory=dict)
     ledger: Ledger | None = None
-    # Clients whose secure sum from these weights may have been seen. They sit out until the weights change.
-    resting: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()  # clients that may not train until the weights change

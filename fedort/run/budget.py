@@ -55,12 +55,12 @@ def correct_epsilon(mechanism: Mechanism, journal: Journal, last: Checkpoint) ->
     return replace(last, metrics=corrected(last.metrics))
 
 
-def announce(experiment: Experiment, is_simulated: bool) -> None:
+def announce(experiment: Experiment, mechanism: Mechanism) -> None:
     privacy, population = experiment.privacy, experiment.data.clients or experiment.round.clients or 1
     log.info("differential privacy: noise multiplier %g, δ = %g", privacy.noise_multiplier, privacy.delta)
     if not privacy.noise_multiplier:
         log.warning("privacy.noise_multiplier is 0, so updates are clipped and not private")
-    elif is_simulated:
+    elif mechanism.is_seeded:
         log.warning(SEEDED_NOISE)
     if privacy.delta * population >= 1:
         log.warning(

@@ -5,12 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from fedort.config.experiment import Experiment
 from fedort.config.user_code import resolve, users_code
 from fedort.core.arrays import Array
-from fedort.core.errors import InputError
+from fedort.core.errors import InputError, suggestion
 from fedort.rounds.messages import Metrics
 
 STOPPED_BY_CALLBACK = "by a callback"
+_SCORES = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy")
+_SPREAD = tuple(f"holdout_accuracy_{part}" for part in ("min", "p10", "median", "p90", "max", "std"))
+_WATCHABLE = (*_SCORES, *_SPREAD, "simulated_time", "staleness")
 
 
 class Round:
@@ -33,6 +37,7 @@ class Round:
 
 
 Callback = Callable[[Round], object]
+OnRound = Callable[[Metrics], object]
 
 
 class Callbacks:
@@ -53,6 +58,18 @@ class Callbacks:
         return metrics | {
             key: _plain(key, value) for key, value in shown.metrics.items() if key not in metrics
         }
+
+
+def check_stopping(experiment: Experiment) -> None:
+    """A callback may add any metric, so with one, the first evaluation must tell."""
+    metric, data = experiment.stopping.metric, experiment.data
+    if metric is None or experiment.callbacks:
+        return
+    if metric not in _WATCHABLE:
+        raise InputError(f"stopping.metric: there is no {metric}; {suggestion(metric, _WATCHABLE)}")
+    for source, present in ("test", data.test), ("holdout", data.holdout):
+        if metric.startswith(f"{source}_") and not present:
+            raise InputError(f"stopping.metric is {metric}, which needs data.{source}")
 
 
 def _plain(key: str, value: object) -> object:

@@ -8,6 +8,7 @@ from fedort.config.experiment import Experiment
 from fedort.config.user_code import portable
 from fedort.config.validation import flatten, plain
 from fedort.core.errors import InputError
+from fedort.run.driver import Driver
 from fedort.store.journal import Journal
 
 # These can change without altering a past round, or are compared in another form.
@@ -29,12 +30,6 @@ _FREE = (
 )
 _FREE_DATA = ("data.root", "data.train", "data.test", "data.clients", "round.clients")
 INFERRED = ("data.target", "data.features", "data.classes")
-_ONLY_SIMULATED = ("fleet", "data.partition")
-_ONLY_PACING = (
-    "round.min_clients",
-    "round.over_select",
-    "round.deadline",
-)  # an operator may need to tune them
 
 
 def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
@@ -54,13 +49,8 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     return experiment.override(overrides)
 
 
-def identity_of(experiment: Experiment, driver: str) -> dict[str, Any]:
-    left_out = (
-        *_FREE,
-        *_FREE_DATA,
-        *INFERRED,
-        *(_ONLY_SIMULATED + _ONLY_PACING if driver == "server" else ()),
-    )
+def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
+    left_out = (*_FREE, *_FREE_DATA, *INFERRED, *driver.free_keys)
     identity = {
         key: value
         for key, value in flatten(experiment.to_dict()).items()
@@ -93,7 +83,7 @@ def _is_unset(field: dataclasses.Field[Any], value: object) -> bool:
 
 
 def check_resumable(
-    journal: Journal, driver: str, rounds: int, identity: dict[str, Any], whole: bool
+    journal: Journal, driver: Driver, rounds: int, identity: dict[str, Any], whole: bool
 ) -> None:
     """Refuse whatever would alter past rounds. Until the identity is `whole`, only its keys are compared."""
     header, done = journal.settled, journal.committed
@@ -106,8 +96,8 @@ def check_resumable(
             f"{journal.folder}: cannot resume: {cause}{why}. Undo that, or start a new run in another folder"
         )
 
-    if header.driver != driver:
-        raise refuse(f"the run was made by fedort {header.driver}, not fedort {driver}")
+    if header.driver != driver.name:
+        raise refuse(f"the run was made by fedort {header.driver}, not fedort {driver.name}")
     if rounds < done:
         raise refuse(f"rounds is {rounds}, and the run already has {done}")
     # A run from before a key existed had what is now its default.

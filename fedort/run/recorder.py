@@ -2,69 +2,40 @@
 
 import logging
 import math
-from collections.abc import Callable
 
-from fedort.config.experiment import Experiment
+from fedort.config.settings import Schema
 from fedort.coordinator.coordinator import diverged
 from fedort.coordinator.effects import Record
 from fedort.core.errors import InputError, suggestion
 from fedort.core.processes import cores
-from fedort.data.dataset import Dataset
+from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
-from fedort.privacy.mechanism import Mechanism
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.rounds.stopping import Watch
-from fedort.run.callbacks import STOPPED_BY_CALLBACK, Callbacks
+from fedort.run.callbacks import STOPPED_BY_CALLBACK
+from fedort.run.plan import Plan
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import read_metrics
 
 log = logging.getLogger(__name__)
 
-OnRound = Callable[[Metrics], object]
-
 _MOST_LANES = 16  # each holds one batch's activations
-_SCORES = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy")
-_SPREAD = tuple(f"holdout_accuracy_{part}" for part in ("min", "p10", "median", "p90", "max", "std"))
-_WATCHABLE = (*_SCORES, *_SPREAD, "simulated_time", "staleness")
-
-
-def check_stopping(experiment: Experiment) -> None:
-    """A callback may add any metric, so with one, the first evaluation must tell."""
-    metric, data = experiment.stopping.metric, experiment.data
-    if metric is None or experiment.callbacks:
-        return
-    if metric not in _WATCHABLE:
-        raise InputError(f"stopping.metric: there is no {metric}; {suggestion(metric, _WATCHABLE)}")
-    for source, present in ("test", data.test), ("holdout", data.holdout):
-        if metric.startswith(f"{source}_") and not present:
-            raise InputError(f"stopping.metric is {metric}, which needs data.{source}")
 
 
 class Recorder:
-    def __init__(
-        self,
-        experiment: Experiment,
-        journal: Journal,
-        bundle: Bundle,
-        compute: Compute,
-        test: Dataset | None,
-        callbacks: Callbacks,
-        on_round: OnRound | None,
-        mechanism: Mechanism | None,
-    ) -> None:
-        self._mechanism = mechanism
-        self._experiment = experiment
-        self._journal = journal
-        self._manifest = bundle.manifest
-        self.test = test
-        self._callbacks = callbacks
-        self._on_round = on_round
-        if test:
+    """Finishes each committed round. `stopped` says why the run ends early, once it does."""
+
+    def __init__(self, plan: Plan, journal: Journal, bundle: Bundle) -> None:
+        self._plan, self._journal = plan, journal
+        self._experiment = experiment = plan.experiment
+        self.preprocess_test(plan.schema)
+        if self._test:
+            compute = plan.hooks.compute
             lanes = min(cores(), _MOST_LANES) if compute.gpu is None else 1
             self._evaluator = Evaluator(bundle, Compute(device=compute.device), lanes)
-            self._evaluator.score(bundle.initial_weights(), test.take(slice(2)))  # fail early
+            self._evaluator.score(bundle.initial_weights(), self._test.take(slice(2)))  # fail early
 
         history = read_metrics(journal.folder)
         self._watch = Watch(experiment.to_dict(), history)
@@ -73,10 +44,17 @@ class Recorder:
         if history and history[-1].get("stopped") == STOPPED_BY_CALLBACK and not extended:
             self.stopped = STOPPED_BY_CALLBACK
 
+    def preprocess_test(self, schema: Schema) -> None:
+        """Prepare the test set. This is repeated once the schema has the clients' statistics."""
+        plan = self._plan
+        self._test = plan.test and preprocess(plan.test, schema.provisional(), plan.bundle.signature)
+
     def record(self, record: Record) -> None:
         checkpoint, experiment = record.checkpoint, self._experiment
         metrics = checkpoint.metrics | record.scores | (self._score(checkpoint) if record.evaluate else {})
-        metrics = self._callbacks.call(metrics, self._manifest.split(checkpoint.weights), checkpoint.cohort)
+        metrics = self._plan.callbacks.call(
+            metrics, self._plan.bundle.manifest.split(checkpoint.weights), checkpoint.cohort
+        )
         self._watch.observe(metrics)
         is_judged = record.evaluate and checkpoint.cohort  # a round without clients has no training loss
         if is_judged and self._watch.best_round is None and (metric := experiment.stopping.metric):
@@ -88,15 +66,15 @@ class Recorder:
 
         self._journal.record(metrics)
         self.prune(checkpoint)
-        if self._on_round:
-            self._on_round(metrics)
+        if on_round := self._plan.hooks.on_round:
+            on_round(metrics)
         if self.stopped:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
 
     def check_budget(self, last: Checkpoint) -> str | None:
         """Why the privacy budget stops the run here, if it does."""
-        is_due = last.round < self._experiment.rounds
-        overdraft = self._mechanism.overdraft(last) if self._mechanism and is_due else None
+        mechanism, is_due = self._plan.mechanism, last.round < self._experiment.rounds
+        overdraft = mechanism.overdraft(last) if mechanism and is_due else None
         self.stopped = self.stopped or overdraft
         return overdraft
 
@@ -110,9 +88,9 @@ class Recorder:
             self._journal.prune(experiment.keep_rounds, spared | {self._journal.recorded})
 
     def _score(self, checkpoint: Checkpoint) -> Metrics:
-        if not self.test:
+        if not self._test:
             return {}
-        score = self._evaluator.score(checkpoint.weights, self.test)
+        score = self._evaluator.score(checkpoint.weights, self._test)
         if not math.isfinite(score.loss):
             self._journal.discard()
             raise diverged(checkpoint.round, "in the test loss")

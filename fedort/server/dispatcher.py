@@ -1,139 +1,136 @@
-"""Drives the coordinator from what clients do.
+"""The server's loop around the coordinator.
 
-RPC handlers only queue events. One task takes them in turn and runs them in a thread, so summing,
-committing and evaluating neither block the RPCs nor get cut off when a caller hangs up.
+RPC handlers only queue work. One task takes it in turn and runs it in a thread, so summing, committing and
+evaluating neither block the RPCs nor get cut off when a caller hangs up.
 """
 
 import asyncio
 import logging
 import math
 import time
-from dataclasses import replace
 
-from fedort.coordinator.effects import Commit, Effect, Revoke
-from fedort.core.errors import listing
-from fedort.run.host import Host
-from fedort.server.events import Events
+from fedort.coordinator.coordinator import RoundState
+from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
+from fedort.coordinator.events import Tick
+from fedort.run.writer import Writer
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.monitor import Monitor
+from fedort.server.secure import make_collector
 from fedort.server.transfers import Published
+from fedort.server.waiting import Doorbell
+from fedort.server.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
 
 _GATHERING_SECONDS = 30.0  # how long a quorum waits for a whole cohort at the start, if there is no deadline
 _SWEEP_SECONDS = 1.0
 _LAG_SECONDS = 0.05  # a timer that is this late shows that the server is overloaded
-_COMPLAINT_SECONDS = 30.0  # of being short of a quorum, before the log says so
+_COMPLAINT_SECONDS = 30.0  # how long a round may be short of its quorum before the log says so
 
 
 class Dispatcher:
-    def __init__(self, host: Host, monitor: Monitor) -> None:
-        self._host = host
-        self._events = Events(host.coordinator)
-        self.desk = LeaseManager(host, monitor, self._events)
+    """Feeds the coordinator with queued work, deadlines and invitations, and carries out its effects."""
+
+    def __init__(self, writer: Writer, monitor: Monitor) -> None:
+        self._writer, self._coordinator = writer, writer.coordinator
+        self._queue, news = WorkQueue(writer.coordinator), Doorbell()
+        self.collector = make_collector(writer, self._queue, news)
+        self.manager = LeaseManager(writer, monitor, self._queue, self.collector, news)
         self.stall = ""  # what the round is waiting for, while it cannot go on
         self._is_recovering = True
         self._next_complaint = self._gathered_by = math.inf
 
     async def start(self) -> None:
+        """Publish the current weights, and finish any round that an earlier process left unrecorded."""
         await self._publish()
-        await self._carry_out(self._host.recover(time.monotonic()))
+        await self._carry_out(self._writer.recover(time.monotonic()))
         self._is_recovering = False
         self._watch_lag(time.monotonic())
 
     async def run(self) -> None:
-        """Until the run is complete."""
-        coordinator, desk, next_sweep = self._host.coordinator, self.desk, 0.0
-        while not coordinator.finished:
+        """Drive the coordinator until the run is complete."""
+        coordinator, collector, manager, next_sweep = self._coordinator, self.collector, self.manager, 0.0
+        while coordinator.state is not RoundState.FINISHED:
             if (now := time.monotonic()) >= next_sweep:
-                desk.sweep(now)
+                manager.sweep(now)
                 next_sweep = now + _SWEEP_SECONDS
-            if self._events:
-                await self._carry_out(await asyncio.to_thread(self._events.work_off))
-            elif now >= desk.secure.deadline:
-                await self._carry_out(await asyncio.to_thread(desk.secure.advance, now))
-                desk.news.ring_all()
+            if self._queue:
+                await self._carry_out(await asyncio.to_thread(self._queue.work_off))
+            elif now >= collector.deadline:
+                await self._carry_out(await asyncio.to_thread(collector.advance, now))
+                manager.news.ring_all()
             elif now >= coordinator.deadline:
-                await self._carry_out(await asyncio.to_thread(self._pass_deadline, now))
-            elif desk.survey.is_open and self._has_gathered(now):
-                await asyncio.to_thread(desk.survey.close)
+                await self._carry_out(await asyncio.to_thread(coordinator.handle, Tick(now)))
+            elif manager.statistics.is_open and self._has_gathered(now):
+                await asyncio.to_thread(manager.statistics.close)
             elif (
                 coordinator.open_seats
                 and self._has_gathered(now)
-                and (offer := coordinator.invite(desk.roster.clients(), now))
+                and (effects := collector.invite(manager.roster.clients(), now))
             ):
-                await self._carry_out(offer)
+                await self._carry_out(effects)
             else:
                 self._note_stall(now)
-                await self._events.wait(min(next_sweep, coordinator.deadline, desk.secure.deadline) - now)
+                await self._queue.wait(min(next_sweep, coordinator.deadline, collector.deadline) - now)
+
+    async def _carry_out(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Assign():
+                    await asyncio.to_thread(self._writer.note_assignment, effect)
+                    self.manager.grant(effect, self._is_recovering)
+                case Revoke():
+                    self.manager.revoke(effect.clients)
+                case Retry():
+                    self.collector.attempt = effect.attempt
+                    log.warning(
+                        "round %d: %s; trying again", self._coordinator.checkpoint.round + 1, effect.reason
+                    )
+                case Collect():
+                    await self._carry_out(
+                        await asyncio.to_thread(self.collector.collect, effect, time.monotonic())
+                    )
+                    if self._coordinator.state is RoundState.COLLECTING:  # the collector needs more of them
+                        self.manager.news.ring_all()
+                case Commit() | Record():
+                    self.collector.attempt = 0
+                    following = await asyncio.to_thread(self._writer.write, effect, time.monotonic)
+                    if isinstance(effect, Record) or not isinstance(following[0], Record):
+                        await self._publish()  # only once the test set has shown that they have not diverged
+                    await self._carry_out(following)
+
+    async def _publish(self) -> None:
+        """Offer the newest committed weights for download."""
+        checkpoint, channels = self._coordinator.checkpoint, self._writer.plan.channels
+
+        def describe() -> dict[str, Published]:
+            vectors, packings = channels.broadcast(checkpoint), {"weights": channels.download}
+            return {name: Published.of(vector, packings.get(name)) for name, vector in vectors.items()}
+
+        if checkpoint is not self.manager.newest or not self.manager.published:
+            self.manager.published, self.manager.newest = await asyncio.to_thread(describe), checkpoint
 
     def _watch_lag(self, since: float) -> None:
+        """Keep clients from being dropped for a silence that came from the server's own overload."""
         now = time.monotonic()
         if now - since > _SWEEP_SECONDS + _LAG_SECONDS:
-            self.desk.roster.excuse(now - since)
+            self.manager.roster.excuse(now - since)
         asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._watch_lag, now)
 
     def _note_stall(self, now: float) -> None:
-        coordinator = self._host.coordinator
-        number, advice = coordinator.checkpoint.round + 1, "a lower round.min_clients would let it go on"
-        resting = sum(client in self.desk.roster for client in coordinator.checkpoint.resting)
-        missing = coordinator.shortfall(len(self.desk.roster) - resting)
-        self.stall = f"round {number} needs {missing} more of its clients" * bool(missing)
-        if coordinator.is_training and (
-            absent := [c for c in coordinator.pinned if c not in self.desk.roster]
-        ):
-            self.stall = f"round {number} needs {listing(absent)} again"
-            advice = "its unmasking had begun, so a sum without them would expose their updates"
+        lacking, advice = self.collector.stall(self.manager.roster)
+        self.stall = lacking and f"round {self._coordinator.checkpoint.round + 1} needs {lacking}"
         self._next_complaint = min(self._next_complaint, now + _COMPLAINT_SECONDS) if self.stall else math.inf
         if now > self._next_complaint:
             log.warning("%s; %s", self.stall, advice)
             self._next_complaint = now + 20 * _COMPLAINT_SECONDS
 
     def _has_gathered(self, now: float) -> bool:
-        """Without this, the first few clients to connect would race through the run."""
-        coordinator, roster = self._host.coordinator, self.desk.roster
-        schedule = coordinator.schedule
-        if len(roster) >= schedule.goal and all(client in roster for client in coordinator.pinned):
+        """Whether the first round may start. Without this wait, the first few clients would race ahead."""
+        schedule, roster = self.collector.schedule, self.manager.roster
+        if self.collector.is_cohort_present(roster):
             self._gathered_by = -math.inf
         elif len(roster) >= schedule.quorum:
             patience = schedule.deadline if schedule.deadline < math.inf else _GATHERING_SECONDS
             self._gathered_by = min(self._gathered_by, now + patience)
         return now >= self._gathered_by
-
-    def _pass_deadline(self, now: float) -> list[Effect]:
-        coordinator = self._host.coordinator
-        attempt, effects = coordinator.attempt, coordinator.tick(now)
-        if coordinator.attempt > attempt:
-            number, quorum = coordinator.checkpoint.round + 1, coordinator.schedule.quorum
-            log.warning("round %d: fewer than %d updates came by the deadline; trying again", number, quorum)
-        return effects
-
-    async def _carry_out(self, effects: list[Effect]) -> None:
-        for effect in effects:  # one by one, so that revoked clients hear of it before a commit is through
-            noted = self._note_counted(effect) if isinstance(effect, Commit) else effect
-            if isinstance(effect, Commit) and effect.checkpoint.resting:
-                log.warning("round %d is given up: its survivors cannot repeat it", effect.checkpoint.round)
-            orders = await asyncio.to_thread(self._host.carry_out, [noted], time.monotonic)
-            await self._publish()
-            for order in orders:
-                if isinstance(order, Revoke):
-                    self.desk.revoke(order.clients)
-                else:
-                    self.desk.grant(order, self._is_recovering)
-
-    def _note_counted(self, commit: Commit) -> Commit:
-        """A device learns from its next lease whether the state that it made last is to be kept."""
-        counted = {client: task.round for client, task in commit.tasks.items() if task.keeps_state}
-        counted = self._host.coordinator.checkpoint.counted | counted
-        return replace(commit, checkpoint=replace(commit.checkpoint, counted=counted))
-
-    async def _publish(self) -> None:
-        checkpoint = self._host.coordinator.checkpoint
-
-        def describe() -> dict[str, Published]:
-            aggregator = self._host.aggregator
-            vectors, packings = aggregator.broadcast(checkpoint), {"weights": aggregator.download}
-            return {name: Published.of(vector, packings.get(name)) for name, vector in vectors.items()}
-
-        if checkpoint is not self.desk.newest or not self.desk.published:
-            self.desk.published, self.desk.newest = await asyncio.to_thread(describe), checkpoint

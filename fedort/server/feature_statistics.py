@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from fedort.data.schema.statistics import Moments, feature_count
-from fedort.run.host import Host
+from fedort.run.writer import Writer
 from fedort.server.leases import UpdateRefused
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.protocol import schema_digest
@@ -13,14 +13,14 @@ _LARGEST = 3e38  # of a value, as in an experiment
 
 
 class FeatureStatistics:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
         self._reports: dict[str, Moments] = {}
         self._publish()
 
     @property
     def is_open(self) -> bool:
-        return self._host.schema.awaits_statistics
+        return self._writer.schema.awaits_statistics
 
     def note(self, client: str, moments: Moments | None) -> None:
         if moments:
@@ -33,11 +33,9 @@ class FeatureStatistics:
         """A device's statistics, if they are wanted and sound."""
         if not self.is_open:
             return None
-        width = feature_count(self._host.schema, self._host.bundle.signature)
-        most = (
-            float(self._host.experiment.server.max_examples * self._host.bundle.signature[0].most_values)
-            / width
-        )
+        plan = self._writer.plan
+        width = feature_count(self._writer.schema, plan.bundle.signature)
+        most = float(plan.experiment.server.max_examples * plan.bundle.signature[0].most_values) / width
         counts, sums, squares = (
             np.array(v) for v in (statistics.counts, statistics.sums, statistics.squares)
         )
@@ -56,10 +54,10 @@ class FeatureStatistics:
 
     def close(self) -> None:
         """Commit the statistics of those who have come, and only then tell anyone."""
-        self._host.standardize(dict(self._reports))
+        self._writer.standardize(dict(self._reports))
         self._reports = {}
         self._publish()
 
     def _publish(self) -> None:
-        text = msgspec.json.encode(self._host.schema).decode()
+        text = msgspec.json.encode(self._writer.schema).decode()
         self.published = text, schema_digest(text)

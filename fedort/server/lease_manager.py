@@ -6,31 +6,23 @@ It runs on the event loop, and only checks things. Whatever touches the coordina
 import asyncio
 import logging
 import time
-from contextlib import closing
 from functools import partial
-from typing import Literal
 
 from fedort.coordinator.effects import Assign, Effect
-from fedort.run.host import Host
-from fedort.server.events import Events
+from fedort.coordinator.events import Cause, Dropped, Readmitted
+from fedort.run.writer import Writer
+from fedort.server.collector import Collector
 from fedort.server.feature_statistics import FeatureStatistics
 from fedort.server.leases import BlowUp, Expectations, Lease, UpdateRefused
 from fedort.server.monitor import Monitor
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim, Roster
-from fedort.server.secure import SecureSums
 from fedort.server.transfers import Published, Spool
 from fedort.server.waiting import Doorbell
+from fedort.server.work_queue import WorkQueue
 from fedort.wire import federation_pb2 as pb
+from fedort.wire import protocol
 
 log = logging.getLogger(__name__)
-
-Cause = Literal["lost", "failed", "diverged"]
-
-_FAILURES: dict[int, tuple[Cause, str]] = {
-    pb.FAILURE_DIVERGED: ("diverged", "diverged"),
-    pb.FAILURE_OUT_OF_RANGE: ("failed", "has an update beyond privacy.range; raise that, and restart"),
-    pb.FAILURE_DECLINED: ("failed", "declined: it asks for secure aggregation, or for a larger sum"),
-}
 
 _TRIM_SECONDS = 10.0
 _BAR_SECONDS = 30.0  # after which a client whose update was refused may try the round again
@@ -39,26 +31,27 @@ _LONGEST_FAREWELL_SECONDS = 300.0
 
 
 class LeaseManager:
-    def __init__(self, host: Host, monitor: Monitor, events: Events) -> None:
-        self.host = host
+    def __init__(
+        self, writer: Writer, monitor: Monitor, queue: WorkQueue, collector: Collector, news: Doorbell
+    ) -> None:
+        self.writer, plan = writer, writer.plan
         self.monitor = monitor
         self.roster = Roster()
-        self.survey = FeatureStatistics(host)
-        self.secure = SecureSums(host)
-        self.news = Doorbell()
+        self.statistics = FeatureStatistics(writer)
+        self.news = news  # wakes the calls that wait for a lease or for the collector
         self.leases: dict[str, Lease] = {}  # each client's latest
         self.end: pb.End | None = None
-        self.newest = host.coordinator.checkpoint  # the one that is published
+        self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
-        self._spool, self._next_trim = Spool(host.folder), 0.0
+        self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
         self._expected = Expectations(
-            host.bundle.manifest.digest,
-            host.aggregator.upload,
-            sum(field.most_values for field in host.bundle.signature if field.target),
-            host.experiment.server,
+            plan.bundle.manifest.digest,
+            plan.channels.upload,
+            sum(field.most_values for field in plan.bundle.signature if field.target),
+            plan.experiment.server,
             self._spool,
         )
-        self._events = events
+        self._queue, self._collector = queue, collector
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
         client, instance, now = request.caller.client_id, request.caller.instance, time.monotonic()
@@ -69,7 +62,7 @@ class LeaseManager:
             log.info("client %s joined (%d connected)", client, len(self.roster))
             if lease := self.open_lease(client):
                 lease.rewind()
-            self._events.put(partial(self.host.coordinator.readmit, client))
+            self._queue.send(Readmitted(client))
         return claim
 
     def open_lease(self, client: str) -> Lease | None:
@@ -78,36 +71,15 @@ class LeaseManager:
 
     async def next_lease(self, client: str, hold: float) -> Lease | None:
         """The client's unfinished lease, waiting a little for one."""
-        if (last := self.leases.get(client)) and last.keys:  # it has left that attempt's secrets behind
+        if (last := self.leases.get(client)) and last.is_engaged:  # by checking in, it has abandoned that
             self._lose(last, "gave up")
         if not self.open_lease(client) and self.end is None:
             await self.news.wait(hold, client)
         return self.open_lease(client)
 
-    async def next_prompt(self, lease: Lease, hold: float) -> pb.Prompt | None:
-        """What opens the phase after the one that the client has answered, waiting a little for it."""
-        if not lease.is_asked(lease.answered + 1):
-            await self.news.wait(hold, lease.client)
-        return lease.prompt if lease.is_asked(lease.answered + 1) else None
-
-    def exchange(self, lease: Lease, request: pb.ExchangeRequest) -> str:
-        """Take a phase's answer. As with `report`, this says why it is refused, and a repeat does no harm."""
-        if lease.verdict or request.phase <= lease.answered:
-            return lease.verdict or ""
-        try:
-            if request.phase == pb.PHASE_KEYS:
-                lease.take_keys(request)
-                self._events.put(partial(self.secure.enter, lease), is_update=True)
-            elif lease.is_asked(request.phase) and request.phase != pb.PHASE_VECTOR:
-                malformed = partial(self._refuse, lease, UpdateRefused("the shares are malformed"))
-                refuse = partial(asyncio.get_running_loop().call_soon_threadsafe, malformed)
-                self._events.put(partial(self.secure.take, lease, dict(request.items), refuse))
-            else:
-                raise UpdateRefused("the answer came out of turn")
-        except UpdateRefused as refusal:
-            return self._refuse(lease, refusal)
-        lease.answered = request.phase
-        return ""
+    async def exchange(self, lease: Lease, request: pb.ExchangeRequest, hold: float) -> pb.ExchangeReply:
+        """Pass an Exchange call to the collector."""
+        return await self._collector.exchange(lease, request, partial(self._refuse, lease), hold)
 
     def report(self, lease: Lease, request: pb.ReportRequest) -> str:
         """Why the update is refused, if it is. A repeated report gets the same answer."""
@@ -115,27 +87,24 @@ class LeaseManager:
             return lease.verdict
         lease.verdict = ""
         if request.WhichOneof("outcome") != "result":
-            cause, what = _FAILURES.get(request.failure, ("failed", "failed"))
-            self._give_up(lease, cause, cause, what)
+            cause: Cause = "diverged" if request.failure == pb.FAILURE_DIVERGED else "failed"
+            self._give_up(lease, cause, cause, protocol.FAILURES.get(request.failure, "failed"))
             return ""
         try:
-            scalars = lease.check(request.result)
+            lease.check_upload(request.result)
+            self._collector.accept(lease, request.result)
         except UpdateRefused as refusal:
             return self._refuse(lease, refusal)
-        if lease.task.masking:
-            lease.answered = pb.PHASE_VECTOR
-            self._events.put(partial(self.secure.add, lease))
-        else:
-            self._events.put(partial(self._fold, lease, scalars), is_update=lease.task.kind == "train")
+        lease.is_accepted = True
         return ""
 
     def drop(self, client: str, why: str) -> None:
         if self.end is None:
             log.info("client %s %s", client, why)
-        if (lease := self.leases.get(client)) and (lease.verdict is None or lease.keys):
+        if (lease := self.leases.get(client)) and (lease.verdict is None or lease.is_engaged):
             self._lose(lease, why)
         self.roster.remove(client)
-        self.survey.forget(client)
+        self.statistics.forget(client)
 
     def fail(self, error: OSError) -> None:
         """End the run with an error that a handler met."""
@@ -143,16 +112,18 @@ class LeaseManager:
         def raising() -> list[Effect]:
             raise error
 
-        self._events.put(raising)
+        self._queue.put(raising)
 
     def grant(self, assignment: Assign, is_recovering: bool) -> None:
         task, now = assignment.task, time.monotonic()
         for client in assignment.clients:
             if client not in self.roster and not is_recovering:  # it has left since it reported
-                self._events.put(partial(self.host.coordinator.release, task, client, "lost"))
+                self._queue.send(Dropped(task, client, "lost"))
                 continue
             counted = self.newest.counted.get(client, 0)
-            self.leases[client] = Lease(client, task, self.published, counted, self._expected)
+            self.leases[client] = self._collector.lease_type(
+                client, task, self.published, counted, self._expected
+            )
             self.roster.expect(client, now)
             self.news.ring(client)
 
@@ -194,12 +165,6 @@ class LeaseManager:
             lease.close()
         self._spool.close()
 
-    def _fold(self, lease: Lease, scalars: dict[str, float]) -> list[Effect]:
-        if lease.revoked:
-            return []
-        with closing(lease):
-            return self.host.coordinator.receive(lease.task, lease.update(scalars))
-
     def _lose(self, lease: Lease, why: str) -> None:
         if lease.verdict is None:
             self.monitor.note_refusal("lost", f"{why} during round {lease.task.round}", lease.client)
@@ -213,21 +178,13 @@ class LeaseManager:
         return lease.verdict
 
     def _give_up(self, lease: Lease, cause: Cause, reason: str, what: str) -> None:
-        coordinator, task, client = self.host.coordinator, lease.task, lease.client
+        task, client = lease.task, lease.client
         log.warning("round %d: client %s %s", task.round, client, what)
         self.monitor.note_refusal(reason, f"round {task.round}: {what}", client)
         self._release(lease, cause)
-        asyncio.get_running_loop().call_later(
-            _BAR_SECONDS, self._events.put, partial(coordinator.readmit, client)
-        )
+        asyncio.get_running_loop().call_later(_BAR_SECONDS, self._queue.send, Readmitted(client))
 
     def _release(self, lease: Lease, cause: Cause) -> None:
-        if lease.answered < pb.PHASE_VECTOR:  # or else its upload is waiting to be summed
+        if not lease.is_accepted:
             lease.close()
-
-        def release() -> list[Effect]:
-            lease.revoked = True  # its keys may still be waiting their turn
-            self.secure.lose(lease.task, lease.client)
-            return self.host.coordinator.release(lease.task, lease.client, cause)
-
-        self._events.put(release)
+        self._queue.put(partial(self._collector.drop, lease, cause))

@@ -5,13 +5,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.packing import Packing
 from fedort.config.settings import UNCOMPRESSED, ServerSettings
 from fedort.core.errors import listing
 from fedort.privacy.mechanism import enforced
 from fedort.rounds.messages import Task, Update
-from fedort.secure_aggregation.unmasker import are_usable
 from fedort.server.transfers import Published, Spool, Upload
 from fedort.wire import federation_pb2 as pb
 
@@ -54,34 +52,32 @@ class Lease:
         self.counted_round = counted_round
         self.verdict: str | None = None  # once it is reported: why it was refused, or empty
         self.revoked = False
+        self.is_engaged = False  # whether the client has begun an exchange that it cannot resume later
+        self.is_accepted = False  # whether its upload is queued to be summed
+        self.packing = expected.packing if task.kind == "train" else _NOTHING
         self._expected = expected
-        self._packing = packing = expected.packing if task.kind == "train" else _NOTHING
-        self.fixed_point = FixedPoint(task, packing.sizes, packing.changes) if task.masking else None
-        self.upload = Upload((self.fixed_point or packing).nbytes, expected.spool)
-        # Under secure aggregation:
-        self.keys, self.min_cohort = b"", 0
-        self.counts: dict[str, float] = {}
-        self.prompt: pb.Prompt | None = None  # the last that it was given
-        self.answered = -1  # the last phase that it has
+        self.upload = Upload(self.upload_bytes(), expected.spool)
 
-    def check(self, result: pb.Result) -> dict[str, float]:
-        """The update's scalars, if every part of it is sound. A masked one has none to show."""
-        upload, expected, limits = self.upload, self._expected, self._expected.limits
+    def upload_bytes(self) -> int:
+        """The exact size that the upload must have."""
+        return self.packing.nbytes
+
+    def check_upload(self, result: pb.Result) -> None:
+        """Raise UpdateRefused unless the upload is complete, intact and for this model."""
+        upload, expected = self.upload, self._expected
         if result.manifest_sha256 != expected.manifest_digest:
             raise UpdateRefused("the update is for another manifest")
-        if list(result.vectors) != list(self._packing.sizes):
-            raise UpdateRefused(
-                f"the update's vectors are not those expected: {listing(self._packing.sizes)}"
-            )
+        if list(result.vectors) != list(self.packing.sizes):
+            raise UpdateRefused(f"the update's vectors are not those expected: {listing(self.packing.sizes)}")
         if upload.received != upload.size:
             raise UpdateRefused(f"the update has {upload.received} bytes, not the {upload.size} expected")
         if result.upload.digest != upload.digest.hexdigest():
             raise UpdateRefused("the update does not match its digest")
-        if self.task.masking:
-            if not self.is_asked(pb.PHASE_VECTOR):
-                raise UpdateRefused("the masked update came out of turn")
-            return {}
-        if not math.isfinite(change := self._packing.largest_change(upload.content())):
+
+    def checked_scalars(self, result: pb.Result) -> dict[str, float]:
+        """The update's scalars. Raises UpdateRefused if they or its vectors are out of bounds."""
+        upload, expected, limits = self.upload, self._expected, self._expected.limits
+        if not math.isfinite(change := self.packing.largest_change(upload.content())):
             raise UpdateRefused("the update holds NaN or infinity, or cannot be decoded")
         if change > limits.max_change:
             raise BlowUp(
@@ -95,9 +91,11 @@ class Lease:
 
         if self.task.kind == "train":
             measured = {name: claimed(name) for name in self.task.measured}
-            counts = self._counts(0 if self.task.clipping else claimed("examples", 1))
+            counts = self.task.counts(
+                0 if self.task.clipping else self.checked_examples(claimed("examples", 1))
+            )
             return counts | measured | {"bytes_up": upload.size}
-        loss, examples = claimed("loss"), self._within_limit(claimed("examples", 0))
+        loss, examples = claimed("loss"), self.checked_examples(claimed("examples", 0))
         labels = int(claimed("labels", 0, examples * expected.labels_per_example))
         return {
             "examples": examples,
@@ -107,21 +105,10 @@ class Lease:
         }
 
     def update(self, scalars: dict[str, float]) -> Update:
-        vectors = self._packing.unpack(self.upload.content())
+        vectors = self.packing.unpack(self.upload.content())
         return enforced(
             Update((self.client,), scalars, vectors, scalars.get("weight", 1)), self.task.clipping
         )
-
-    def take_keys(self, request: pb.ExchangeRequest) -> None:
-        if not are_usable(request.keys):
-            raise UpdateRefused("the keys are unusable")
-        if not (request.examples or self.task.clipping):
-            raise UpdateRefused("the update's examples is 0")
-        self.counts = self._counts(request.examples)
-        self.keys, self.min_cohort = request.keys, request.min_cohort
-
-    def is_asked(self, phase: int) -> bool:
-        return self.prompt is not None and self.prompt.phase == phase
 
     def rewind(self) -> None:
         """Forget what has arrived."""
@@ -132,10 +119,7 @@ class Lease:
         self.upload.close()
         self.downloads = {}  # or each idle client would hold on to a round's weights
 
-    def _counts(self, examples: float) -> dict[str, float]:
-        return self.task.counts(self._within_limit(examples))
-
-    def _within_limit(self, examples: float) -> int:
+    def checked_examples(self, examples: float) -> int:
         if examples > (most := self._expected.limits.max_examples):
             raise UpdateRefused(f"the update claims {examples:g} examples, and server.max_examples is {most}")
         return int(examples)

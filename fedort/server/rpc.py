@@ -1,4 +1,4 @@
-"""The gRPC server: its limits, and the way from a call's bytes through the gate to a handler."""
+"""The gRPC server: its limits, and the way from a call's bytes through the admission to a handler."""
 
 import asyncio
 import math
@@ -56,18 +56,20 @@ def bound_server(address: Address, credential: Credential | None) -> tuple[grpc.
         ) from None
 
 
-def add_service(server: grpc.aio.Server, service: Service, gate: Admission, monitor: Monitor) -> None:
+def add_service(server: grpc.aio.Server, service: Service, admission: Admission, monitor: Monitor) -> None:
     """Messages are parsed here and not by gRPC, so that a malformed one is an ordinary refusal."""
-    handlers = {method.name: _Method(method, service, gate, monitor).handler() for method in SERVICE.methods}
+    handlers = {
+        method.name: _Method(method, service, admission, monitor).handler() for method in SERVICE.methods
+    }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
 
 
 class _Method:
-    def __init__(self, method: Any, service: Service, gate: Admission, monitor: Monitor) -> None:
+    def __init__(self, method: Any, service: Service, admission: Admission, monitor: Monitor) -> None:
         self._method = method
         self._request = message_factory.GetMessageClass(method.input_type)
         self._serve = getattr(service, method.name)
-        self._service, self._gate, self._monitor = service, gate, monitor
+        self._service, self._admission, self._monitor = service, admission, monitor
 
     def handler(self) -> Any:
         if self._method.client_streaming:
@@ -83,7 +85,7 @@ class _Method:
 
     async def _give_stream(self, content: bytes, context: Context) -> None:
         async def send(data: Data) -> None:
-            self._gate.check_credential(context)
+            self._admission.check_credential(context)
             await _in_time(context.write(frame(pb.Chunk(), data)))
 
         async with self._refusing(context):
@@ -93,7 +95,7 @@ class _Method:
         async def pieces(chunk: pb.UploadChunk, data: Data) -> AsyncIterator[tuple[int, Data]]:
             yield chunk.offset, data
             while (content := await _in_time(context.read())) is not grpc.aio.EOF:
-                self._gate.check_credential(context)
+                self._admission.check_credential(context)
                 chunk, data = unframe(pb.UploadChunk, content)
                 yield chunk.offset, data
 
@@ -106,7 +108,7 @@ class _Method:
     def _admitted(self, request: Any, context: Context) -> Any:
         caller = request if isinstance(request, pb.Caller) else request.caller
         try:
-            self._gate.admit(caller, context)
+            self._admission.admit(caller, context)
         except Denied as denial:
             if denial.code == Code.UNAUTHENTICATED:  # it will not be back, so nobody should wait for it
                 self._service.dismiss(caller, f"was shut out: {denial}")

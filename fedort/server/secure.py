@@ -1,27 +1,86 @@
-"""Secure aggregation of a closed round's cohort. Every method is an event, for the dispatcher's thread."""
+"""The server's adapter for secure aggregation: the only file of the server that knows about it.
 
+A client's keys count as its arrival, so quorums, over-selection and deadlines work as in a plain round. The
+other phases run once the round has closed, and deliver the cohort's updates as one sum.
+
+Two sums from the same weights over different clients would expose the difference. So once unmasking has
+begun, the round is *pinned* to its survivors: it is repeated with exactly those, or else given up, and they
+then sit out until the weights change.
+"""
+
+import asyncio
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
-from fedort.coordinator.effects import Effect, Revoke
-from fedort.rounds.messages import Task, Update
-from fedort.run.host import Host
+from fedort.aggregation.schedules import Schedule, Synchronous
+from fedort.coordinator.coordinator import RoundState
+from fedort.coordinator.effects import Collect, Effect, Revoke
+from fedort.coordinator.events import Arrived, Cause, Collected, CollectionFailed, Invite, Received, Skip
+from fedort.core.errors import listing
+from fedort.rounds.messages import Update
+from fedort.run.writer import Writer
+from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.phases import Abort, Items, Phase
-from fedort.secure_aggregation.unmasker import Unmasker
-from fedort.server.leases import Lease
+from fedort.secure_aggregation.settings import amend_task, check_settings
+from fedort.secure_aggregation.unmasker import Unmasker, are_usable
+from fedort.server.collector import Collector, Refuse
+from fedort.server.leases import Lease, UpdateRefused
+from fedort.server.roster import Roster
+from fedort.server.waiting import Doorbell
+from fedort.server.work_queue import WorkQueue
 from fedort.wire import federation_pb2 as pb
+
+__all__ = ["amend_task", "check_settings", "make_collector"]
 
 log = logging.getLogger(__name__)
 
+_MOST_REPEATS = 5  # attempts, after which a pinned round is given up if other clients could go on
+
+
+def make_collector(writer: Writer, queue: WorkQueue, news: Doorbell) -> Collector:
+    """The plain or the secure collector, as the experiment asks."""
+    form = SecureCollector if writer.plan.experiment.privacy.secure_aggregation else Collector
+    return form(writer, queue, news)
+
+
+class MaskedLease(Lease):
+    """A lease that also tracks its client through the phases."""
+
+    keys, min_cohort = b"", 0
+    counts: dict[str, float]  # the scalars that follow from its examples, set with the keys
+    prompt: pb.Prompt | None = None  # the last that it was given
+    answered = -1  # the last phase that it has answered
+
+    @cached_property
+    def fixed_point(self) -> FixedPoint:
+        return FixedPoint(self.task, self.packing.sizes, self.packing.changes)
+
+    def upload_bytes(self) -> int:
+        return self.fixed_point.nbytes
+
+    def take_keys(self, request: pb.ExchangeRequest) -> None:
+        if not are_usable(request.keys):
+            raise UpdateRefused("the keys are unusable")
+        if not (request.examples or self.task.clipping):
+            raise UpdateRefused("the update's examples is 0")
+        self.counts = self.task.counts(self.checked_examples(request.examples))
+        self.keys, self.min_cohort, self.is_engaged = request.keys, request.min_cohort, True
+
+    def is_asked(self, phase: int) -> bool:
+        return self.prompt is not None and self.prompt.phase == phase
+
 
 class _Attempt:
-    def __init__(self, leases: dict[str, Lease], least: int) -> None:
+    """One run through the phases, for the cohort that a round has closed with."""
+
+    def __init__(self, leases: dict[str, MaskedLease], least: int) -> None:
         first = next(iter(leases.values()))
-        assert first.task.masking and first.fixed_point
+        assert first.task.masking
         self.leases, self.task, self.fixed_point = leases, first.task, first.fixed_point
         self.total_weight = sum(lease.counts["weight"] for lease in leases.values())
         keys = {client: lease.keys for client, lease in leases.items()}
@@ -32,9 +91,9 @@ class _Attempt:
         )
         self.deadline = math.inf
 
-    def prompt(self) -> Revoke:
-        """Give each lease that is still in its prompt, and end the others."""
-        prompts = self.unmasker.prompts()
+    def open_phase(self, deadline: float) -> Revoke:
+        """Give each remaining lease its prompt, and revoke the others."""
+        prompts, self.deadline = self.unmasker.prompts(), deadline
         for client, prompt in prompts.items():
             self.leases[client].prompt = pb.Prompt(
                 phase=pb.Phase.Name(prompt.phase),
@@ -46,6 +105,7 @@ class _Attempt:
         return Revoke(tuple(client for client in self.leases if client not in prompts))
 
     def finish(self) -> Update:
+        """The unmasked sum of the survivors' updates."""
         unmasker = self.unmasker
         step = self.fixed_point.step(unmasker.graph.size, self.total_weight)
         vectors, measured = self.fixed_point.decode(unmasker.finish(), step)
@@ -56,77 +116,135 @@ class _Attempt:
         return Update(tuple(unmasker.survivors), {**counts, **measured, **traffic}, vectors, step)
 
 
-class SecureSums:
-    """A client's keys are its arrival. The later phases run once the round has closed."""
+class SecureCollector(Collector):
+    """The secure form of collecting updates: the server learns only their sum."""
 
-    def __init__(self, host: Host) -> None:
-        self._coordinator, self._journal = host.coordinator, host.journal
-        self._entrants: dict[str, Lease] = {}
-        self._lost: set[str] = set()  # between the closing of the round and the first phase
-        self._attempt: _Attempt | None = None
+    lease_type = MaskedLease
+
+    def __init__(self, writer: Writer, queue: WorkQueue, news: Doorbell) -> None:
+        super().__init__(writer, queue, news)
+        self._entrants: dict[str, MaskedLease] = {}
+        self._running: _Attempt | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        planned, everyone = self._plan.schedule, len(self._pinned)
+        return Synchronous(everyone, everyone, everyone, planned.deadline) if everyone else planned
 
     @property
     def deadline(self) -> float:
-        """When `advance` is next due."""
-        if self._attempt is None:
-            return -math.inf if self._coordinator.is_closed else math.inf
-        return self._attempt.deadline if self._attempt.unmasker.awaited else -math.inf
+        if self._running is None:
+            return math.inf
+        return self._running.deadline if self._running.unmasker.awaited else -math.inf
 
-    def enter(self, lease: Lease) -> list[Effect]:
+    def is_cohort_present(self, roster: Roster) -> bool:
+        return super().is_cohort_present(roster) and all(client in roster for client in self._pinned)
+
+    def stall(self, roster: Roster) -> tuple[str, str]:
+        absent = [client for client in self._pinned if client not in roster]
+        if absent and self._coordinator.state is RoundState.TRAINING:
+            why = "its unmasking had begun, so a sum without them would expose their updates"
+            return f"{listing(absent)} again", why
+        return super().stall(roster)
+
+    def invite(self, clients: list[str], now: float) -> list[Effect]:
+        if not (pinned := self._pinned):
+            return super().invite(clients, now)
+        last = self._coordinator.checkpoint
+        has_others = len(set(clients).difference(pinned, last.excluded)) >= self._plan.schedule.quorum
+        is_hopeless = has_others and self.attempt >= _MOST_REPEATS
+        candidates = pinned if set(clients).issuperset(pinned) and not is_hopeless else ()
+        effects = self._coordinator.handle(Invite(candidates, now, schedule=self.schedule))
+        if effects or not has_others:
+            return effects
+        log.warning("round %d is given up: its survivors cannot repeat it", last.round + 1)
+        return self._coordinator.handle(Skip((*last.excluded, *pinned)))
+
+    def accept(self, lease: Lease, result: pb.Result) -> None:
+        assert isinstance(lease, MaskedLease)
+        if not lease.is_asked(pb.PHASE_VECTOR):
+            raise UpdateRefused("the masked update came out of turn")
+        lease.answered = pb.PHASE_VECTOR
+        self._queue.put(partial(self._add, lease))
+
+    async def exchange(
+        self, lease: Lease, request: pb.ExchangeRequest, refuse: Refuse, hold: float
+    ) -> pb.ExchangeReply:
+        """Take a client's answer to a phase, and wait up to `hold` seconds for its next prompt."""
+        assert isinstance(lease, MaskedLease)
+        if not lease.verdict and request.phase > lease.answered:  # a repeated call does no harm
+            try:
+                self._take_answer(lease, request, refuse)
+            except UpdateRefused as refusal:
+                refuse(refusal)
+        if lease.verdict or request.phase == pb.PHASE_UNMASKING:
+            return pb.ExchangeReply(refusal=lease.verdict)
+        if not lease.is_asked(lease.answered + 1):
+            await self._news.wait(hold, lease.client)
+        return pb.ExchangeReply(prompt=lease.prompt if lease.is_asked(lease.answered + 1) else None)
+
+    def drop(self, lease: Lease, cause: Cause) -> list[Effect]:
+        if self._running and self._running.task == lease.task:
+            self._running.unmasker.lose(lease.client)
+        return super().drop(lease, cause)
+
+    def collect(self, effect: Collect, now: float) -> list[Effect]:
+        leases, self._entrants = {client: self._entrants[client] for client in effect.owed}, {}
+        self._running = _Attempt(leases, len(self._pinned) or self._plan.experiment.round.min_clients or 0)
+        return [self._running.open_phase(now + self.schedule.deadline)]
+
+    def advance(self, now: float) -> list[Effect]:
+        """Open the next phase for whoever has answered this one, or finish the sum."""
+        running, self._running = self._running, None
+        assert running is not None
+        is_last = running.unmasker.phase is Phase.UNMASKING
+        try:
+            if is_last:
+                self._coordinator.handle(Received(running.task, running.finish()))
+                return self._coordinator.handle(Collected())
+            running.unmasker.advance()
+        except Abort as abort:
+            return self._coordinator.handle(CollectionFailed(f"secure aggregation failed: {abort}"))
+        if running.unmasker.phase is Phase.UNMASKING:  # on disk before any share is asked for
+            self._journal.fix_cohort(running.unmasker.survivors)
+        self._running = running
+        return [running.open_phase(now + self.schedule.deadline)]
+
+    @property
+    def _pinned(self) -> tuple[str, ...]:
+        return self._journal.fixed_cohort()
+
+    def _take_answer(self, lease: MaskedLease, request: pb.ExchangeRequest, refuse: Refuse) -> None:
+        if request.phase == pb.PHASE_KEYS:
+            lease.take_keys(request)
+            self._queue.put(partial(self._enter, lease), is_update=True)
+        elif lease.is_asked(request.phase) and request.phase != pb.PHASE_VECTOR:
+            loop, malformed = asyncio.get_running_loop(), UpdateRefused("the shares are malformed")
+            on_malformed = partial(loop.call_soon_threadsafe, refuse, malformed)
+            self._queue.put(partial(self._take_shares, lease, dict(request.items), on_malformed))
+        else:
+            raise UpdateRefused("the answer came out of turn")
+        lease.answered = request.phase
+
+    def _enter(self, lease: MaskedLease) -> list[Effect]:
         if lease.revoked:
             return []
         self._entrants[lease.client] = lease
-        return self._coordinator.arrive(lease.task, lease.client)
+        return self._coordinator.handle(Arrived(lease.task, lease.client))
 
-    def take(self, lease: Lease, items: Items, refuse: Callable[[], object]) -> list[Effect]:
+    def _take_shares(self, lease: Lease, items: Items, on_malformed: Callable[[], object]) -> list[Effect]:
         if (unmasker := self._unmasker_of(lease)) and not unmasker.take(lease.client, items):
-            refuse()
+            on_malformed()
         return []
 
-    def add(self, lease: Lease) -> list[Effect]:
+    def _add(self, lease: Lease) -> list[Effect]:
         if unmasker := self._unmasker_of(lease):
             unmasker.add(lease.client, np.frombuffer(lease.upload.content(), np.uint8))
         lease.close()
         return []
 
-    def lose(self, task: Task, client: str) -> None:
-        if self._attempt and self._attempt.task == task:
-            self._attempt.unmasker.lose(client)
-        elif self._coordinator.owed.get(client) == task:
-            self._lost.add(client)
-
-    def advance(self, now: float) -> list[Effect]:
-        """Begin the next phase, with whoever has answered the last."""
-        coordinator, attempt = self._coordinator, self._attempt
-        try:
-            if attempt is None:
-                leases, self._entrants = {client: self._entrants[client] for client in coordinator.owed}, {}
-                attempt = self._attempt = _Attempt(leases, coordinator.least_survivors)
-                while self._lost:
-                    attempt.unmasker.lose(self._lost.pop())
-            elif attempt.unmasker.phase is Phase.UNMASKING:
-                update, self._attempt = attempt.finish(), None
-                return coordinator.receive_survivors(attempt.task, update)
-            else:
-                attempt.unmasker.advance()
-        except Abort as abort:
-            log.warning(
-                "round %d: secure aggregation failed: %s; trying again",
-                coordinator.checkpoint.round + 1,
-                abort,
-            )
-            self._attempt = None
-            return coordinator.retry()
-        if attempt.unmasker.phase is Phase.UNMASKING:
-            self._journal.pin(attempt.unmasker.survivors)
-            coordinator.pin(attempt.unmasker.survivors)
-        attempt.deadline = now + coordinator.schedule.deadline
-        return [attempt.prompt()]
-
     def _unmasker_of(self, lease: Lease) -> Unmasker | None:
-        attempt = self._attempt
-        return (
-            attempt.unmasker
-            if attempt and attempt.leases.get(lease.client) is lease and not lease.revoked
-            else None
-        )
+        running = self._running
+        if running and running.leases.get(lease.client) is lease and not lease.revoked:
+            return running.unmasker
+        return None

@@ -19,16 +19,19 @@ from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.engine.compute import Compute
 from fedort.rounds.messages import Metrics
-from fedort.run.callbacks import Callback
-from fedort.run.host import Hooks, Host, open_host
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import Callback, OnRound
+from fedort.run.driver import Clients, Driver
+from fedort.run.plan import Hooks, Plan, make_plan
+from fedort.run.writer import Writer
 from fedort.server.admission import Admission
 from fedort.server.dispatcher import Dispatcher
 from fedort.server.monitor import Monitor
 from fedort.server.rpc import add_service, bound_server
+from fedort.server.secure import amend_task, check_settings
 from fedort.server.service import Service
 from fedort.server.status.facts import Facts, gather
 from fedort.server.status.server import StatusServer, status_address
+from fedort.store.journal import Journal, open_journal
 from fedort.store.run import Run, read_metrics
 from fedort.strategies import Strategy
 from fedort.wire.address import Address
@@ -39,6 +42,9 @@ log = logging.getLogger(__name__)
 
 _WIND_DOWN_SECONDS = 5.0
 _OWN_FILES = 32  # that the server has open without any client
+# A server ignores the first two, and an operator may need to tune the others between restarts.
+_FREE_KEYS = ("fleet", "data.partition", "round.min_clients", "round.over_select", "round.deadline")
+_DRIVER = Driver("server", check_settings, amend_task, _FREE_KEYS)
 
 
 @checked
@@ -78,7 +84,7 @@ class Server:
         self._credential = None if credential is None else Credential.load(Path(credential)).check_dates()
         self._address = Address.parse(listen, anywhere=insecure or credential is not None)
         self._status = None if status in (None, "off") else status_address(str(status), insecure)
-        self._gate = Admission(self._credential, self._experiment.server.max_calls)
+        self._admission = Admission(self._credential, self._experiment.server.max_calls)
         self._on_round = on_round
         self._hooks = Hooks(strategy, tuple(callbacks), self._call_back, Compute(engine))
         self._listening: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
@@ -105,11 +111,13 @@ class Server:
             raise FedortError("a Server starts only once; make another to resume the run")
         _allow_many_files()
         _check_open_files(self._experiment.data.clients or self._experiment.round.clients or 0)
-        stack = ExitStack()
-        host = stack.enter_context(open_host(self._experiment, self._output, "server", self._hooks))
-        self._thread = threading.Thread(
-            target=self._main, args=(host, stack), name="fedort-server", daemon=True
-        )
+        clients = Clients(self._experiment.data.clients, {}, None)
+        with ExitStack() as stack:
+            journal = stack.enter_context(open_journal(self._output))
+            plan, _ = make_plan(self._experiment, journal, _DRIVER, self._hooks, lambda *_: clients)
+            self._thread = threading.Thread(
+                target=self._main, args=(plan, journal, stack.pop_all()), name="fedort-server", daemon=True
+            )
         self._thread.start()
         self._listening.result()
 
@@ -144,10 +152,10 @@ class Server:
         if self._on_round:
             self._on_round(metrics)
 
-    def _main(self, host: Host, stack: ExitStack) -> None:
+    def _main(self, plan: Plan, journal: Journal, stack: ExitStack) -> None:
         try:
             with stack, suppress(asyncio.CancelledError):
-                asyncio.run(self._serve(host))
+                asyncio.run(self._serve(plan, journal))
         except BaseException as error:  # even SystemExit from `on_round`, or `wait` would never return
             if not self._listening.done():
                 self._listening.set_exception(error)
@@ -155,20 +163,20 @@ class Server:
         else:
             self._outcome.set_result(None)
 
-    async def _serve(self, host: Host) -> None:
+    async def _serve(self, plan: Plan, journal: Journal) -> None:
         loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             # Both ports are bound first, so that one in use leaves no run behind.
             server, self._address = bound_server(self._address, self._credential)
             stack.push_async_callback(_wind_down, server, checker := health.aio.HealthServicer())
             page = stack.enter_context(closing(StatusServer(self._status))) if self._status else None
-            host.start(self._experiment.data.clients, {})
-            self._monitor = Monitor(read_metrics(host.folder))
-            dispatcher = Dispatcher(host, self._monitor)
-            stack.callback(dispatcher.desk.close)
+            writer = stack.enter_context(closing(Writer(plan, journal)))
+            self._monitor = Monitor(read_metrics(journal.folder))
+            dispatcher = Dispatcher(writer, self._monitor)
+            stack.callback(dispatcher.manager.close)
             await dispatcher.start()
-            service = Service(dispatcher.desk)
-            add_service(server, service, self._gate, self._monitor)
+            service = Service(dispatcher.manager)
+            add_service(server, service, self._admission, self._monitor)
             health_pb2_grpc.add_HealthServicer_to_server(checker, server)
             await checker.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
 
@@ -180,19 +188,21 @@ class Server:
                 self._status = page.address
                 page.start(lambda: asyncio.run_coroutine_threadsafe(look(), loop).result(_WIND_DOWN_SECONDS))
                 log.info("the status page is at %s", self.status_url)
-            log.info("listening on %s for %d clients a round", self.address, host.coordinator.schedule.goal)
-            task = asyncio.create_task(_conduct(dispatcher))  # `stop` cancels this alone
+            log.info(
+                "listening on %s for %d clients a round", self.address, dispatcher.collector.schedule.goal
+            )
+            task = asyncio.create_task(_run_to_the_end(dispatcher))  # `stop` cancels this alone
             self._listening.set_result((loop, task))
             await task
 
 
-async def _conduct(dispatcher: Dispatcher) -> None:
+async def _run_to_the_end(dispatcher: Dispatcher) -> None:
     try:
         await dispatcher.run()
     except InputError as error:  # a restart would not help, so clients should not wait for one
-        await dispatcher.desk.farewell(str(error))
+        await dispatcher.manager.farewell(str(error))
         raise
-    await dispatcher.desk.farewell()
+    await dispatcher.manager.farewell()
 
 
 async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:

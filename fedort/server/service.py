@@ -1,4 +1,4 @@
-"""The RPC handlers. Their callers have passed the gate, and every decision is left to the desk."""
+"""The RPC handlers. Their callers have passed the gate, and every decision is left to the manager."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -18,9 +18,9 @@ _LONGEST_HOLD_SECONDS = 15.0  # of a check-in, since proxies cut connections tha
 
 
 class Service:
-    def __init__(self, desk: LeaseManager) -> None:
-        self._desk, self._roster, self._host = desk, desk.roster, desk.host
-        bundle, self._limits = self._host.bundle, self._host.experiment.server
+    def __init__(self, manager: LeaseManager) -> None:
+        self._manager, self._roster, self._plan = manager, manager.roster, manager.writer.plan
+        bundle, self._limits = self._plan.bundle, self._plan.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
@@ -30,28 +30,28 @@ class Service:
 
     async def Describe(self, caller: pb.Caller) -> pb.Description:
         self._hear(caller)
-        return pb.Description(files=self._files, schema_json=self._desk.survey.published[0])
+        return pb.Description(files=self._files, schema_json=self._manager.statistics.published[0])
 
     async def CheckIn(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         if self._is_outdated(request):
             return pb.CheckInReply(bundle_changed=pb.Acknowledgement())
-        desk, client = self._desk, request.caller.client_id
-        reply = await self._offer(request) if desk.end is None else pb.CheckInReply()
-        if desk.end is not None:
-            reply.end.CopyFrom(desk.end)
+        manager, client = self._manager, request.caller.client_id
+        reply = await self._offer(request) if manager.end is None else pb.CheckInReply()
+        if manager.end is not None:
+            reply.end.CopyFrom(manager.end)
         if request.wants_model:
-            newest, personal = desk.newest, self._host.aggregator.split.personal_names
-            given = self._given(desk.published, newest.counted.get(client, 0))
+            newest, personal = manager.newest, self._plan.channels.split.personal_names
+            given = self._given(manager.published, newest.counted.get(client, 0))
             reply.newest.CopyFrom(pb.Model(round=newest.round, personal=personal, **given))
         return reply
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
         """Work that has lost its lease goes on while the weights are current: it may be asked for again."""
-        desk = self._desk
-        lease = desk.open_lease(request.caller.client_id) if self._hear(request.caller) else None
-        wanted = request.weights_round in (desk.newest.round, lease and lease.task.version)
+        manager = self._manager
+        lease = manager.open_lease(request.caller.client_id) if self._hear(request.caller) else None
+        wanted = request.weights_round in (manager.newest.round, lease and lease.task.version)
         return pb.HeartbeatReply(
-            abandon=desk.end is not None or not wanted, next_seconds=self._pace, end=desk.end
+            abandon=manager.end is not None or not wanted, next_seconds=self._pace, end=manager.end
         )
 
     async def Leave(self, caller: pb.Caller) -> pb.Acknowledgement:
@@ -63,7 +63,7 @@ class Service:
             for data in self._chunks(request):
                 self._hear(request.caller)
                 await send(data)
-                self._desk.monitor.traffic["down"] += len(data)
+                self._manager.monitor.traffic["down"] += len(data)
 
     async def Upload(
         self, opening: pb.UploadChunk, pieces: AsyncIterator[tuple[int, Data]]
@@ -77,44 +77,38 @@ class Service:
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         lease = self._lease(request.caller, request.lease_id)
-        return pb.ReportReply(refusal=self._desk.report(lease, request))
+        return pb.ReportReply(refusal=self._manager.report(lease, request))
 
     async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         lease = self._lease(request.caller, request.lease_id)
-        if not lease.task.masking:
-            raise Denied(Code.INVALID_ARGUMENT, "malformed", "the task has no secure aggregation")
-        refusal = self._desk.exchange(lease, request)
-        if refusal or request.phase == pb.PHASE_UNMASKING:
-            return pb.ExchangeReply(refusal=refusal)
-        prompt = await self._desk.next_prompt(lease, min(self._pace, _LONGEST_HOLD_SECONDS))
-        return pb.ExchangeReply(prompt=prompt)
+        return await self._manager.exchange(lease, request, min(self._pace, _LONGEST_HOLD_SECONDS))
 
     def dismiss(self, caller: pb.Caller, why: str) -> None:
         if self._hear(caller):
-            self._desk.drop(caller.client_id, why)
+            self._manager.drop(caller.client_id, why)
 
     @property
     def _pace(self) -> float:
         return HEARTBEAT_SECONDS + self._roster.slack
 
     async def _offer(self, request: pb.CheckInRequest) -> pb.CheckInReply:
-        desk, client = self._desk, request.caller.client_id
+        manager, client = self._manager, request.caller.client_id
         try:
-            statistics = desk.survey.read(request.statistics)
+            statistics = manager.statistics.read(request.statistics)
         except UpdateRefused as refusal:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", str(refusal)) from None
         if client not in self._roster and len(self._roster) >= self._limits.max_clients:
             full = f"server.max_clients = {self._limits.max_clients} are connected"
             raise Denied(Code.RESOURCE_EXHAUSTED, "clients", full, retry_after=5 * self._pace)
-        claim = desk.claim(request)
+        claim = manager.claim(request)
         if claim is Claim.TAKEN:
             twin = f"another live client has the id {client}; give each client its own --id or credential"
             raise Denied(Code.ALREADY_EXISTS, "twin", twin)
         if claim is Claim.UNDECIDED:
             return pb.CheckInReply(wait=pb.Wait(seconds=HEARTBEAT_SECONDS / 4))
-        desk.survey.note(client, statistics)
+        manager.statistics.note(client, statistics)
         pace = self._pace
-        lease = await desk.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
+        lease = await manager.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
             return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold))
         granted = pb.Lease(
@@ -132,7 +126,7 @@ class Service:
         return {
             "weights": weights,
             "extras": extras,
-            "run_id": self._host.run_id,
+            "run_id": self._plan.run_id,
             "counted_round": counted_round,
         }
 
@@ -146,8 +140,8 @@ class Service:
                 file.seek(min(request.offset, 2**40))
                 yield from iter(lambda: file.read(size), b"")
             return
-        lease = self._desk.leases.get(request.caller.client_id)
-        offered = (*self._desk.published.values(), *(lease.downloads.values() if lease else ()))
+        lease = self._manager.leases.get(request.caller.client_id)
+        offered = (*self._manager.published.values(), *(lease.downloads.values() if lease else ()))
         content = next((vector.content for vector in offered if vector.blob.digest == request.digest), None)
         if content is None:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")
@@ -158,12 +152,12 @@ class Service:
             lease.upload.write(offset, data)
         except OSError as error:
             lease.rewind()
-            self._desk.fail(error)
+            self._manager.fail(error)
             raise Denied(Code.UNAVAILABLE, "disk", "the server cannot store the update") from None
-        self._desk.monitor.traffic["up"] += len(data)
+        self._manager.monitor.traffic["up"] += len(data)
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
-        current = self._files[INDEX].digest, self._desk.survey.published[1]
+        current = self._files[INDEX].digest, self._manager.statistics.published[1]
         return (request.bundle_sha256, request.schema_sha256) != current
 
     def _hear(self, caller: pb.Caller) -> bool:
@@ -171,7 +165,7 @@ class Service:
         return self._roster.hear(caller.client_id, caller.instance, time.monotonic())
 
     def _lease(self, caller: pb.Caller, lease_id: str) -> Lease:
-        lease = self._desk.leases.get(caller.client_id)
-        if not (self._hear(caller) and lease and lease.id == lease_id and self._desk.end is None):
+        lease = self._manager.leases.get(caller.client_id)
+        if not (self._hear(caller) and lease and lease.id == lease_id and self._manager.end is None):
             raise Denied(Code.NOT_FOUND, "outdated", "that lease has ended; check in again")
         return lease

@@ -13,12 +13,7 @@ _LARGEST_BLOCK = 8
 _TAPER = 3  # the last blocks are at most this part of what is left, so that the workers finish together
 
 
-def sum_type(secure: bool) -> str:
-    """For a block's few changes, float32 rounds less than training did. A secure sum's steps need more."""
-    return "float64" if secure else "float32"
-
-
-class Cohort(msgspec.Struct, frozen=True):
+class CohortTotals(msgspec.Struct, frozen=True):
     """What secure aggregation tells a client of its round."""
 
     size: int
@@ -33,7 +28,7 @@ class Block(msgspec.Struct, frozen=True):
     faulty: frozenset[str]
     committed: int  # the last round that is; what the clients keep belongs to the next
     counted: dict[str, int]  # for each client, the round of the state that it must have, or 0
-    cohort: Cohort | None = None
+    totals: CohortTotals | None = None
 
 
 class ClientDiverged(Exception):
@@ -53,7 +48,7 @@ def into_blocks(
     presum: bool,
     last: Checkpoint,
     is_faulty: Callable[[str], bool],
-    cohort: Cohort | None,
+    totals: CohortTotals | None,
 ) -> list[Block]:
     """The blocks depend on the cohort alone, so sums round the same way on any machine."""
     groups = defaultdict(list)
@@ -66,6 +61,6 @@ def into_blocks(
             members = tuple(clients[at : at + max(1, min(size, left // _TAPER))])
             faulty = frozenset(filter(is_faulty, members))
             counted = {client: last.counted.get(client, 0) for client in members}
-            blocks.append(Block(tasks[members[0]], members, faulty, last.round, counted, cohort))
+            blocks.append(Block(tasks[members[0]], members, faulty, last.round, counted, totals))
             at += len(members)
     return blocks

@@ -4,69 +4,69 @@ import heapq
 import math
 from collections.abc import Sequence
 
-from fedort.coordinator.effects import Assign, Commit, Effect, Revoke
+from fedort.coordinator.effects import Assign, Collect, Retry, Revoke
+from fedort.coordinator.events import Arrived, Dropped, Event, Invite, Tick
 from fedort.core.errors import InputError
-from fedort.data.partition.population import Population
 from fedort.rounds.messages import Flight, Timeline
-from fedort.run.host import Host
+from fedort.run.writer import Writer
+from fedort.simulation.clients import SimulatedClients
 from fedort.simulation.fleet import Fleet
-from fedort.strategies.stages import Stages
+from fedort.simulation.secure import make_collector
 
 # A round that has used up this many tasks is taken to be hopeless.
 _SPARE_TASKS, _TASKS_PER_SEAT = 2000, 30
 
 
 class Clock:
-    def __init__(self, host: Host, population: Population, fleet: Fleet) -> None:
-        coordinator, timeline = host.coordinator, host.coordinator.checkpoint.timeline
-        self.now = timeline.now
-        self._launched = timeline.launched
+    def __init__(self, writer: Writer, clients: SimulatedClients) -> None:
+        plan, last = writer.plan, writer.coordinator.checkpoint
+        self.now = last.timeline.now
+        self._launched = last.timeline.launched
         self._queue = [
-            (flight, coordinator.task("train", flight.round)) for flight in sorted(timeline.flights)
+            (flight, plan.task(last, "train", flight.round)) for flight in sorted(last.timeline.flights)
         ]
-        self._coordinator = coordinator
-        self._fleet = fleet
-        self._clients = population.clients
-        stages = Stages(coordinator.task("train", 1), host.aggregator.split)
-        self._nbytes = host.aggregator.download_bytes, stages.nbytes
-        self._commits: list[Effect] = []
-        self._vigil: _Vigil | None = None
+        self._coordinator, self._schedule = writer.coordinator, plan.schedule
+        self._fleet, self._clients = clients.fleet, clients.population.clients
+        collector = make_collector(plan.task(last, "train", 1), plan.channels.upload)
+        self._nbytes = plan.channels.download_bytes, collector.upload_bytes
+        self._closed: Collect | None = None
+        self._online: _OnlineClients | None = None
 
     @property
     def timeline(self) -> Timeline:
         return Timeline(self.now, self._launched, tuple(sorted(flight for flight, _ in self._queue)))
 
-    def play_round(self) -> list[Effect]:
-        """Run on until the round closes. If no update is then owed, this returns its Commit."""
-        self._commits = []
-        coordinator, last_event, self._vigil = self._coordinator, self.now, None
-        schedule = coordinator.schedule
+    def play_round(self) -> Collect:
+        """Advance the clock until the round closes, and return the updates that must be computed."""
+        coordinator, schedule, last_event = self._coordinator, self._schedule, self.now
+        self._closed = self._online = None
+        self._attempt, self._least_to_invite = 0, schedule.least_to_start
         limit = self._launched + _SPARE_TASKS + coordinator.open_seats + _TASKS_PER_SEAT * schedule.goal
-        while coordinator.is_training:
+        while not self._closed:
             self._fill_seats()
-            if self._commits:
+            if self._closed:
                 break
             landing = self._queue[0][0].ends if self._queue else math.inf
             self.now = min(
-                landing, coordinator.deadline, self._vigil.next_change if self._vigil else math.inf
+                landing, coordinator.deadline, self._online.next_change if self._online else math.inf
             )
             if self._queue and landing == self.now:
                 self._land()
                 last_event = self.now
             elif coordinator.deadline == self.now < math.inf:
-                self._apply(coordinator.tick(self.now))
-                last_event, self._vigil = self.now, None
+                self._send(Tick(self.now))
+                last_event, self._online = self.now, None
 
-            if self._launched > limit and coordinator.attempt:
+            if self._launched > limit and self._attempt:
                 raise self._hopeless(
-                    f"missed its quorum of {schedule.quorum} {coordinator.attempt} times", "round.deadline"
+                    f"missed its quorum of {schedule.quorum} {self._attempt} times", "round.deadline"
                 )
             if self._launched > limit:
                 raise self._hopeless(
                     f"keeps losing clients short of its quorum of {schedule.quorum}", "fleet.speed"
                 )
             if (
-                coordinator.is_training
+                not self._closed
                 and not self._queue
                 and coordinator.deadline == math.inf
                 and self.now - last_event > self._fleet.period
@@ -74,36 +74,37 @@ class Clock:
                 raise self._hopeless(
                     f"never has its quorum of {schedule.quorum} clients online", "fleet.availability"
                 )
-        return self._commits
+        return self._closed
 
     def _fill_seats(self) -> None:
-        coordinator, vigil = self._coordinator, self._vigil
+        coordinator, online = self._coordinator, self._online
         if not coordinator.open_seats:
-            self._vigil = None
-        elif vigil is None:
-            self._apply(coordinator.invite(self._clients, self.now, self._is_online))
+            self._online = None
+        elif online is None:
+            self._send(Invite(self._clients, self.now, self._is_online))
             if coordinator.open_seats:
-                self._vigil = _Vigil(self._fleet, self._clients, self.now)
-        elif len(candidates := vigil.advance(self.now)) >= coordinator.least_to_invite:
-            self._apply(coordinator.invite(sorted(candidates), self.now, self._is_online))
+                self._online = _OnlineClients(self._fleet, self._clients, self.now)
+        elif len(candidates := online.advance(self.now)) >= self._least_to_invite:
+            self._send(Invite(sorted(candidates), self.now, self._is_online))
             candidates.clear()  # each is now seated or busy, unless the seats are full
             if not coordinator.open_seats:
-                self._vigil = None
+                self._online = None
 
     def _land(self) -> None:
         flight, task = heapq.heappop(self._queue)
         if not flight.lost:
-            return self._apply(self._coordinator.arrive(task, flight.client))
-        if self._vigil:
-            self._vigil.candidates.add(flight.client)
-        return self._apply(self._coordinator.release(task, flight.client, "lost"))
+            return self._send(Arrived(task, flight.client))
+        if self._online:
+            self._online.candidates.add(flight.client)
+        return self._send(Dropped(task, flight.client, "lost"))
 
     def _is_online(self, client: str) -> bool:
         return self._fleet.is_online(client, self.now)
 
-    def _apply(self, effects: list[Effect]) -> None:
-        for effect in effects:
+    def _send(self, event: Event) -> None:
+        for effect in self._coordinator.handle(event):
             if isinstance(effect, Assign):
+                self._least_to_invite = 1
                 for client in effect.clients:
                     self._launched += 1
                     ends, lost = self._fleet.outcome(
@@ -111,8 +112,10 @@ class Clock:
                     )
                     flight = Flight(ends, self._launched, client, effect.task.round, lost)
                     heapq.heappush(self._queue, (flight, effect.task))
-            elif isinstance(effect, Commit):
-                self._commits.append(effect)
+            elif isinstance(effect, Collect):
+                self._closed = effect
+            elif isinstance(effect, Retry):
+                self._attempt, self._least_to_invite = effect.attempt, self._schedule.least_to_start
             elif isinstance(effect, Revoke):
                 revoked = set(effect.clients)
                 self._queue = sorted(entry for entry in self._queue if entry[0].client not in revoked)
@@ -122,7 +125,7 @@ class Clock:
         return InputError(f"round {number} {cause}; raise {key}, or lower round.min_clients")
 
 
-class _Vigil:
+class _OnlineClients:
     """Once everyone has been asked and seats remain, only those who come online need be looked at again."""
 
     def __init__(self, fleet: Fleet, clients: Sequence[str], now: float) -> None:

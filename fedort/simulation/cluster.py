@@ -23,7 +23,7 @@ from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.engine.compute import Compute
 from fedort.rounds.messages import Broadcast, State, Update
-from fedort.run.host import Host
+from fedort.run.writer import Writer
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import ENGINE_FILES, INDEX, Bundle
@@ -80,19 +80,22 @@ def _worker_for(setup: _Setup, block: Block) -> Worker:
 class Cluster:
     """Joins the cluster at `address`, or the one that the program has joined. Otherwise it starts one."""
 
-    def __init__(self, address: str | None, workers: int | None, host: Host, population: Population) -> None:
+    def __init__(
+        self, address: str | None, workers: int | None, writer: Writer, population: Population
+    ) -> None:
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             _connect(address, workers)
         self._workers = workers
         self._population = population
-        self._states = ClientStates(host.folder / CLIENTS)
-        compute, gpus = host.compute, int(host.compute.gpu is not None)
+        self._states = ClientStates(writer.journal.folder / CLIENTS)
+        plan, compute = writer.plan, writer.plan.hooks.compute
+        gpus = int(compute.gpu is not None)
         if gpus:
             compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
         names = (*ENGINE_FILES[compute.engine], INDEX)
-        files = {name: (host.bundle.folder / name).read_bytes() for name in names}
-        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, host.experiment.fleet.faulty)
+        files = {name: (plan.bundle.folder / name).read_bytes() for name in names}
+        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, plan.experiment.fleet.faulty)
         # Without max_calls, Ray would start a new process for each task that has a GPU.
         self._task: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=_RETRIES)(_perform)
         self._data: dict[str, Any] = {}

@@ -6,28 +6,41 @@ from pathlib import Path
 from typing import Literal
 
 from fedort.config.experiment import Experiment, PathLike, as_experiment
+from fedort.coordinator.coordinator import RoundState
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
 from fedort.core.extras import require
 from fedort.core.processes import cores
-from fedort.data.partition.population import MakeData, Population, ReadAhead, label_counts, load_population
-from fedort.data.partition.schemes import held_out_count
+from fedort.data.examples import Examples
+from fedort.data.partition.population import MakeData, Population, ReadAhead, label_counts
 from fedort.engine.compute import Compute
-from fedort.run.callbacks import Callback
-from fedort.run.host import Hooks, Host, open_host
-from fedort.run.recorder import OnRound
+from fedort.privacy.noise import SeededNoise
+from fedort.run.callbacks import Callback, OnRound
+from fedort.run.driver import Driver
+from fedort.run.plan import Hooks, make_plan
+from fedort.run.writer import Writer
 from fedort.simulation.blocks import Backend
-from fedort.simulation.driver import Rounds
-from fedort.simulation.faults import check_fault
-from fedort.simulation.fleet import Fleet
+from fedort.simulation.clients import SimulatedClients, load_clients, restore_clients
 from fedort.simulation.pool.pool import Pool
 from fedort.simulation.pool.worker_processes import WorkerProcesses
+from fedort.simulation.secure import amend_task, check_settings
+from fedort.simulation.simulator import Simulator
+from fedort.store.bundle import Bundle
+from fedort.store.journal import open_journal
 from fedort.store.run import Run
 from fedort.strategies import Strategy
 
 BACKENDS = ("processes", "ray")
 _WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memory
 NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
+DRIVER = Driver(
+    "simulate",
+    check_settings,
+    amend_task,
+    noise=SeededNoise,
+    versions=lambda compute: {"engine": compute.engine, "device": compute.device},
+    restore=restore_clients,
+)
 
 
 @checked
@@ -65,43 +78,38 @@ def simulate(
         require("ray", "ray", "--backend ray")
     hooks = Hooks(strategy, tuple(callbacks), on_round, Compute(engine, device).resolved())
 
-    # The data is read while the model is prepared, and the workers start while the data is dealt.
+    # The data is read while the model is prepared, and the workers start while the data is partitioned.
     ahead = None if data else ReadAhead(settings.data)
+    size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
     with ExitStack() as stack:
-        host = stack.enter_context(open_host(settings, Path(output), "simulate", hooks))
-        crew = stack.enter_context(closing(WorkerProcesses()))
-        size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
-        if backend == "processes" and host.journal.recorded < settings.rounds:
-            crew.hire(min(size, settings.round.clients or settings.data.clients or 1))
-        population, fleet = set_up(host, data, ahead)
-        if not host.coordinator.finished or host.journal.recorded < host.journal.committed:
+        journal = stack.enter_context(open_journal(Path(output)))
+        processes = stack.enter_context(closing(WorkerProcesses()))
+
+        def load(resolved: Experiment, bundle: Bundle, test: Examples | None) -> SimulatedClients:
+            if backend == "processes" and journal.recorded < settings.rounds:
+                processes.start(min(size, settings.round.clients or settings.data.clients or 1))
+            return load_clients(resolved, bundle, test, data, ahead)
+
+        plan, clients = make_plan(settings, journal, DRIVER, hooks, load)
+        writer = stack.enter_context(closing(Writer(plan, journal)))
+        finish_data(writer, clients.population)
+        if writer.coordinator.state is not RoundState.FINISHED or journal.recorded < journal.committed:
             if backend == "ray":
                 from fedort.simulation.cluster import Cluster
 
-                opened: Backend = stack.enter_context(closing(Cluster(address, workers, host, population)))
+                cluster = Cluster(address, workers, writer, clients.population)
+                opened: Backend = stack.enter_context(closing(cluster))
             else:
-                crew.hire(min(size, host.coordinator.schedule.goal))
-                opened = Pool(crew, host, population)
-            Rounds(host, opened, population, fleet).run()
+                processes.start(min(size, plan.schedule.goal))
+                opened = Pool(processes, writer, clients.population)
+            Simulator(writer, opened, clients).run()
     return Run(output)
 
 
-def set_up(host: Host, data: MakeData | None, ahead: ReadAhead | None = None) -> tuple[Population, Fleet]:
-    """Make the clients and start the run. Whatever can be refused before training is refused here."""
-    settings, signature = host.experiment, host.bundle.signature
-    check_fault(settings.fleet.faulty, signature)
-    population = load_population(settings.data, signature, settings.seed, data, host.test_examples, ahead)
-    if host.bundle.index.smallest_batch > 1:
-        for client in population.clients if data is None else ():  # a function's are made only when needed
-            size = population.size_of(client)
-            size -= held_out_count(size, settings.data.holdout)
-            host.bundle.check_batch(size, f"{client}: the number of training examples")
-    fleet = Fleet(settings.fleet, population, settings.seed)
-    digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
-    host.start(len(population.clients), digests, population.schema)
-    if host.schema.awaits_statistics:
-        host.standardize(population.statistics())
-    population.finish(host.schema)
-    if not host.journal.committed and not settings.privacy.clip:
-        host.journal.write_label_counts(label_counts(population, signature))
-    return population, fleet
+def finish_data(writer: Writer, population: Population) -> None:
+    """Standardize and preprocess the clients' data, and store their label counts for reports."""
+    if writer.schema.awaits_statistics:
+        writer.standardize(population.statistics())
+    population.finish(writer.schema)
+    if not writer.journal.committed and not writer.plan.mechanism:
+        writer.journal.write_label_counts(label_counts(population, writer.plan.bundle.signature))

@@ -1,7 +1,6 @@
 """What a worker does with a block, whichever backend it belongs to."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -13,14 +12,12 @@ from fedort.core.errors import DivergedError
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
 from fedort.participant import Participant
-from fedort.privacy.mechanism import enforced
 from fedort.privacy.noise import SeededNoise
-from fedort.rounds.messages import Broadcast, State, Task, Update
+from fedort.rounds.messages import Broadcast, State, Update
 from fedort.rounds.personal import ParameterSplit
-from fedort.secure_aggregation.graph import design
-from fedort.secure_aggregation.phases import traffic
-from fedort.simulation.blocks import Block, ClientDiverged, Cohort, sum_type
+from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.faults import corrupt_data, corrupt_delta
+from fedort.simulation.secure import make_collector
 from fedort.store.bundle import Bundle
 
 
@@ -46,9 +43,9 @@ class Worker:
         states: States,
         buffers: Mapping[str, Array] | None = None,
     ) -> Update:
-        task, stages = block.task, self.participant.stages(block.task)
-        kind = sum_type(task.masking is not None)
-        total = Sum(buffers or {name: np.empty(size, kind) for name, size in stages.sizes.items()})
+        task, packing = block.task, self.participant.stages(block.task).packing
+        collector = make_collector(task, packing)
+        total = Sum(buffers or {name: np.empty(n, collector.sum_type) for name, n in packing.sizes.items()})
         self.participant.noise = SeededNoise(task.seed)
         for client, data in zip(block.clients, datasets, strict=True):
             state = states.read(client, block.committed, block.counted[client]) if task.keeps_state else {}
@@ -60,29 +57,15 @@ class Worker:
             except DivergedError as error:
                 if task.kind == "train":
                     raise ClientDiverged(client, error.cause) from None
-                update, state = (
-                    Update((client,), {}),
-                    {},
-                )  # as over the wire, the evaluation goes on without it
+                update, state = Update((client,), {}), {}  # as on a server, the evaluation goes on
+            collector.check(update)
             if fault:
                 trainable = ParameterSplit(self._bundle.manifest, task.personal).trainable
                 steps = update.scalars.get("weighted_steps", update.scale) / update.scale
                 corrupt_delta(fault, update.vectors["delta"][trainable], task, client, steps)
-                update = update if task.masking else enforced(update, task.clipping)  # as a server would
-            if block.cohort:
-                update = self._as_unmasked(update, task, block.cohort)
+            update = collector.receive(update, block.totals, is_faulty=fault is not None)
             if task.keeps_state and task.kind == "train":
                 states.write(client, block.committed + 1, state, block.committed)
             with np.errstate(over="ignore", invalid="ignore"):  # the coordinator looks for what is not finite
                 total.add(update)
         return total.result()
-
-    def _as_unmasked(self, update: Update, task: Task, cohort: Cohort) -> Update:
-        """Masks cancel exactly, so only the rounding and the bytes of secure aggregation are simulated."""
-        fixed_point = self.participant.stages(task).fixed_point
-        assert fixed_point and task.masking
-        up, down = traffic(design(cohort.size, task.masking.max_dropout, task.masking.max_colluding))
-        update = fixed_point.quantize(update, fixed_point.step(cohort.size, cohort.weight))
-        return replace(
-            update, scalars=update.scalars | {"bytes_up": fixed_point.nbytes + up, "bytes_down": down}
-        )

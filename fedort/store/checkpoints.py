@@ -12,7 +12,7 @@ _STATE = "state/"
 _WHAT = "checkpoint"
 
 
-class Facts(msgspec.Struct, frozen=True):
+class CheckpointFacts(msgspec.Struct, frozen=True):
     """What a checkpoint's file holds beside its arrays."""
 
     cohort: tuple[str, ...]
@@ -20,11 +20,11 @@ class Facts(msgspec.Struct, frozen=True):
     timeline: Timeline
     counted: dict[str, int]
     ledger: Ledger | None
-    resting: tuple[str, ...]
+    excluded: tuple[str, ...] = msgspec.field(name="resting")
     previous_line: Metrics | None = None  # of the round before, from which metrics.jsonl can be rebuilt
 
 
-_FIELDS = [name for name in Facts.__struct_fields__ if name != "previous_line"]
+_FIELDS = [name for name in CheckpointFacts.__struct_fields__ if name != "previous_line"]
 
 
 class Checkpoints:
@@ -39,20 +39,22 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint, previous_line: Metrics | None = None) -> None:
         tensors = {"weights": checkpoint.weights} | {_STATE + k: v for k, v in checkpoint.state.items()}
-        facts = {name: msgspec.to_builtins(getattr(checkpoint, name)) for name in _FIELDS}
-        write_tensors(self.path(checkpoint.round), tensors, facts | {"previous_line": previous_line})
+        facts = CheckpointFacts(
+            **{name: getattr(checkpoint, name) for name in _FIELDS}, previous_line=previous_line
+        )
+        write_tensors(self.path(checkpoint.round), tensors, msgspec.to_builtins(facts))
 
     def read(self, number: int) -> Checkpoint:
         with reading(self.path(number), _WHAT):
             tensors, stored = read_tensors(self.path(number), _WHAT)
-            weights, facts = tensors.pop("weights"), msgspec.convert(stored, Facts)
+            weights, facts = tensors.pop("weights"), msgspec.convert(stored, CheckpointFacts)
         state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
         return Checkpoint(number, weights, state, **{name: getattr(facts, name) for name in _FIELDS})
 
-    def facts(self, number: int) -> Facts:
+    def facts(self, number: int) -> CheckpointFacts:
         """Read a checkpoint's metadata alone, which is quick however large the model is."""
         with reading(self.path(number), _WHAT):
-            return msgspec.convert(read_facts(self.path(number), _WHAT), Facts)
+            return msgspec.convert(read_facts(self.path(number), _WHAT), CheckpointFacts)
 
     def remove(self, number: int) -> None:
         self.path(number).unlink(missing_ok=True)

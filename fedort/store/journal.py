@@ -5,17 +5,18 @@ appended). A crash between the two leaves a checkpoint that the next process rec
 """
 
 import copy
+import errno
 import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from fedort.core.errors import InputError
+from fedort.core.errors import FedortError, InputError
 from fedort.core.files import PARTIAL, sync
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.store.bundle import Bundle
@@ -28,10 +29,10 @@ from fedort.store.run import (
     HEADER,
     LABELS,
     METRICS,
+    OLD_FIXED_COHORT,
     ROUNDS,
-    UNMASKING,
-    Header,
-    Pin,
+    FixedCohort,
+    RunHeader,
     is_run,
     read_header,
     read_history,
@@ -72,7 +73,7 @@ class Journal:
         return self.header.asked_round if self.header else 0
 
     @property
-    def settled(self) -> Header | None:
+    def settled(self) -> RunHeader | None:
         """The header, once a round or a device's noise depends on it. Until then, the run may start anew."""
         return self.header if self.committed or self.asked_round else None
 
@@ -82,9 +83,8 @@ class Journal:
         lines = history.through(number if stand_ins else min(number, history.recorded))
         if any(line["round"] not in history.lines for line in lines):
             log.warning("%s lacked some lines, which the checkpoints have restored", self.folder / METRICS)
-        for (
-            checkpoint
-        ) in stand_ins:  # before the metrics are cut, which may be the only trace of these rounds
+        # Written before the metrics are cut, which may be the only trace of these rounds.
+        for checkpoint in stand_ins:
             self.checkpoints.write(checkpoint, lines[-1])
             lines.append(checkpoint.metrics)
         self.committed = number + len(stand_ins)
@@ -96,7 +96,7 @@ class Journal:
         self._kept = self.checkpoints.rounds()
         self.rewrite_metrics(lines)
 
-    def start(self, header: Header) -> None:
+    def start(self, header: RunHeader) -> None:
         """Make the folder a run, or pick one up. A staged bundle takes the place of any other."""
         if self.staged_bundle.exists():
             for name in (METRICS, HEADER, LABELS):  # in this order: metrics without a header show damage
@@ -106,9 +106,9 @@ class Journal:
             for path in [*self.staged_bundle.iterdir(), self.staged_bundle]:
                 sync(path)
             self.staged_bundle.rename(self.folder / BUNDLE)
-        digest, pin = Bundle.open(self.folder / BUNDLE).digest, self.header.pin if self.header else None
-        self._write_header(replace(header, bundle=digest, pin=pin, asked_round=self.asked_round))
-        (self.folder / UNMASKING).unlink(missing_ok=True)
+        digest, fixed = Bundle.open(self.folder / BUNDLE).digest, self.header and self.header.fixed_cohort
+        self._write_header(replace(header, bundle=digest, fixed_cohort=fixed, asked_round=self.asked_round))
+        (self.folder / OLD_FIXED_COHORT).unlink(missing_ok=True)
         self.checkpoints.folder.mkdir(exist_ok=True)
         for leftover in self.checkpoints.folder.glob(f"*{PARTIAL}"):
             leftover.unlink()
@@ -121,14 +121,15 @@ class Journal:
         if self.header and number > self.asked_round:
             self._write_header(replace(self.header, asked_round=number))
 
-    def pin(self, survivors: Collection[str]) -> None:
-        """Record whose secure sum the next round is, before any share is asked for."""
+    def fix_cohort(self, clients: Collection[str]) -> None:
+        """Record that the round under way may be repeated only with these clients."""
         assert self.header is not None
-        self._write_header(replace(self.header, pin=Pin(self.committed + 1, tuple(survivors))))
+        self._write_header(replace(self.header, fixed_cohort=FixedCohort(self.committed + 1, tuple(clients))))
 
-    def pinned(self) -> tuple[str, ...]:
-        pin = self.header.pin if self.header else None
-        return pin.survivors if pin and pin.round == self.committed + 1 else ()
+    def fixed_cohort(self) -> tuple[str, ...]:
+        """The clients that `fix_cohort` has recorded for the round under way, if any."""
+        fixed = self.header.fixed_cohort if self.header else None
+        return fixed.clients if fixed and fixed.round == self.committed + 1 else ()
 
     def commit(self, checkpoint: Checkpoint) -> None:
         self.checkpoints.write(checkpoint, self._last_line)
@@ -168,15 +169,15 @@ class Journal:
                     path.rmdir()
         os.close(self._lock)
 
-    def _read_header(self) -> Header | None:
+    def _read_header(self) -> RunHeader | None:
         if not is_run(self.folder):
             return None
-        header, unmasking = read_header(self.folder), self.folder / UNMASKING
-        if header.format == 1 and unmasking.exists():
-            return replace(header, pin=read_document(unmasking, Pin, 1, "run"))
+        header, path = read_header(self.folder), self.folder / OLD_FIXED_COHORT
+        if header.format == 1 and path.exists():
+            return replace(header, fixed_cohort=read_document(path, FixedCohort, 1, "run"))
         return header
 
-    def _write_header(self, header: Header) -> None:
+    def _write_header(self, header: RunHeader) -> None:
         write_document(self.folder / HEADER, header)
         self.header = header
 
@@ -188,7 +189,7 @@ class Journal:
             names = {path.name for path in folder.iterdir()}
             # With our lock among them, these are what a crash during set-up left.
             if names and not (
-                LOCK in names and names <= _OWN_FILES | {ROUNDS, METRICS, CLIENTS, LABELS, UNMASKING}
+                LOCK in names and names <= _OWN_FILES | {ROUNDS, METRICS, CLIENTS, LABELS, OLD_FIXED_COHORT}
             ):
                 raise InputError(f"{folder}: the folder holds other files and is not a run; name another")
         folder.mkdir(parents=True, exist_ok=True)
@@ -199,3 +200,18 @@ class Journal:
             os.close(lock)
             raise InputError(f"{folder}: another fedort process is writing this run") from None
         return lock
+
+
+@contextmanager
+def open_journal(folder: Path) -> Iterator[Journal]:
+    """Lock a run's folder for writing, and explain a full disk if one ends the run."""
+    try:
+        with closing(Journal(folder)) as journal:
+            yield journal
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise FedortError(
+            f"{folder}: {error.strerror}. Completed rounds are intact: free some space, perhaps set "
+            "keep_rounds, and the same command goes on"
+        ) from None

@@ -33,21 +33,21 @@ BUNDLE = "bundle"
 ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
-UNMASKING = "unmasking.json"  # in format 1, where the header had no pin
+OLD_FIXED_COHORT = "unmasking.json"  # format 1 kept it here, and not in the header
 
 _RELIED_ON = {"rounds", "data.holdout", "strategy.personal", "privacy.epsilon", "privacy.noise_multiplier"}
 
 RoundChoice = int | Literal["best"] | None
 
 
-class Pin(msgspec.Struct, frozen=True):
-    """The survivors of the last secure sum whose unmasking began."""
+class FixedCohort(msgspec.Struct, frozen=True):
+    """The only clients with which a round may be repeated."""
 
     round: int
-    survivors: tuple[str, ...]
+    clients: tuple[str, ...] = msgspec.field(name="survivors")
 
 
-class Header(msgspec.Struct, frozen=True, kw_only=True):
+class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     id: str  # random, so that a device never takes its state from one run into another
     driver: str  # "simulate" or "server"
@@ -57,7 +57,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     schema: Schema = PLAIN  # with what was inferred from the data and, before round 1, its statistics
     # The journal fills these in.
     bundle: str | None = None  # the digest of the bundle's index, which has those of its other files
-    pin: Pin | None = None
+    fixed_cohort: FixedCohort | None = msgspec.field(default=None, name="pin")
     asked_round: int = 0  # the last for which devices were asked for updates with local noise
 
 
@@ -113,7 +113,7 @@ class Run:
     ) -> Path:
         """Write the user's own graph with the same values that `weights` gives."""
         target = Path(path)
-        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, UNMASKING):
+        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, OLD_FIXED_COHORT):
             if target.resolve().is_relative_to((self.folder / name).resolve()):
                 raise InputError(f"{target}: that would alter the run's {name}; export somewhere else")
         checkpoint = self._checkpoint(round)
@@ -191,8 +191,8 @@ def is_run(path: Path) -> bool:
     return (path / HEADER).is_file()
 
 
-def read_header(folder: Path) -> Header:
-    header = read_document(folder / HEADER, Header, FORMAT, "run")
+def read_header(folder: Path) -> RunHeader:
+    header = read_document(folder / HEADER, RunHeader, FORMAT, "run")
     with reading(folder / HEADER, "file"):  # format 1 has no checksum, so look for what readers rely on
         Watch(header.experiment)
         if lacking := _RELIED_ON.difference(flatten(header.experiment)):
@@ -221,7 +221,7 @@ def read_checkpoint(folder: Path, number: int) -> Checkpoint:
     return Checkpoints(folder / ROUNDS).read(number)
 
 
-def read_history(folder: Path, header: Header | None) -> History:
+def read_history(folder: Path, header: RunHeader | None) -> History:
     has_checksums = header is not None and header.format >= FIRST_FORMAT
     return History(folder / METRICS, Checkpoints(folder / ROUNDS), has_checksums)
 

@@ -11,21 +11,15 @@ from threadpoolctl import threadpool_limits
 from fedort.aggregation.server_rules import Aggregate
 from fedort.aggregation.sums import Sum
 from fedort.aggregation.updates import Updates
-from fedort.codecs.packing import Packing
-from fedort.config.experiment import Experiment
-from fedort.config.settings import Compression
 from fedort.config.user_code import users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
 from fedort.privacy.mechanism import Mechanism
-from fedort.privacy.noise import Noise, secret_noise
-from fedort.rounds.local_rules import ControlVariates, NormalizedSteps
-from fedort.rounds.messages import Broadcast, Checkpoint, State, Update
-from fedort.rounds.personal import ParameterSplit
-from fedort.strategies.recipe import Strategy
+from fedort.rounds.local_rules import NormalizedSteps
+from fedort.rounds.messages import Checkpoint, State, Update
+from fedort.strategies.channels import CONTROL, Channels
 
-_CONTROL = "fedort/control"  # SCAFFOLD's c, kept beside the server rule's own state
-_REDUCER = "fedort/reducer/"  # and so is the reducer's
+_REDUCER = "fedort/reducer/"  # the prefix of the reducer's state, beside the server rule's
 
 
 class Aggregator:
@@ -33,40 +27,24 @@ class Aggregator:
 
     def __init__(
         self,
-        strategy: Strategy,
-        split: ParameterSplit,
-        experiment: Experiment,
+        channels: Channels,
+        mechanism: Mechanism | None,
+        population: int | None,
         spool: Callable[[], IO[bytes]],
-        noise: Noise = secret_noise,
     ) -> None:
-        self.strategy = strategy
-        self.split = split
-        self.mechanism = Mechanism(experiment, noise) if experiment.privacy.clip else None
-        self.vectors, changes = split.update_sizes(strategy.local_rule), split.shared.trainable_size
-        self.upload = Packing(experiment.compression.upload, self.vectors, changes)
-        self.download = Packing(
-            Compression(kind=experiment.compression.download), {"weights": split.shared.size}, changes
-        )
-        self.download_bytes = self.download.nbytes + 4 * self.vectors.get("control", 0)
-        self._population = experiment.data.clients or 0
+        self.channels, self.mechanism = channels, mechanism
+        self._strategy, self._split = channels.strategy, channels.split
+        self._population = population or 0
         self._spool = spool
-        self._totals = {name: np.empty(size) for name, size in self.vectors.items()}  # new pages are slow
+        # Allocated once, since fresh pages are slow to touch.
+        self._totals = {name: np.empty(size) for name, size in channels.upload.sizes.items()}
         self._updates: Updates | None = None
-        self._has_control = isinstance(strategy.local_rule, ControlVariates)
         self.clear()
-
-    def broadcast(self, checkpoint: Checkpoint) -> Broadcast:
-        shared, personal = self.split.apart(checkpoint.weights)
-        vectors = {"weights": shared} | ({"personal": personal} if self.split.personal_names else {})
-        if self._has_control:
-            control = checkpoint.state.get(_CONTROL, np.zeros(self.vectors["control"]))
-            vectors["control"] = control.astype(np.float32)
-        return vectors
 
     def clear(self) -> None:
         self._sum = Sum(self._totals)
-        shared, self._updates = self.split.shared, None
-        if self.strategy.reducer:
+        shared, self._updates = self._split.shared, None
+        if self._strategy.reducer:
             self._updates = Updates(self._spool(), shared.size, shared.trainable_size)
 
     def add(self, update: Update, staleness: int) -> None:
@@ -83,7 +61,7 @@ class Aggregator:
 
     def finish(self, last: Checkpoint) -> tuple[Checkpoint, dict[str, float]]:
         """The next weights, state and ledger, and the round's summed scalars."""
-        total, split, state = self._sum.result(), self.split, dict(last.state)
+        total, split, state = self._sum.result(), self._split, dict(last.state)
         shared, personal = split.apart(last.weights)
         shared, ledger = shared.view(), None
         shared.flags.writeable = False
@@ -101,14 +79,14 @@ class Aggregator:
                 updates.round, updates.manifest = last.round + 1, split.shared
                 updates.weights, updates.state = shared, own
                 vector, own = self._reduce(updates), updates.state
-            control = state.pop(_CONTROL, 0)
+            control = state.pop(CONTROL, 0)
             # Statistics stay as reduced: a server optimizer could drive a variance negative.
             step = self._step(Aggregate(last.round + 1, weights, vector[split.trainable]), state)
             reached = np.empty(len(vector), np.float32)
             np.add(step, weights, out=reached[split.trainable], casting="same_kind")
             reached[split.statistics] = vector[split.statistics]
-            if self._has_control:
-                state[_CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
+            if "control" in self._totals:
+                state[CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
             return Checkpoint(
@@ -118,25 +96,25 @@ class Aggregator:
     def _mean(self, total: Update) -> Array:
         vector, sums = total.vectors["delta"], total.scalars
         factor = total.scale / sums["weight"]
-        if isinstance(self.strategy.local_rule, NormalizedSteps):
+        if isinstance(self._strategy.local_rule, NormalizedSteps):
             factor *= sums["weighted_steps"] / sums["weight"]
-        vector[self.split.trainable] *= factor
-        vector[self.split.statistics] *= (
+        vector[self._split.trainable] *= factor
+        vector[self._split.statistics] *= (
             total.scale / sums["discounted"]
         )  # values, so the weights add up to 1
         return vector
 
     def _reduce(self, updates: Updates) -> Array:
-        assert self.strategy.reducer is not None
+        assert self._strategy.reducer is not None
         # BLAS's threads spin against each other on a busy machine, and their number changes the rounding.
         with threadpool_limits(1), users_code("the strategy's reducer"):
-            vector = _vector(self.strategy.reducer.reduce(updates), updates.size, "reducer").copy()
+            vector = _vector(self._strategy.reducer.reduce(updates), updates.size, "reducer").copy()
             _as_stored(updates.state, vector, "reducer")
             return vector
 
     def _step(self, aggregate: Aggregate, state: State) -> Array:
         with users_code("the strategy's server rule"):
-            step = self.strategy.server_rule.step(aggregate, state)
+            step = self._strategy.server_rule.step(aggregate, state)
             _as_stored(state, aggregate.delta, "server rule")
             return _vector(step, len(aggregate.delta), "server rule")
 

@@ -1,6 +1,6 @@
 """The start-up check's refusals under [privacy]: whatever would release more than is promised."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError, listing
@@ -11,16 +11,19 @@ from fedort.strategies.recipe import Strategy
 
 
 def check(strategy: Strategy, experiment: Experiment) -> None:
-    privacy = experiment.privacy
-    for wanted, name, conflicts in (
-        (privacy.clip, "differential privacy", _against_noise),
-        (privacy.secure_aggregation, "secure aggregation", _against_masks),
-        (privacy.sampling == "poisson", 'privacy.sampling = "poisson"', _against_sampling),
-    ):
-        if wanted and (conflict := next(conflicts(strategy, experiment), None)):
-            raise InputError(f"{name} does not go with {conflict}")
-    if privacy.clip:
-        accountant()
+    """Refuse settings under which differential privacy would not hold."""
+    if experiment.privacy.clip:
+        refuse("differential privacy", _against_noise(strategy, experiment))
+    if experiment.privacy.sampling == "poisson":
+        refuse('privacy.sampling = "poisson"', _against_sampling(strategy, experiment))
+    if experiment.privacy.clip:
+        accountant()  # fail now if the extra is not installed
+
+
+def refuse(protection: str, conflicts: Iterable[str]) -> None:
+    """Raise an InputError for the first conflict, if there is one."""
+    for conflict in conflicts:
+        raise InputError(f"{protection} does not go with {conflict}")
 
 
 def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
@@ -32,7 +35,7 @@ def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
         )
 
 
-def _per_client(experiment: Experiment) -> Iterator[str]:
+def per_client_releases(experiment: Experiment) -> Iterator[str]:
     if experiment.data.standardize:
         yield "data.standardize, which releases each client's statistics; give data.mean and data.std"
     if experiment.data.holdout:
@@ -40,7 +43,7 @@ def _per_client(experiment: Experiment) -> Iterator[str]:
 
 
 def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
-    yield from _per_client(experiment)
+    yield from per_client_releases(experiment)
     if strategy.reducer:
         yield "a reducer such as the median: the noise is measured out for a sum"
     if isinstance(strategy.local_rule, ControlVariates):
@@ -58,23 +61,8 @@ def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
         yield 'stopping.metric = "train_loss", which is withheld'
 
 
-def _against_masks(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
-    yield from _per_client(experiment)
-    if strategy.reducer:
-        yield "a reducer such as the median, which reads each client's update"
-    if strategy.buffered:
-        yield "FedBuff, which weighs each update by its own staleness"
-    if experiment.compression.upload.kind != "none":
-        yield "compression.upload: a masked vector is uniform noise, and each client's scales would show"
-    rounds = experiment.round
-    if (rounds.min_clients or rounds.clients or experiment.data.clients) == 1:
-        yield "a round of one client, whose update would be the sum"
-
-
 def _against_sampling(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
     if experiment.round.min_clients or experiment.round.over_select != 1 or strategy.buffered:
         yield "round.min_clients, round.over_select or FedBuff: each client must be drawn independently"
     if experiment.privacy.local_noise:
         yield "privacy.local_noise: the server sees who was drawn, so sampling hides nothing from it"
-    if experiment.privacy.secure_aggregation:
-        yield "secure aggregation: the draw may be of one client, whose update would be the sum"

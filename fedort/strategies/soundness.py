@@ -59,7 +59,7 @@ def check(strategy: Strategy, experiment: Experiment) -> None:
         raise InputError(f"{strategy.reducer} needs at least {needed} updates a round, and {key} is {fewest}")
 
 
-def plan(strategy: Strategy, experiment: Experiment) -> Schedule:
+def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:
     """The schedule of an experiment whose cohort is known, after the checks that needed that."""
     check(strategy, experiment)
     rounds, population = experiment.round, experiment.data.clients

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedort.codecs.fixed_point import FixedPoint
 from fedort.codecs.forms import Parts
 from fedort.codecs.packing import Packing
 from fedort.core.arrays import Array
@@ -18,10 +17,7 @@ from fedort.rounds.personal import ParameterSplit
 class Stages:
     def __init__(self, task: Task, split: ParameterSplit) -> None:
         self.task, self._changes = task, split.shared.trainable_size
-        self.sizes = sizes = split.update_sizes(task.rule)
-        self._packing = Packing(task.compression, sizes, self._changes)
-        self.fixed_point = FixedPoint(task, sizes, self._changes) if task.masking else None
-        self.nbytes = (self.fixed_point or self._packing).nbytes
+        self.packing = Packing(task.compression, split.update_sizes(task.rule), self._changes)
 
     def outgoing(
         self, client: str, vectors: Mapping[str, Array], scalars: dict[str, float], state: State, noise: Noise
@@ -34,19 +30,15 @@ class Stages:
             scalars = scalars | self._privatize(client, delta, task.clipping, noise)
         packed, decoded = Parts(), dict(vectors)
         for name, vector in vectors.items():
-            if self._packing.is_exact:
+            if self.packing.is_exact:
                 packed.append(vector)
             else:
                 parts, decoded[name] = self._compress(client, name, vector)
                 packed += parts
         if task.compression.error_feedback:
             kept["residual"] = (delta - decoded["delta"])[: self._changes]
-        update = Update(
-            (client,), scalars | {"bytes_up": self.nbytes}, decoded, scalars["weight"], tuple(packed)
-        )
-        if self.fixed_point:
-            self.fixed_point.check(update)
-        return update, kept
+        scalars = scalars | {"bytes_up": self.packing.nbytes}
+        return Update((client,), scalars, decoded, scalars["weight"], tuple(packed)), kept
 
     def _privatize(self, client: str, delta: Array, clipping: Clipping, noise: Noise) -> dict[str, float]:
         labels, unclipped = (self.task.round, client), 0.5 if norm_of(delta) <= clipping.norm else -0.5
@@ -57,7 +49,7 @@ class Stages:
         return {"unclipped": unclipped} if clipping.adaptive else {}
 
     def _compress(self, client: str, name: str, vector: Array) -> tuple[Parts, Array]:
-        task, packing = self.task, self._packing
+        task, packing = self.task, self.packing
         parts = packing.encode(vector, derive(task.seed, "rounding", task.round, client, name))
         decoded = packing.decode(parts)
         if (

@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,17 @@ from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError
 from fedort.data.partition.population import MakeData
 from fedort.engine.compute import Compute
-from fedort.run.host import Hooks, checked_strategy, open_host
-from fedort.run.recorder import check_stopping
+from fedort.run.callbacks import check_stopping
+from fedort.run.plan import Hooks, checked_strategy, make_plan
+from fedort.run.writer import Writer
+from fedort.simulation.clients import load_clients
 from fedort.simulation.clock import Clock
-from fedort.simulation.simulate import NO_DATA, set_up
+from fedort.simulation.simulate import DRIVER, NO_DATA, finish_data
+from fedort.store.journal import open_journal
 from fedort.sweeping.grid import Point, blaming
 
 
-def rehearse(points: Sequence[Point], options: Mapping[str, Any]) -> None:
+def dry_run(points: Sequence[Point], options: Mapping[str, Any]) -> None:
     """Set up each point's first run in a scratch folder, with its model and data, and train nothing."""
     compute = Compute(**{key: options[key] for key in ("engine", "device") if key in options}).resolved()
     hooks = Hooks(options.get("strategy"), tuple(options.get("callbacks", ())), compute=compute)
@@ -35,13 +40,16 @@ def _check(settings: Experiment) -> None:
     """As far as the settings show without the model and the data."""
     if settings.data.train is None:
         raise InputError(NO_DATA)
-    checked_strategy(settings)
+    checked_strategy(settings, DRIVER)
     check_stopping(settings)
 
 
 def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="fedort-sweep-") as scratch,
-        open_host(settings, Path(scratch), "simulate", hooks) as host,
+        open_journal(Path(scratch)) as journal,
     ):
-        Clock(host, *set_up(host, data)).play_round()
+        plan, clients = make_plan(settings, journal, DRIVER, hooks, partial(load_clients, data=data))
+        with closing(Writer(plan, journal)) as writer:
+            finish_data(writer, clients.population)
+            Clock(writer, clients).play_round()

@@ -13,11 +13,11 @@ from fedort.reporting import events
 from fedort.reporting.figures import Group
 from fedort.reporting.trials import NOTE, Note, Trial, read_note
 from fedort.rounds.messages import Metrics
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import OnRound
 from fedort.simulation.simulate import simulate
 from fedort.store.documents import write_document
 from fedort.store.run import is_run, read_metrics
-from fedort.sweeping.dry_run import rehearse
+from fedort.sweeping.dry_run import dry_run
 from fedort.sweeping.grid import Point, describe, expand
 from fedort.sweeping.results import RUNS, SUMMARY, Results, write_csv
 
@@ -51,7 +51,7 @@ def sweep(
         [known.get(point.fingerprint(e), folder / point.name / f"seed-{e.seed}") for e in point.experiments]
         for point in points
     ]
-    rehearse([p for p, row in zip(points, places, strict=True) if not any(map(is_run, row))], options)
+    dry_run([p for p, row in zip(points, places, strict=True) if not any(map(is_run, row))], options)
     jobs = [
         (point, settings, place)
         for point, row in zip(points, places, strict=True)

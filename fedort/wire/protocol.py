@@ -19,6 +19,13 @@ MAX_MESSAGE_BYTES = 8 * 2**20
 RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
+NO_EXCHANGE = "the task has no secure aggregation"  # the refusal of an Exchange call in a plain run
+# How the server's log words each failure that a device can report.
+FAILURES: dict[int, str] = {
+    pb.FAILURE_DIVERGED: "diverged",
+    pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
+    pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
+}
 
 # It guards against accidents, since TLS does against attacks. SHA-256 would take a third of a round's time.
 VectorDigest = xxhash.xxh3_128

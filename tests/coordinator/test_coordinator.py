@@ -1,5 +1,6 @@
 import io
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,14 +8,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedort import DivergedError, Experiment
-from fedort.coordinator.coordinator import Coordinator
-from fedort.coordinator.effects import Assign, Commit, Record, Revoke
+from fedort.aggregation.schedules import Synchronous
+from fedort.coordinator.coordinator import Coordinator, RoundState
+from fedort.coordinator.effects import Assign, Collect, Commit, Record, Retry, Revoke
+from fedort.coordinator.events import (
+    Arrived,
+    Collected,
+    CollectionFailed,
+    Committed,
+    Dropped,
+    Invite,
+    Readmitted,
+    Received,
+    Skip,
+    Tick,
+)
+from fedort.coordinator.tasks import make_task
 from fedort.core.manifest import Manifest
 from fedort.rounds.messages import Checkpoint, Update
 from fedort.rounds.personal import ParameterSplit
 from fedort.strategies.aggregator import Aggregator
+from fedort.strategies.channels import Channels
 from fedort.strategies.named import make_strategy
-from fedort.strategies.soundness import plan
+from fedort.strategies.soundness import make_schedule
 
 MANIFEST = Manifest.pack([("w", (1,), "weight"), ("mean", (1,), "statistic")])
 CLIENTS = list("abcde")
@@ -24,10 +40,21 @@ def coordinator_for(cohort, population=5, **overrides):
     experiment = Experiment.from_dict({"rounds": 3, "model": {"name": "mlp"}})
     experiment = experiment.override(overrides | {"round.clients": cohort, "data.clients": population})
     strategy = make_strategy(experiment.strategy)
-    aggregator = Aggregator(strategy, ParameterSplit(MANIFEST), experiment, io.BytesIO)
+    channels = Channels(strategy, ParameterSplit(MANIFEST), experiment)
     return Coordinator(
-        experiment, aggregator, plan(strategy, experiment), Checkpoint(0, np.zeros(2, np.float32))
+        experiment,
+        make_schedule(strategy, experiment),
+        Aggregator(channels, None, population, io.BytesIO),
+        partial(make_task, experiment, channels, None),
+        Checkpoint(0, np.zeros(2, np.float32)),
+        stopwatch=lambda: 0.5,
     )
+
+
+def send(coordinator, event):
+    """Handle an event, and answer at once a Collect that is owed nothing, as the server does."""
+    effects = coordinator.handle(event)
+    return [*effects[:-1], *coordinator.handle(Collected())] if Collect({}) in effects else effects
 
 
 def size_of(client):
@@ -46,8 +73,8 @@ def work(task, client, value=None):
 class Driver:
     """Keeps its own account of who owes what, to check the coordinator's against."""
 
-    def __init__(self, coordinator):
-        self.coordinator, self.now = coordinator, 0
+    def __init__(self, coordinator, quorum):
+        self.coordinator, self.quorum, self.now = coordinator, quorum, 0
         self.issued, self.working, self.records = [], {}, []
         self.counted, self.scored = [{}], {}
         self.uncommitted = None
@@ -65,8 +92,11 @@ class Driver:
                 case Revoke(clients):
                     for client in clients:
                         del self.working[client]
-                case Commit(checkpoint, tasks):
-                    assert not self.uncommitted and tasks == self.counted[-1]
+                case Retry():
+                    assert len(self.counted[-1]) < self.quorum
+                    self.counted[-1] = {}
+                case Commit(checkpoint):
+                    assert not self.uncommitted and checkpoint.cohort == tuple(sorted(self.counted[-1]))
                     assert self.coordinator.checkpoint.round == checkpoint.round - 1
                     self.uncommitted = checkpoint
                     self.counted.append({})
@@ -75,24 +105,20 @@ class Driver:
                     self.records.append(effect)
 
     def invite(self, available):
-        self.take(self.coordinator.invite(sorted(available), self.now))
+        self.take(send(self.coordinator, Invite(sorted(available), self.now)))
 
     def commit(self):
-        if checkpoint := self.uncommitted:
+        if self.uncommitted:
             self.uncommitted = None
-            self.take(self.coordinator.committed(checkpoint, self.now))
+            self.take(send(self.coordinator, Committed(self.now)))
 
     def wait(self, seconds):
         self.now += seconds
-        attempt, effects = self.coordinator.attempt, self.coordinator.tick(self.now)
-        if self.coordinator.attempt > attempt:
-            assert len(self.counted[-1]) < self.coordinator.schedule.quorum
-            self.counted[-1] = {}
-        self.take(effects)
+        self.take(send(self.coordinator, Tick(self.now)))
 
     def answer(self, task, client, lost=False):
         if self.working.get(client) == task:
-            if not lost and task.kind == "train" and not self.coordinator.is_training:
+            if not lost and task.kind == "train" and self.coordinator.state is not RoundState.TRAINING:
                 return  # held back, as a driver must
             del self.working[client]
             if not lost and task.kind == "train":
@@ -101,9 +127,9 @@ class Driver:
                 self.scored.setdefault(task.round, []).append(client)
         coordinator = self.coordinator
         self.take(
-            coordinator.release(task, client, "lost")
+            send(coordinator, Dropped(task, client, "lost"))
             if lost
-            else coordinator.receive(task, work(task, client))
+            else send(coordinator, Received(task, work(task, client)))
         )
 
     def play(self, events):
@@ -119,7 +145,7 @@ class Driver:
             for client, task in list(self.working.items()):
                 self.answer(task, client)
             self.commit()
-        assert self.coordinator.finished
+        assert self.coordinator.state is RoundState.FINISHED
         assert [record.checkpoint.round for record in self.records] == [1, 2, 3]
         for record, tasks in zip(self.records, self.counted, strict=False):
             assert record.checkpoint.cohort == tuple(sorted(tasks))
@@ -156,9 +182,9 @@ def test_whatever_the_order_a_round_counts_each_update_once(
     quorum = max(1, cohort - spare)
     pacing = {"min_clients": quorum, "over_select": over_select, "deadline": deadline}
     expected = 0
-    for checkpoint, tasks in Driver(coordinator_for(cohort, round=pacing, data={"holdout": holdout})).play(
-        events
-    ):
+    for checkpoint, tasks in Driver(
+        coordinator_for(cohort, round=pacing, data={"holdout": holdout}), quorum
+    ).play(events):
         assert quorum <= len(tasks) <= cohort
         assert {task.round for task in tasks.values()} == {checkpoint.round}
         assert len(set(tasks.values())) == 1  # of one attempt
@@ -175,7 +201,7 @@ def test_whatever_the_order_a_buffer_discounts_by_staleness(
     strategy = {"name": "fedbuff", "concurrency": concurrency, "max_staleness": max_staleness}
     expected = 0
     for checkpoint, tasks in Driver(
-        coordinator_for(cohort, strategy=strategy, data={"holdout": holdout})
+        coordinator_for(cohort, strategy=strategy, data={"holdout": holdout}), cohort
     ).play(events):
         staleness = np.array([checkpoint.round - task.round for task in tasks.values()])
         assert len(tasks) == cohort and staleness.max() <= (
@@ -189,41 +215,46 @@ def test_whatever_the_order_a_buffer_discounts_by_staleness(
 
 
 def one_round(coordinator, value=1):
-    (assign,) = coordinator.invite(CLIENTS, 10)
+    (assign,) = send(coordinator, Invite(CLIENTS, 10))
     for client in assign.clients:
-        effects = coordinator.receive(assign.task, work(assign.task, client, value))
-    (record,) = coordinator.committed(effects[-1].checkpoint, 13)
+        send(coordinator, Received(assign.task, work(assign.task, client, value)))
+    (record,) = send(coordinator, Committed(13))
     return record
 
 
 def test_a_round_waits_for_its_quorum_and_then_takes_late_comers():
     coordinator = coordinator_for(4, round={"min_clients": 3})
-    assert coordinator.invite(["a", "b"], 0) == []
-    assert sorted(coordinator.invite(["a", "b", "e"], 0)[0].clients) == ["a", "b", "e"]
-    assert coordinator.invite(["a", "b", "c", "e"], 0)[0].clients == ("c",)
-    assert coordinator.invite(CLIENTS, 0) == []
+    assert send(coordinator, Invite(["a", "b"], 0)) == []
+    assert sorted(send(coordinator, Invite(["a", "b", "e"], 0))[0].clients) == ["a", "b", "e"]
+    assert send(coordinator, Invite(["a", "b", "c", "e"], 0))[0].clients == ("c",)
+    assert send(coordinator, Invite(CLIENTS, 0)) == []
 
 
 def test_over_selection_takes_the_first_and_revokes_the_rest():
     coordinator = coordinator_for(2, round={"over_select": 1.5})
-    (assign,) = coordinator.invite(CLIENTS, 0)
+    (assign,) = send(coordinator, Invite(CLIENTS, 0))
     first, straggler, second = assign.clients
-    assert coordinator.arrive(assign.task, first) == []
-    assert coordinator.arrive(assign.task, second) == [Revoke((straggler,))]
-    assert coordinator.owed.keys() == {first, second}
+    assert send(coordinator, Arrived(assign.task, first)) == []
+    assert send(coordinator, Arrived(assign.task, second)) == [
+        Revoke((straggler,)),
+        Collect({first: assign.task, second: assign.task}),
+    ]
 
 
 def test_a_round_below_its_quorum_at_the_deadline_starts_again():
     coordinator = coordinator_for(3, round={"min_clients": 2, "deadline": 5})
-    (first,) = coordinator.invite(CLIENTS, 10)
-    coordinator.receive(first.task, work(first.task, first.clients[0], 100))
-    assert coordinator.tick(14.9) == []
-    assert coordinator.tick(15) == [Revoke(first.clients[1:])]
-    (second,) = coordinator.invite(CLIENTS, 20)
+    (first,) = send(coordinator, Invite(CLIENTS, 10))
+    send(coordinator, Received(first.task, work(first.task, first.clients[0], 100)))
+    assert send(coordinator, Tick(14.9)) == []
+    assert send(coordinator, Tick(15)) == [
+        Revoke(first.clients[1:]),
+        Retry(1, "fewer than 2 updates came by the deadline"),
+    ]
+    (second,) = send(coordinator, Invite(CLIENTS, 20))
     for client in second.clients[:2]:
-        assert coordinator.receive(first.task, work(first.task, client, 100)) == []
-        assert coordinator.receive(second.task, work(second.task, client, 1)) == []
-    _, commit = coordinator.tick(25)
+        assert send(coordinator, Received(first.task, work(first.task, client, 100))) == []
+        assert send(coordinator, Received(second.task, work(second.task, client, 1))) == []
+    _, commit = send(coordinator, Tick(25))
     assert commit.checkpoint.weights.tolist() == [1, 1]
     assert (commit.checkpoint.metrics["attempts"], commit.checkpoint.metrics["bytes_down"]) == (2, 6 * 8)
 
@@ -243,7 +274,7 @@ def test_the_spread_of_accuracy_over_clients():
     coordinator = coordinator_for(5, data={"holdout": 0.5})
     evaluation = one_round(coordinator)
     for client in CLIENTS:
-        effects = coordinator.receive(evaluation.task, work(evaluation.task, client))
+        effects = send(coordinator, Received(evaluation.task, work(evaluation.task, client)))
     accuracies = [1 / 5, 1 / 4, 1 / 3, 1 / 2, 1]
     expected = {
         "": 5 / 15,
@@ -259,25 +290,25 @@ def test_the_spread_of_accuracy_over_clients():
 
 def test_a_client_that_failed_sits_the_round_out_unless_readmitted():
     coordinator = coordinator_for(1)
-    (assign,) = coordinator.invite(["a"], 0)
-    coordinator.release(assign.task, "a", "failed")
-    assert coordinator.invite(["a"], 0) == []
-    coordinator.readmit("a")
-    assert coordinator.invite(["a"], 0) == [assign]
+    (assign,) = send(coordinator, Invite(["a"], 0))
+    send(coordinator, Dropped(assign.task, "a", "failed"))
+    assert send(coordinator, Invite(["a"], 0)) == []
+    send(coordinator, Readmitted("a"))
+    assert send(coordinator, Invite(["a"], 0)) == [assign]
 
 
 def test_divergence_is_tolerated_in_a_minority():
     coordinator = coordinator_for(4, population=None)
-    (assign,) = coordinator.invite(CLIENTS[:4], 0)
-    coordinator.release(assign.task, "a", "diverged")
-    assert coordinator.invite(CLIENTS, 0)[0].clients == ("e",)
+    (assign,) = send(coordinator, Invite(CLIENTS[:4], 0))
+    send(coordinator, Dropped(assign.task, "a", "diverged"))
+    assert send(coordinator, Invite(CLIENTS, 0))[0].clients == ("e",)
     with pytest.raises(DivergedError, match=r"round 1: .* on client a, b\."):
-        coordinator.release(assign.task, "b", "diverged")
+        send(coordinator, Dropped(assign.task, "b", "diverged"))
 
     coordinator = coordinator_for(1)
-    (assign,) = coordinator.invite(["c"], 0)
+    (assign,) = send(coordinator, Invite(["c"], 0))
     with pytest.raises(DivergedError, match=r"on client c\."):
-        coordinator.release(assign.task, "c", "diverged")
+        send(coordinator, Dropped(assign.task, "c", "diverged"))
 
 
 def test_weights_that_overflow_are_never_committed():
@@ -286,3 +317,39 @@ def test_weights_that_overflow_are_never_committed():
     with pytest.raises(DivergedError, match=r"round 2: .* on the server\. Round 1 is kept"):
         one_round(coordinator, value=3e38)
     assert coordinator.checkpoint.round == 1
+
+
+def closed_round(coordinator, clients):
+    (assign,) = send(coordinator, Invite(clients, 0))
+    for client in assign.clients:
+        send(coordinator, Arrived(assign.task, client))
+    assert coordinator.state is RoundState.COLLECTING
+    return assign.task
+
+
+def test_a_collection_leaves_out_whoever_still_owes():
+    coordinator = coordinator_for(3)
+    task = closed_round(coordinator, ["a", "b", "c"])
+    assert send(coordinator, Received(task, work(task, "b", 7))) == []
+    (commit,) = coordinator.handle(Collected())
+    assert commit.checkpoint.cohort == ("b",) and commit.checkpoint.weights.tolist() == [7, 7]
+
+
+def test_after_a_failed_collection_the_client_that_failed_stays_out():
+    coordinator = coordinator_for(2)
+    task = closed_round(coordinator, ["a", "b"])
+    send(coordinator, Dropped(task, "a", "failed"))
+    revoke, retry = coordinator.handle(CollectionFailed("why"))
+    assert sorted(revoke.clients) == ["a", "b"] and retry == Retry(1, "why")
+    assert send(coordinator, Invite(["a", "b"], 0)) == []
+    assert sorted(send(coordinator, Invite(["a", "b", "c"], 0))[0].clients) == ["b", "c"]
+
+
+def test_another_schedule_lasts_until_its_round_is_skipped():
+    coordinator = coordinator_for(4)
+    (assign,) = coordinator.handle(Invite(["a", "b"], 0, schedule=Synchronous(2, 2, 2)))
+    revoke, commit = coordinator.handle(Skip(("a", "b")))
+    assert revoke == Revoke(assign.clients) and commit.checkpoint.excluded == ("a", "b")
+    assert not commit.checkpoint.weights.any()
+    send(coordinator, Committed(0))
+    assert coordinator.checkpoint is commit.checkpoint and coordinator.open_seats == 4

@@ -11,12 +11,15 @@ from fedort.codecs.packing import as_bytes
 from fedort.config.validation import plain
 from fedort.coordinator.tasks import make_task
 from fedort.core.manifest import Manifest
-from fedort.privacy.mechanism import enforced
+from fedort.privacy.mechanism import Mechanism, enforced
 from fedort.privacy.noise import SeededNoise
 from fedort.rounds.messages import Checkpoint, Update
 from fedort.rounds.personal import ParameterSplit
+from fedort.secure_aggregation.fixed_point import FixedPoint
+from fedort.secure_aggregation.settings import amend_task
 from fedort.strategies import Strategy
 from fedort.strategies.aggregator import Aggregator
+from fedort.strategies.channels import Channels
 from fedort.strategies.stages import Stages
 
 
@@ -30,12 +33,17 @@ class Federation:
             {"privacy.clip": plain(self.experiment.privacy.clip.resolved())}
         )
         self.split = ParameterSplit(Manifest.pack([("w", (size,), "weight")]))
-        self.aggregator = Aggregator(Strategy(), self.split, self.experiment, io.BytesIO, SeededNoise(0))
+        self.channels = Channels(Strategy(), self.split, self.experiment)
+        self.mechanism = Mechanism(self.experiment, SeededNoise(0))
+        self.aggregator = Aggregator(self.channels, self.mechanism, None, io.BytesIO)
         self.last = Checkpoint(0, np.zeros(size, np.float32))
 
     @property
     def task(self):
-        return make_task(self.experiment, self.aggregator, self.last, "train", self.last.round + 1, 0)
+        task = make_task(
+            self.experiment, self.channels, self.mechanism, self.last, "train", self.last.round + 1, 0
+        )
+        return amend_task(task, self.experiment)
 
     def send(self, client, delta):
         vectors = {"delta": np.array(delta, np.float32)}
@@ -66,10 +74,10 @@ def test_what_the_server_decodes_is_within_the_norm(upload, norm, excess, size, 
     delta = np.random.default_rng(seed).standard_t(3, size)
     update = federation.send(str(seed), delta * (norm * excess / np.linalg.norm(delta)))
     if masked:
-        fixed = Stages(federation.task, federation.split).fixed_point
+        fixed = FixedPoint(federation.task, {"delta": size}, size)
         decoded = fixed.decode(fixed.encode(update, step := fixed.step(5, 5)), step)[0]["delta"] * step
     else:
-        decoded = federation.aggregator.upload.unpack(as_bytes(update.packed))["delta"]
+        decoded = federation.channels.upload.unpack(as_bytes(update.packed))["delta"]
     assert 0.9 * norm < math.hypot(*decoded.tolist()) <= norm
     assert enforced(update, federation.task.clipping).vectors["delta"] is update.vectors["delta"]
 

@@ -9,11 +9,11 @@ import pytest
 
 import fedort
 from fedort.client.state import StateFolder
-from fedort.codecs.fixed_point import FixedPoint
 from fedort.rounds.messages import Update
+from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.masker import Masker
 from fedort.secure_aggregation.phases import Prompt
-from fedort.server.secure import SecureSums
+from fedort.server.secure import SecureCollector
 from fedort.store.run import read_checkpoint, read_header
 from fedort.wire import federation_pb2 as pb
 from tests.support import federation
@@ -139,7 +139,7 @@ def test_below_the_threshold_no_share_is_asked_for_and_the_round_starts_again(
     play(devices[:staying], ["vector"])
     leave(devices[staying:])
     assert status_of(devices[0].unmasking)[0] == "NOT_FOUND"
-    assert read_header(tmp_path / "run").pin is None
+    assert read_header(tmp_path / "run").fixed_cohort is None
 
     devices[staying:] = [Masked(server, 3 + number) for number in range(staying, 3)]
     play(devices, WHOLE)
@@ -196,7 +196,7 @@ def test_if_the_survivors_are_gone_the_round_is_given_up_and_they_sit_out_the_ne
     assert run.metrics[0]["clients"] == 0 and "round 1 is given up" in caplog.text
     assert_same_weights(run.weights(1), initial_weights())
     assert_is_the_mean(run, others, others, number=2)
-    assert [read_checkpoint(run.folder, number).resting for number in (1, 2)] == [("c0", "c1", "c2"), ()]
+    assert [read_checkpoint(run.folder, number).excluded for number in (1, 2)] == [("c0", "c1", "c2"), ()]
 
 
 def test_a_restart_before_unmasking_leaves_the_cohort_free(serve):
@@ -239,8 +239,10 @@ def test_a_bad_message_costs_only_its_sender(serve, fault):
 
 
 def test_a_call_out_of_turn_right_after_the_vector_does_not_lose_that(serve, monkeypatch):
-    add, refused = SecureSums.add, threading.Event()
-    monkeypatch.setattr(SecureSums, "add", lambda *both: refused.wait(PATIENCE) and add(*both))  # a backlog
+    add, refused = SecureCollector._add, threading.Event()
+    monkeypatch.setattr(
+        SecureCollector, "_add", lambda *both: refused.wait(PATIENCE) and add(*both)
+    )  # a backlog
     server = serve(SECURE | {"round.clients": 3})
     hasty, *others = devices = [Masked(server, number) for number in range(3)]
     play(devices, PHASES[:2])

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
 
+from fedort.coordinator.coordinator import RoundState
 from fedort.server.dispatcher import Dispatcher
 from fedort.server.service import Service
 
@@ -17,9 +18,10 @@ _MAX_DEVICES = 200
 
 def gather(dispatcher: Dispatcher, service: Service) -> Facts:
     """Call this on the server's own thread."""
-    host, monitor, now = dispatcher.desk.host, dispatcher.desk.monitor, time.monotonic()
-    clients = dispatcher.desk.roster.clients()
-    working = {client: lease for client in clients if (lease := dispatcher.desk.open_lease(client))}
+    manager, now = dispatcher.manager, time.monotonic()
+    writer, monitor = manager.writer, manager.monitor
+    clients = manager.roster.clients()
+    working = {client: lease for client in clients if (lease := manager.open_lease(client))}
 
     def device(client: str) -> Facts:
         state = "waiting"
@@ -27,21 +29,19 @@ def gather(dispatcher: Dispatcher, service: Service) -> Facts:
             upload = lease.upload
             state = "training" if lease.task.kind == "train" else "evaluating"
             state = f"uploading, {upload.received / upload.size:.0%}" if upload.received else state
-        return {"id": client, "state": state, "silent_seconds": now - dispatcher.desk.roster.heard(client)}
+        return {"id": client, "state": state, "silent_seconds": now - manager.roster.heard(client)}
 
     state = dispatcher.stall or ("training" if working else "waiting for clients")
-    if not host.coordinator.is_training:
+    if writer.coordinator.state is not RoundState.TRAINING:
         state = "finishing the round"
+    if manager.end is not None:
+        state = "stopped" if manager.end.error else "complete"
     return {
-        "run": host.folder.absolute().name,
-        "state": state
-        if dispatcher.desk.end is None
-        else "stopped"
-        if dispatcher.desk.end.error
-        else "complete",
-        "round": host.journal.recorded,
-        "rounds": host.experiment.rounds,
-        "cohort": host.coordinator.schedule.goal,
+        "run": writer.journal.folder.absolute().name,
+        "state": state,
+        "round": writer.journal.recorded,
+        "rounds": writer.rounds,
+        "cohort": dispatcher.collector.schedule.goal,
         "connected": len(clients),
         "working": len(working),
         "transfers": {"up": len(service.uploads), "down": len(service.downloads)},

@@ -16,7 +16,7 @@ class Setup(msgspec.Struct, frozen=True):
     schema: Schema
 
 
-class Share(msgspec.Struct, frozen=True, array_like=True):
+class ClientData(msgspec.Struct, frozen=True, array_like=True):
     """One client's data: in shared memory, or for a virtual client in `content`."""
 
     source: str
@@ -30,7 +30,7 @@ class Job(msgspec.Struct, frozen=True):
 
     block: Block
     broadcast: dict[str, Place]
-    shares: list[Share]
+    shares: list[ClientData]
     sums: dict[str, Place]
 
 

@@ -8,25 +8,27 @@ from fedort.core.errors import FedortError, InputError
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.rounds.messages import Broadcast, Update
-from fedort.run.host import Host
-from fedort.simulation.blocks import Block, ClientDiverged, sum_type
-from fedort.simulation.pool.jobs import Diverged, Done, Failed, Job, Reply, Setup, Share
+from fedort.run.writer import Writer
+from fedort.simulation.blocks import Block, ClientDiverged
+from fedort.simulation.pool.jobs import ClientData, Diverged, Done, Failed, Job, Reply, Setup
 from fedort.simulation.pool.memory import Layout, Place
 from fedort.simulation.pool.worker_processes import WorkerProcesses
+from fedort.simulation.secure import make_collector
 from fedort.store.run import CLIENTS
 
 
 class Pool:
-    def __init__(self, crew: WorkerProcesses, host: Host, population: Population) -> None:
-        self._crew, size = crew, len(crew)
-        layout, given = Layout(), host.aggregator.broadcast(host.coordinator.checkpoint)
+    def __init__(self, workers: WorkerProcesses, writer: Writer, population: Population) -> None:
+        self._workers, size = workers, len(workers)
+        plan, last = writer.plan, writer.coordinator.checkpoint
+        layout, given, packing = Layout(), plan.channels.broadcast(last), plan.channels.upload
         # Each worker may be on another round's weights. Memory that is never written costs nothing.
         self._boards = [
             {name: layout.reserve("float32", v.shape) for name, v in given.items()} for _ in range(size)
         ]
         self._posted = [-1] * size  # the round that each board shows
         # Two slots a worker, so that it can go on while an earlier block is still being worked on.
-        vectors, kind = host.aggregator.vectors.items(), sum_type(host.experiment.privacy.secure_aggregation)
+        vectors, kind = packing.sizes.items(), make_collector(plan.task(last, "train", 1), packing).sum_type
         self._slots = [{name: layout.reserve(kind, (n,)) for name, n in vectors} for _ in range(2 * size)]
         self._population = population
         stored = population.shares if isinstance(population, Stored) else {}
@@ -34,10 +36,12 @@ class Pool:
             client: _reserve(layout, data, population.size_of(client)) for client, (data, _) in stored.items()
         }
 
-        self._memory = crew.file.allocate(layout.size)
-        folders = bytes(host.bundle.folder), bytes(host.folder / CLIENTS)
-        for worker in crew:
-            crew.send(worker, Setup(*folders, host.compute, host.experiment.fleet.faulty, host.schema))
+        self._memory = workers.file.allocate(layout.size)
+        folders = bytes(plan.bundle.folder), bytes(writer.journal.folder / CLIENTS)
+        for worker in workers:
+            workers.send(
+                worker, Setup(*folders, plan.hooks.compute, plan.experiment.fleet.faulty, writer.schema)
+            )
         for client, share in self._shares.items():
             moved = {name: self._memory[place] for name, place in share.arrays.items()}
             data = population.data_of(client)
@@ -46,11 +50,11 @@ class Pool:
             if data.stream and share.streamed:
                 self._memory[share.streamed][...] = data.stream.rows
             stored[client] = replace(data, arrays=moved), slice(None)  # so that the first copy is freed
-        for worker in crew:
-            crew.receive(worker)
+        for worker in workers:
+            workers.receive(worker)
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
-        idle, sent = list(self._crew), 0
+        idle, sent = list(self._workers), 0
         busy: dict[Connection, int] = {}
         finished: dict[int, Reply] = {}
         for number, block in enumerate(blocks):
@@ -62,16 +66,16 @@ class Pool:
                     )
                     board = self._post(version, broadcasts[version], in_use)
                     shares = [self._share(client) for client in blocks[sent].clients]
-                    self._crew.send(
+                    self._workers.send(
                         idle[-1], Job(blocks[sent], board, shares, self._slots[sent % len(self._slots)])
                     )
                     busy[idle.pop()] = sent
                     sent += 1
                 if number in finished:
                     break
-                for worker in wait(list(self._crew)):  # idle ones too: they speak only by dying
+                for worker in wait(list(self._workers)):  # idle ones too: they speak only by dying
                     assert isinstance(worker, Connection)
-                    reply = self._crew.receive(worker)
+                    reply = self._workers.receive(worker)
                     finished[busy.pop(worker)] = reply
                     idle.append(worker)
             yield self._update(block, finished.pop(number), number % len(self._slots))
@@ -84,7 +88,7 @@ class Pool:
                 self._memory[place][...] = given[name]
         return self._boards[self._posted.index(version)]
 
-    def _share(self, client: str) -> Share:
+    def _share(self, client: str) -> ClientData:
         if client in self._shares:
             return self._shares[client]
         data, layout = self._population.data_of(client), Layout()
@@ -92,7 +96,7 @@ class Pool:
         content = bytearray(layout.size)
         for name, place in places.items():
             place.within(content)[...] = data.arrays[name]
-        return Share(data.source, places, bytes(content))
+        return ClientData(data.source, places, bytes(content))
 
     def _update(self, block: Block, reply: Reply, slot: int) -> Update:
         if isinstance(reply, Diverged):
@@ -104,9 +108,9 @@ class Pool:
         return Update(block.clients, reply.scalars, vectors, reply.scale)
 
 
-def _reserve(layout: Layout, data: Dataset, rows: int) -> Share:
+def _reserve(layout: Layout, data: Dataset, rows: int) -> ClientData:
     streamed = layout.reserve("int64", (rows,)) if data.stream else None
-    return Share(data.source, _places(layout, data, rows), streamed=streamed)
+    return ClientData(data.source, _places(layout, data, rows), streamed=streamed)
 
 
 def _places(layout: Layout, data: Dataset, rows: int) -> dict[str, Place]:

@@ -13,7 +13,7 @@ from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import follow_parent
 from fedort.data.dataset import Dataset, Read, Stream
 from fedort.simulation.blocks import ClientDiverged
-from fedort.simulation.pool.jobs import Diverged, Done, Failed, Job, Ready, Reply, Setup, Share
+from fedort.simulation.pool.jobs import ClientData, Diverged, Done, Failed, Job, Ready, Reply, Setup
 from fedort.simulation.pool.memory import SharedMemory
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import Bundle
@@ -23,7 +23,7 @@ from fedort.store.client_states import ClientStates
 def serve(
     job: Job, worker: Worker, states: ClientStates, memory: SharedMemory, reopen: Callable[[str], Read]
 ) -> Reply:
-    def dataset(share: Share) -> Dataset:
+    def dataset(share: ClientData) -> Dataset:
         arrays = {
             n: memory[p] if share.content is None else p.within(share.content)
             for n, p in share.arrays.items()

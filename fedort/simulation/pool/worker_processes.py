@@ -28,7 +28,7 @@ class WorkerProcesses:
     def __iter__(self) -> Iterator[Connection]:
         return iter(self._processes)
 
-    def hire(self, size: int) -> None:
+    def start(self, size: int) -> None:
         """Until there are that many."""
         while len(self) < size:
             ours, theirs = Pipe()

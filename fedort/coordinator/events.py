@@ -1,0 +1,116 @@
+"""The events that a driver passes to `Coordinator.handle`. Times are seconds on the driver's own clock."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from fedort.aggregation.schedules import Schedule
+from fedort.rounds.messages import Task, Timeline, Update
+
+Cause = Literal["lost", "failed", "diverged"]
+
+
+@dataclass
+class Invite:
+    """Fill the open seats at random from `candidates`, which are sorted.
+
+    `is_available` is asked only about the clients that are drawn, so a large population costs nothing.
+    A `schedule` replaces the run's own until the round ends.
+    """
+
+    candidates: Sequence[str]
+    now: float
+    is_available: Callable[[str], bool] = bool
+    schedule: Schedule | None = None
+
+
+@dataclass
+class Arrived:
+    """A client has finished training. Its update is fetched later, if the round needs it."""
+
+    task: Task
+    client: str
+
+
+@dataclass
+class Received:
+    """An update, or a sum of updates, has come. One that is late, repeated or unasked for is ignored."""
+
+    task: Task
+    update: Update
+
+
+@dataclass
+class Dropped:
+    """A client will not finish its task. Unless it was merely lost, it is barred from this round."""
+
+    task: Task
+    client: str
+    cause: Cause
+
+
+@dataclass
+class Readmitted:
+    """A barred client may be invited again, for instance because it has restarted."""
+
+    client: str
+
+
+@dataclass
+class Tick:
+    """Time has passed. At its deadline a round closes, or starts again if it lacks its quorum."""
+
+    now: float
+
+
+@dataclass
+class Collected:
+    """The answer to `Collect`: aggregate what has been received, and leave out whoever still owes.
+
+    A simulator adds where its virtual clock stands, and the round under which it has stored the cohort's
+    new states. A device stores its state under its task's round.
+    """
+
+    timeline: Timeline | None = None
+    state_round: int | None = None
+
+
+@dataclass
+class CollectionFailed:
+    """The other answer to `Collect`: start the round again. Barred clients stay out, or it would fail too."""
+
+    reason: str
+
+
+@dataclass
+class Skip:
+    """Give the round up, and commit the weights unchanged. The checkpoint records `excluded`."""
+
+    excluded: tuple[str, ...]
+
+
+@dataclass
+class Committed:
+    """The answer to `Commit`. After a restart, it finishes a round that was committed but not recorded."""
+
+    now: float
+
+
+@dataclass
+class Stop:
+    """End the run with the round that has just been recorded."""
+
+
+Event = (
+    Invite
+    | Arrived
+    | Received
+    | Dropped
+    | Readmitted
+    | Tick
+    | Collected
+    | CollectionFailed
+    | Skip
+    | Committed
+    | Stop
+)

@@ -1,0 +1,168 @@
+"""Plans a run: checks the experiment, prepares the model, and settles everything that will not change."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from fedort.aggregation.schedules import Schedule
+from fedort.config.experiment import Experiment
+from fedort.config.settings import Schema, StrategySettings
+from fedort.config.validation import flatten, plain
+from fedort.coordinator.tasks import make_task
+from fedort.core.errors import InputError
+from fedort.data.dataset import Dataset
+from fedort.data.examples import Examples
+from fedort.data.loading import HOST_BYTES, gather
+from fedort.data.schema.infer_schema import infer
+from fedort.data.sources import read
+from fedort.engine.compute import DEFAULT, Compute
+from fedort.preparation.prepare import build_bundle, model_identity
+from fedort.privacy.mechanism import Mechanism
+from fedort.rounds.messages import Checkpoint, Task, TaskKind
+from fedort.rounds.personal import ParameterSplit, personal_names
+from fedort.run.budget import resolve_noise
+from fedort.run.callbacks import Callback, Callbacks, OnRound, check_stopping
+from fedort.run.driver import Clients, Driver
+from fedort.run.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
+from fedort.store.bundle import Bundle
+from fedort.store.journal import Journal
+from fedort.store.run import BUNDLE, read_bundle
+from fedort.strategies import Strategy, protection, soundness
+from fedort.strategies.channels import Channels
+from fedort.strategies.named import make_strategy
+
+C = TypeVar("C", bound=Clients)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a program passes beside the experiment."""
+
+    strategy: Strategy | None = None
+    callbacks: Iterable[Callback] = ()
+    on_round: OnRound | None = None
+    compute: Compute = DEFAULT
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything about a run that is settled before its first round."""
+
+    run_id: str
+    driver: Driver
+    hooks: Hooks
+    experiment: Experiment  # resolved: with its defaults, sizes and noise multiplier
+    identity: Mapping[str, Any]  # whatever decides the result
+    bundle: Bundle  # in the run's folder, where the writer puts a new one
+    schema: Schema  # it may still await the clients' statistics
+    test: Dataset | None  # not preprocessed yet
+    schedule: Schedule
+    channels: Channels
+    mechanism: Mechanism | None
+    callbacks: Callbacks
+
+    def task(self, last: Checkpoint, kind: TaskKind, round_number: int, attempt: int = 0) -> Task:
+        """The task that a client is sent in this run."""
+        task = make_task(self.experiment, self.channels, self.mechanism, last, kind, round_number, attempt)
+        return self.driver.amend_task(task, self.experiment)
+
+
+def checked_strategy(experiment: Experiment, driver: Driver, given: Strategy | None = None) -> Strategy:
+    """The strategy, after every check that needs neither the model nor the data."""
+    strategy = make_strategy(experiment.strategy) if given is None else given
+    soundness.check(strategy, experiment)
+    driver.check(strategy, experiment)
+    return strategy
+
+
+def make_plan(
+    experiment: Experiment,
+    journal: Journal,
+    driver: Driver,
+    hooks: Hooks,
+    load_clients: Callable[[Experiment, Bundle, Examples | None], C],
+) -> tuple[Plan, C]:
+    """Plan a new run, or the rest of the one in `journal`. Nothing is written but a staged bundle.
+
+    `load_clients` is called with the prepared model and the test examples, once the quick checks have passed.
+    """
+    if hooks.strategy is not None:
+        _check_not_overruled(experiment.strategy)
+    experiment = resolve_defaults(experiment, journal)
+    strategy = checked_strategy(experiment, driver, hooks.strategy)
+    callbacks = Callbacks(experiment.callbacks, hooks.callbacks)
+    if not hooks.callbacks:
+        check_stopping(experiment)
+
+    bundle = _prepare(experiment, journal, hooks.compute)
+    identity = identity_of(experiment, driver) | model_identity(experiment.model, bundle)
+    if hooks.strategy:
+        identity["strategy.name"] = describe(hooks.strategy)
+    check_resumable(journal, driver, experiment.rounds, identity, whole=False)
+    split = ParameterSplit(bundle.manifest, personal_names(bundle.manifest, experiment.strategy.personal))
+    protection.check_statistics(experiment, split)
+
+    data = experiment.data
+    examples = read(data.test, "test", data.root) if data.test else None
+    clients = load_clients(experiment, bundle, examples)
+    schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
+    test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None
+    sizes = _sizes(experiment, clients.count)
+    experiment = resolve_noise(experiment.override(sizes), journal)
+    identity |= _data_identity(experiment, schema, test, clients) | sizes
+    check_resumable(journal, driver, experiment.rounds, identity, whole=True)
+
+    driver.check(strategy, experiment)  # again, now that the cohort's size is known
+    header = journal.header
+    plan = Plan(
+        run_id=header.id if header else secrets.token_hex(16),
+        driver=driver,
+        hooks=hooks,
+        experiment=experiment,
+        identity=identity,
+        bundle=replace(bundle, folder=journal.folder / BUNDLE),
+        schema=header.schema if header and header.identity == identity else schema,  # with its statistics
+        test=test,
+        schedule=soundness.make_schedule(strategy, experiment),
+        channels=Channels(strategy, split, experiment),
+        mechanism=Mechanism(experiment, driver.noise(experiment.seed)) if experiment.privacy.clip else None,
+        callbacks=callbacks,
+    )
+    return plan, clients
+
+
+def _prepare(experiment: Experiment, journal: Journal, compute: Compute) -> Bundle:
+    if journal.settled:
+        bundle = read_bundle(journal.folder).verify()
+    else:
+        bundle = build_bundle(experiment.model, experiment.seed, journal.staged_bundle)
+    bundle.check_engine(compute.engine)
+    bundle.check_batch(experiment.local.batch_size, "local.batch_size")
+    return bundle
+
+
+def _sizes(experiment: Experiment, population: int | None) -> dict[str, int | None]:
+    cohort = experiment.round.clients or population
+    if cohort and population and cohort > population:
+        raise InputError(f"round.clients is {cohort}, but data.train holds only {population} clients")
+    return {"data.clients": population, "round.clients": cohort}
+
+
+def _data_identity(
+    experiment: Experiment, schema: Schema, test: Dataset | None, clients: Clients
+) -> dict[str, Any]:
+    """The part of a run's identity that is known only once the data has been read."""
+    keys = flatten({"data": plain(schema)})
+    return {
+        **{key: keys[key] for key in INFERRED},
+        "data.test": test and f"sha256:{test.digest()}",
+        "privacy.noise_multiplier": experiment.privacy.noise_multiplier,
+        **{key: digest and f"sha256:{digest}" for key, digest in clients.digests.items()},
+    }
+
+
+def _check_not_overruled(settings: StrategySettings) -> None:
+    for key, value in plain(settings).items():
+        if value is not None and key not in ("name", "personal"):
+            raise InputError(f"strategy.{key} would have no effect on the Strategy that was passed; unset it")

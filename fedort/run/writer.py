@@ -1,0 +1,140 @@
+"""Writes a planned run to its folder: starts or resumes it, and commits and records each round."""
+
+import logging
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from typing import IO
+
+from fedort.config.settings import Schema
+from fedort.coordinator.coordinator import Coordinator
+from fedort.coordinator.effects import Assign, Commit, Effect, Record
+from fedort.coordinator.events import Committed, Stop
+from fedort.core.errors import InputError
+from fedort.data.schema.statistics import Moments, standardized
+from fedort.engine.wheels import WHEELS
+from fedort.rounds.messages import Checkpoint
+from fedort.run.budget import announce, correct_epsilon
+from fedort.run.plan import Plan
+from fedort.run.recorder import Recorder
+from fedort.run.recovery import resume
+from fedort.store.bundle import Bundle
+from fedort.store.journal import Journal
+from fedort.store.run import RunHeader
+from fedort.strategies.aggregator import Aggregator
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("fedort", *WHEELS, "onnx", "onnx-ir", "numpy", "grpcio")
+
+
+class Writer:
+    """Starts or resumes the run in `journal`, and carries out its coordinator's effects on the disk."""
+
+    def __init__(self, plan: Plan, journal: Journal) -> None:
+        self.plan, self.journal, self.schema = plan, journal, plan.schema
+        self.rounds = plan.experiment.rounds
+        self._spool_file: IO[bytes] | None = None
+        bundle = plan.bundle if journal.settled else Bundle.open(journal.staged_bundle)
+        checkpoint = resume(plan, journal) if journal.committed else Checkpoint(0, bundle.initial_weights())
+        self._recorder = Recorder(plan, journal, bundle)
+        if overdraft := self._recorder.check_budget(checkpoint):
+            if not (checkpoint.round and journal.header):
+                raise InputError(f"{overdraft}; raise that, or privacy.noise_multiplier")
+            self.rounds = journal.header.experiment["rounds"]  # the run cannot be extended
+
+        self._recorder.prune(checkpoint)  # first, in case the disk is full
+        journal.start(self._header(plan.schema))
+        if plan.mechanism:
+            checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
+            announce(plan.experiment, plan.mechanism)
+        aggregator = Aggregator(plan.channels, plan.mechanism, plan.experiment.data.clients, self._spool)
+        self.coordinator = Coordinator(
+            plan.experiment, plan.schedule, aggregator, plan.task, checkpoint, self._round_seconds
+        )
+        if self._recorder.stopped and journal.committed == journal.recorded:
+            self.coordinator.handle(Stop())
+        self._log_start()
+        self._round_began: float | None = None
+        self._idle_since = time.monotonic()
+
+    def standardize(self, sites: Mapping[str, Moments]) -> None:
+        """Complete the schema with the clients' statistics, and store it in the header."""
+        schema = standardized(self.schema, sites)
+        self.journal.start(self._header(schema))
+        self.schema = schema
+        self._recorder.preprocess_test(schema)
+        log.info("standardizing by the statistics of %d clients", len(sites))
+
+    def recover(self, now: float) -> list[Effect]:
+        """The effects that finish a round which an earlier process committed but did not record."""
+        unrecorded = self.journal.committed > self.journal.recorded
+        return self.coordinator.handle(Committed(now)) if unrecorded else []
+
+    def write(self, effect: Commit | Record, clock: Callable[[], float]) -> list[Effect]:
+        """Commit or record a round, tell the coordinator, and return the effects that follow."""
+        if isinstance(effect, Commit):
+            self.journal.commit(effect.checkpoint)
+            return self.coordinator.handle(Committed(clock()))
+        self._recorder.record(effect)
+        self._round_began, self._idle_since = None, time.monotonic()
+        return self.coordinator.handle(Stop()) if self._recorder.stopped else []
+
+    def note_assignment(self, assignment: Assign) -> None:
+        """Call this before real clients get a task: one that draws local noise must be on record first."""
+        if assignment.task.kind == "train":
+            self.start_stopwatch()
+            if self.plan.experiment.privacy.local_noise:
+                self.journal.note_asked(assignment.task.round)
+
+    def start_stopwatch(self) -> None:
+        """Start timing the round, unless that has begun. Its `seconds` leave out the wait for clients."""
+        self._round_began = self._round_began or time.monotonic()
+
+    def close(self) -> None:
+        if self._spool_file:
+            self._spool_file.close()
+
+    def _round_seconds(self) -> float:
+        return round(time.monotonic() - (self._round_began or self._idle_since), 6)
+
+    def _spool(self) -> IO[bytes]:
+        self.close()
+        self._spool_file = tempfile.TemporaryFile(dir=self.journal.folder)  # noqa: SIM115
+        return self._spool_file
+
+    def _log_start(self) -> None:
+        journal, experiment, stopped = self.journal, self.plan.experiment, self._recorder.stopped
+        if stopped and journal.committed == journal.recorded:
+            log.info("%s stopped after round %d: %s", journal.folder, journal.recorded, stopped)
+        elif journal.recorded == experiment.rounds:
+            log.info("%s already has its %d rounds", journal.folder, journal.recorded)
+        elif journal.committed:
+            log.info("resuming %s after round %d", journal.folder, journal.committed)
+        if experiment.data.test and self.plan.channels.split.personal_names:
+            log.warning(
+                "data.test is scored with untrained personal parameters; data.holdout uses each client's"
+            )
+
+    def _header(self, schema: Schema) -> RunHeader:
+        plan = self.plan
+        settings = plan.experiment.to_dict()
+        settings["rounds"] = self.rounds
+        if plan.hooks.strategy:
+            personal = settings["strategy"]["personal"]
+            settings["strategy"] = {"name": plan.identity["strategy.name"], "personal": personal}
+        installed = {
+            dist.name: dist.version for name in _LIBRARIES for dist in metadata.distributions(name=name)
+        }
+        return RunHeader(
+            id=plan.run_id,
+            driver=plan.driver.name,
+            experiment=settings,
+            identity=dict(plan.identity),
+            versions={"python": platform.python_version()}
+            | installed
+            | plan.driver.versions(plan.hooks.compute),
+            schema=schema,
+        )

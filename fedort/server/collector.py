@@ -1,0 +1,92 @@
+"""How the server gets a round's updates from its leases to the coordinator."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+
+from fedort.aggregation.schedules import Schedule
+from fedort.coordinator.effects import Collect, Effect
+from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received
+from fedort.run.writer import Writer
+from fedort.server.admission import Code, Denied
+from fedort.server.leases import Lease, UpdateRefused
+from fedort.server.roster import Roster
+from fedort.server.waiting import Doorbell
+from fedort.server.work_queue import WorkQueue
+from fedort.wire import federation_pb2 as pb
+from fedort.wire import protocol
+
+Refuse = Callable[[UpdateRefused], str]
+
+
+class Collector:
+    """The protocol for collecting updates, in its plain form: each is checked and summed as it comes.
+
+    A subclass may take several steps instead. Methods that return effects run on the dispatcher's thread,
+    apart from `invite`. That and the others run on the event loop.
+    """
+
+    lease_type: type[Lease] = Lease
+
+    def __init__(self, writer: Writer, queue: WorkQueue, news: Doorbell) -> None:
+        self.attempt = 0  # at the last round that had to start again, as the dispatcher reports it
+        self._plan, self._journal, self._coordinator = writer.plan, writer.journal, writer.coordinator
+        self._queue, self._news = queue, news
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule of the current round."""
+        return self._plan.schedule
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` is next due."""
+        return math.inf
+
+    def is_cohort_present(self, roster: Roster) -> bool:
+        """Whether enough clients are connected for a full round."""
+        return len(roster) >= self.schedule.goal
+
+    def stall(self, roster: Roster) -> tuple[str, str]:
+        """What the round lacks, if anything, and advice for the operator."""
+        excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
+        missing = self._coordinator.shortfall(len(roster) - excluded)
+        return f"{missing} more of its clients" * bool(
+            missing
+        ), "a lower round.min_clients would let it go on"
+
+    def invite(self, clients: list[str], now: float) -> list[Effect]:
+        """Offer the round's open seats to the connected clients."""
+        excluded = set(self._coordinator.checkpoint.excluded)
+        return self._coordinator.handle(Invite(clients, now, lambda client: client not in excluded))
+
+    def accept(self, lease: Lease, result: pb.Result) -> None:
+        """Queue a complete upload to be summed, or raise UpdateRefused."""
+        fold = partial(self._fold, lease, lease.checked_scalars(result))
+        self._queue.put(fold, is_update=lease.task.kind == "train")
+
+    async def exchange(
+        self, lease: Lease, request: pb.ExchangeRequest, refuse: Refuse, hold: float
+    ) -> pb.ExchangeReply:
+        """Answer an Exchange call, which the plain form has no use for."""
+        raise Denied(Code.INVALID_ARGUMENT, "malformed", protocol.NO_EXCHANGE)
+
+    def drop(self, lease: Lease, cause: Cause) -> list[Effect]:
+        """Give up on a lease."""
+        lease.revoked = True  # an action for it may still be queued
+        return self._coordinator.handle(Dropped(lease.task, lease.client, cause))
+
+    def collect(self, effect: Collect, now: float) -> list[Effect]:
+        """Obtain the updates that a closed round is owed. In the plain form, all have been summed."""
+        return self._coordinator.handle(Collected())
+
+    def advance(self, now: float) -> list[Effect]:
+        """Take the next step of a collection that has several."""
+        return []
+
+    def _fold(self, lease: Lease, scalars: dict[str, float]) -> list[Effect]:
+        if lease.revoked:
+            return []
+        with closing(lease):
+            return self._coordinator.handle(Received(lease.task, lease.update(scalars)))

@@ -1,0 +1,71 @@
+"""A simulation's clients: loading their data and devices, and checking their stored states on a resume."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from fedort.config.experiment import Experiment
+from fedort.coordinator.tasks import MakeTask
+from fedort.data.examples import Examples
+from fedort.data.partition.population import MakeData, Population, ReadAhead, load_population
+from fedort.data.partition.schemes import held_out_count
+from fedort.rounds.messages import Checkpoint
+from fedort.run.driver import Clients
+from fedort.simulation.faults import check_fault
+from fedort.simulation.fleet import Fleet
+from fedort.store.bundle import Bundle
+from fedort.store.checksums import DamagedError
+from fedort.store.client_states import ClientStates
+from fedort.store.journal import Journal
+from fedort.store.run import CLIENTS
+
+
+@dataclass(frozen=True)
+class SimulatedClients(Clients):
+    """The clients' data, and the model of their devices."""
+
+    population: Population
+    fleet: Fleet
+
+
+def load_clients(
+    settings: Experiment,
+    bundle: Bundle,
+    test: Examples | None,
+    data: MakeData | None,
+    ahead: ReadAhead | None = None,
+) -> SimulatedClients:
+    """Partition the data, and refuse clients that the model could not train on."""
+    check_fault(settings.fleet.faulty, bundle.signature)
+    population = load_population(settings.data, bundle.signature, settings.seed, data, test, ahead)
+    if bundle.index.smallest_batch > 1:
+        for client in population.clients if data is None else ():  # a function's are made only when needed
+            size = population.size_of(client)
+            size -= held_out_count(size, settings.data.holdout)
+            bundle.check_batch(size, f"{client}: the number of training examples")
+    fleet = Fleet(settings.fleet, population, settings.seed)
+    digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
+    return SimulatedClients(len(population.clients), digests, population.schema, population, fleet)
+
+
+def restore_clients(journal: Journal, checkpoint: Checkpoint, make_task: MakeTask) -> Checkpoint:
+    """Check the clients' states and the weights of their unfinished tasks, or raise DamagedError."""
+    for number in {flight.round - 1 for flight in checkpoint.timeline.flights} - {0, checkpoint.round}:
+        journal.checkpoints.read(number)
+    states = ClientStates(journal.folder / CLIENTS)
+    if not checkpoint.counted and make_task(checkpoint, "train", 1, 0).keeps_state:
+        checkpoint = replace(checkpoint, counted=_counted_in_format_1(journal, states, checkpoint))
+    for client, number in checkpoint.counted.items():
+        states.read_round(client, number)
+    return checkpoint
+
+
+def _counted_in_format_1(journal: Journal, states: ClientStates, last: Checkpoint) -> dict[str, int]:
+    """Each client's last round, from the cohorts. Format 1 did not record it for a simulation."""
+    counted: dict[str, int] = {}
+    for number in journal.checkpoints.rounds():
+        with suppress(DamagedError):
+            cohort = journal.checkpoints.facts(number).cohort if number <= last.round else ()
+            counted |= dict.fromkeys(cohort, number)
+    if last.ledger and states.folder.exists():  # a private client that has only ever diverged wrote no state
+        return {client: number for client, number in counted.items() if states.rounds(client)}
+    return counted

@@ -1,0 +1,76 @@
+"""The simulator's loop around the coordinator."""
+
+from collections.abc import Mapping
+
+from fedort.coordinator.coordinator import RoundState, diverged
+from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record
+from fedort.coordinator.events import Collected, Received
+from fedort.rounds.messages import Broadcast, Checkpoint, Task
+from fedort.run.writer import Writer
+from fedort.simulation.blocks import Backend, ClientDiverged, into_blocks
+from fedort.simulation.clients import SimulatedClients
+from fedort.simulation.clock import Clock
+from fedort.simulation.secure import make_collector
+from fedort.store.run import read_checkpoint
+
+
+class Simulator:
+    """Plays each round on the virtual clock, and then has a backend compute the updates that count."""
+
+    def __init__(self, writer: Writer, backend: Backend, clients: SimulatedClients) -> None:
+        self._writer, self._coordinator, self._channels = writer, writer.coordinator, writer.plan.channels
+        self._backend, self._clients = backend, clients
+        self._clock = Clock(writer, clients)
+        task = writer.plan.task(writer.coordinator.checkpoint, "train", 1)
+        self._collector = make_collector(task, self._channels.upload)
+        # By round: the latest, and those that clients under way started from.
+        self._broadcasts: dict[int, Broadcast] = {}
+
+    def run(self) -> None:
+        """Drive the coordinator until the run is complete."""
+        self._carry_out(self._writer.recover(self._clock.now))
+        while self._coordinator.state is not RoundState.FINISHED:
+            self._writer.start_stopwatch()
+            self._carry_out([self._clock.play_round()])
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        coordinator, clock = self._coordinator, self._clock
+        for effect in effects:
+            match effect:
+                case Collect(owed):
+                    self._compute(owed, presum=self._channels.strategy.reducer is None)
+                    collected = Collected(clock.timeline, state_round=coordinator.checkpoint.round + 1)
+                    self._carry_out(coordinator.handle(collected))
+                case Assign(task, clients):  # to evaluate, which takes no simulated time
+                    self._carry_out(self._compute(dict.fromkeys(clients, task), presum=False))
+                case Commit() | Record():
+                    self._carry_out(self._writer.write(effect, lambda: clock.now))
+
+    def _compute(self, tasks: Mapping[str, Task], presum: bool) -> list[Effect]:
+        """Have the backend do these tasks, and pass the results to the coordinator."""
+        self._publish()
+        last, effects = self._coordinator.checkpoint, []
+        totals = self._collector.totals(tasks, self._clients.population.size_of)
+        blocks = into_blocks(tasks, presum, last, self._clients.fleet.is_faulty, totals)
+        try:
+            for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
+                effects += self._coordinator.handle(Received(block.task, update))
+        except ClientDiverged as error:
+            raise diverged(last.round + 1, f"on client {error.client}", error.cause) from None
+        return effects
+
+    def _publish(self) -> None:
+        """Keep the broadcasts that some task starts from, and forget the others."""
+        latest, known, folder = self._coordinator.checkpoint, self._broadcasts, self._writer.journal.folder
+        self._broadcasts = {}
+        for number in {latest.round, *(flight.round - 1 for flight in latest.timeline.flights)}:
+            if number not in known:
+                checkpoint = latest if number == latest.round else read_checkpoint(folder, number)
+                known[number] = self._as_downloaded(checkpoint)
+            self._broadcasts[number] = known[number]
+
+    def _as_downloaded(self, checkpoint: Checkpoint) -> Broadcast:
+        given, packing = self._channels.broadcast(checkpoint), self._channels.download
+        if packing.is_exact:
+            return given
+        return {**given, "weights": packing.decode(packing.encode(given["weights"]))}
