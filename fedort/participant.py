@@ -1,4 +1,4 @@
-"""What a client does with a task. The simulator and the device SDK both use this, and nothing else."""
+"""A client's local work: training and evaluation. Devices, simulation workers and Flower nodes all use it."""
 
 import logging
 import math
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Participant:
-    """Serves any number of clients in turn with one Module. Nothing of one client reaches the next."""
+    """Does tasks for any number of clients in turn, with one training module and no state between them."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Participant:
     def work(
         self, task: Task, given: Broadcast, client: str, data: Dataset, state: State
     ) -> tuple[Update, State]:
-        """The update, and the state that the client should keep if the update counts."""
+        """Train or evaluate. Returns the update, and the state that the client keeps if that counts."""
         training, held_out = hold_out(data, task.holdout, task.seed, client)
         weights = self.model(task, given, state)
         if task.kind == "train":
@@ -57,20 +57,21 @@ class Participant:
         return self._evaluate(weights, client, held_out), {}
 
     def load(self, task: Task) -> None:
-        """Read now whatever this run's tasks will need of the bundle's files."""
+        """Load everything that this run's tasks need, so that the bundle's files can be removed."""
         self._split_for(task)
         self._module_for(task)
         if task.holdout:
             self._evaluator = Evaluator(self._bundle, self._compute)
 
     def stages(self, task: Task) -> Stages:
+        """The clipping, noise and compression that this task applies to an update."""
         if self._stages is None or self._stages.task != task:
             self._split_for(task)
             self._stages = Stages(task, self._split)
         return self._stages
 
     def model(self, task: Task, given: Broadcast, state: State) -> Weights:
-        """The global weights, with the client's personal ones."""
+        """The client's full weights: the global ones, joined with its personal ones."""
         self._split_for(task)
         if not task.personal:
             return given["weights"]
@@ -78,6 +79,7 @@ class Participant:
         return self._split.together(given["weights"], personal)
 
     def score(self, weights: Weights, data: Dataset) -> Score:
+        """Evaluate the weights on the data. Raises DivergedError if the loss is not finite."""
         self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
         score = self._evaluator.score(weights, data)
         if not np.isfinite(score.loss):
@@ -94,19 +96,19 @@ class Participant:
             if not task.clipping:
                 module = self._module_for(task)
                 raise explained(error, module, weights, data, task.local, seed, task.round == 1) from None
-            # To fail would tell of the data, and outside the accounts.
+            # Reporting a failure would leak something about the data that ε does not account for.
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
             vectors, loss, kept = {"delta": np.zeros(self._split.shared.size, np.float32)}, 0, dict(state)
         scalars = task.counts(len(data)) | ({} if task.clipping else {"loss": loss})
         update, left_out = self.stages(task).outgoing(client, vectors, scalars, state, self.noise)
-        if "control" in vectors:  # by what the server will add, so that c stays the mean of the cᵢ
+        if "control" in vectors:  # as the server decodes it, so that c stays the mean of the cᵢ
             kept["control"] = state.get("control", np.float32(0)) + update.vectors["control"]
         return update, kept | left_out
 
     def _fit(
         self, task: Task, weights: Weights, given: Broadcast, seed: int, data: Dataset, state: State
     ) -> tuple[dict[str, Array], float, State]:
-        """The vectors to send, the summed loss, and the personal parameters."""
+        """Train locally. Returns the vectors to send, the summed loss, and the personal parameters."""
         split, module = self._split, self._module_for(task)
         module.set_weights(weights)
         module.reset_rule()
@@ -120,14 +122,14 @@ class Participant:
         vectors: dict[str, Array] = {"delta": shared}
         kept: State = {"personal": personal} if task.personal else {}
         with np.errstate(all="ignore"):
-            delta = shared[split.trainable]  # the statistics travel as values
+            delta = shared[split.trainable]  # BatchNorm's statistics are sent as values, not changes
             delta -= given["weights"][split.trainable]
             if isinstance(task.rule, ControlVariates):
                 vectors["control"] = -given["control"] - delta / np.float32(result.steps * task.local.lr)
             elif isinstance(task.rule, NormalizedSteps):
                 delta /= task.rule.effective(result.steps, task.local.momentum)
             total = sum(float(np.einsum("i->", vector)) for vector in (*vectors.values(), *kept.values()))
-        if not math.isfinite(total):  # which is quicker to tell than of each value
+        if not math.isfinite(total):  # one sum is quicker to check than every value
             raise DivergedError("training diverged: a weight became NaN or infinite")
         return vectors, result.loss * task.local.examples_seen(len(data)), kept
 

@@ -1,1 +1,1 @@
-"""The arithmetic of a round, in NumPy alone."""
+"""The arithmetic of aggregation, in NumPy alone: sums, reducers, server rules and schedules."""

@@ -1,4 +1,4 @@
-"""Reducers that withstand bad clients, in place of the mean."""
+"""Robust reducers, which replace the mean to withstand bad clients."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
@@ -11,16 +11,19 @@ from fedort.core.arrays import Array
 
 
 class Reducer(Protocol):
-    """One that cannot work with few clients also has `least_clients`, which is checked at start-up."""
+    """Combines a round's updates into one vector.
+
+    One that cannot work with few clients also has `least_clients`, which is checked at start-up.
+    """
 
     def reduce(self, updates: Updates) -> Array:
-        """One vector that stands for them all."""
+        """The vector to use in place of the updates' mean."""
         ...
 
 
 @dataclass(frozen=True)
 class Median:
-    """Per coordinate, unweighted. Yin et al. 2018."""
+    """The coordinate-wise median, unweighted. Yin et al. 2018."""
 
     def reduce(self, updates: Updates) -> Array:
         return np.concatenate([_middle(block, (len(block) - 1) // 2) for block in updates.blocks()])
@@ -29,7 +32,7 @@ class Median:
 @checked
 @dataclass(frozen=True)
 class TrimmedMean:
-    """Per coordinate, unweighted, with ⌊trim·n⌋ values cut from each end. Yin et al. 2018."""
+    """The coordinate-wise mean, unweighted, with ⌊trim·n⌋ values cut from each end. Yin et al. 2018."""
 
     trim: float = 0.1
 

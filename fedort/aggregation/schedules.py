@@ -1,4 +1,7 @@
-"""How many clients to invite, and when a round is complete. Sync and async differ in no more."""
+"""Schedules: how many clients to invite, and when a round is complete.
+
+Synchronous and asynchronous training differ in nothing else.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 
 class Tally(NamedTuple):
-    """How a round stands."""
+    """The counts of a round's clients, from which a schedule decides."""
 
     invited: int  # in this attempt at it
     working: int
@@ -29,7 +32,7 @@ class Synchronous:
         return self.quorum
 
     def open_seats(self, tally: Tally) -> int:
-        """A lost client is replaced only if the quorum needs it."""
+        """How many more to invite. A lost client is replaced only if the quorum needs it."""
         return max(0, self.invitations - tally.invited, self.quorum - tally.working - tally.arrived)
 
     def is_complete(self, tally: Tally) -> bool:

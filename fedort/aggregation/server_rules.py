@@ -12,7 +12,7 @@ from fedort.rounds.messages import State
 
 @dataclass(frozen=True)
 class Aggregate:
-    """What a round came to. The vectors hold the shared, trainable values."""
+    """A round's aggregated change, as a server rule gets it. The vectors hold shared, trainable values."""
 
     round: int
     weights: Array  # before the step, read-only
@@ -20,15 +20,17 @@ class Aggregate:
 
 
 class ServerRule(Protocol):
+    """A server optimizer."""
+
     def step(self, aggregate: Aggregate, state: State) -> Array:
-        """What to add to the weights. Arrays put in `state` are committed with them, and come back."""
+        """Return what to add to the weights. Arrays put in `state` are committed, and come back."""
         ...
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class ServerSgd:
-    """w += ηΔ̄"""
+    """Server SGD, as in FedAvg: w += ηΔ̄"""
 
     lr: float = 1.0
 
@@ -39,7 +41,7 @@ class ServerSgd:
 @checked
 @dataclass(frozen=True, kw_only=True)
 class ServerMomentum:
-    """v = momentum·v + Δ̄;  w += ηv.  Hsu et al. 2019."""
+    """FedAvgM: v = momentum·v + Δ̄;  w += ηv.  Hsu et al. 2019."""
 
     lr: float = 1.0
     momentum: float = 0.9
@@ -52,7 +54,7 @@ class ServerMomentum:
 @checked
 @dataclass(frozen=True, kw_only=True)
 class ServerAdam:
-    """m = β₁m + (1 − β₁)Δ̄;  v = β₂v + (1 − β₂)Δ̄²;  w += ηm / (√v + τ)
+    """FedAdam: m = β₁m + (1 − β₁)Δ̄;  v = β₂v + (1 − β₂)Δ̄²;  w += ηm / (√v + τ)
 
     Reddi et al. 2021, Algorithm 2: no bias correction, and v starts at τ².
     """
@@ -73,14 +75,14 @@ class ServerAdam:
 
 
 class ServerYogi(ServerAdam):
-    """As Adam, with v −= (1 − β₂)Δ̄²·sign(v − Δ̄²)"""
+    """FedYogi: as FedAdam, with v −= (1 − β₂)Δ̄²·sign(v − Δ̄²)"""
 
     def _second_moment(self, v: Array | float, square: Array) -> Array:
         return np.asarray(v - (1 - self.beta2) * square * np.sign(v - square))
 
 
 class ServerAdagrad(ServerAdam):
-    """As Adam, with v += Δ̄²"""
+    """FedAdagrad: as FedAdam, with v += Δ̄²"""
 
     def _second_moment(self, v: Array | float, square: Array) -> Array:
         return v + square

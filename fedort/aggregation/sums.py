@@ -12,10 +12,10 @@ _CHUNK = 2**14  # values at a time: the temporary stays in cache
 
 
 class Sum:
-    """Sums in float64, or in any `buffers` that are given, whatever their type.
+    """A running weighted sum of updates, in float64 or in the `buffers` that are given.
 
-    While the updates have one scale, the vectors are kept in units of it, which saves multiplying. Scales
-    are never divided: whole ones then leave sums all but exact, whatever order the updates come in.
+    While the updates have one scale, the vectors are kept in units of it, which saves multiplying. Scales are
+    never divided, so with whole ones the sum is all but exact, whatever order the updates come in.
     """
 
     def __init__(self, buffers: Mapping[str, Array] | None = None) -> None:

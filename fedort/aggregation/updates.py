@@ -13,7 +13,7 @@ _BLOCK_VALUES = 2**21  # over all clients, so a block takes 16 MB
 
 
 class Updates:
-    """Each client's vector, in the order of their ids. They lie in a file, so memory stays flat.
+    """A round's update vectors by client, in the order of the ids. They are on disk, so memory stays flat.
 
     A vector has `size` values: `changes` changes to weights, and then BatchNorm's statistics.
     """

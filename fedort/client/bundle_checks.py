@@ -1,4 +1,4 @@
-"""A device distrusts its server: what it is sent must stay within its cache and its limits."""
+"""Safety checks on a downloaded bundle, since a device does not trust its server."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,11 +20,13 @@ def _refusal(cause: str) -> FedortError:
 
 
 def check_size(what: str, size: int, limit: int) -> None:
+    """Refuse a part of the bundle that is larger than `--max-bytes`."""
     if size > limit:
         raise _refusal(f"its {what} would take {size:,} bytes, and --max-bytes is {limit:,}")
 
 
 def check_bundle(bundle: Bundle, names: list[str], max_bytes: int) -> None:
+    """Refuse an inconsistent or oversized manifest, and graphs that could reach outside the bundle."""
     manifest = bundle.manifest
     packed = Manifest.pack((p.name, p.shape, p.role) for p in manifest.parameters)
     if manifest != packed or any(size < 0 for p in manifest.parameters for size in p.shape):
@@ -53,7 +55,7 @@ def _check_graph(path: Path) -> None:
 
 
 def _parts(message: Message) -> Iterator[Message]:
-    """Every message within, so that no subgraph, function or attribute is overlooked."""
+    """Every nested protobuf message, so that no subgraph, function or attribute is overlooked."""
     yield message
     for field in message.DESCRIPTOR.fields:
         if field.message_type:

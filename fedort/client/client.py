@@ -1,4 +1,4 @@
-"""The device SDK."""
+"""`Client`, the device SDK."""
 
 import logging
 import os
@@ -108,7 +108,7 @@ class Client:
         self._background[0].start()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """What `run` would have returned or raised. TimeoutError, if the client is still at work."""
+        """Wait for the background client, and return or raise what `run` would have, or TimeoutError."""
         if self._background is None:
             raise FedortError("the Client has not started; call run, or start before wait")
         return self._background[1].result(timeout)
@@ -223,6 +223,6 @@ class Client:
 
 
 def _load(path: Path) -> "Credential":
-    from fedort.wire.credentials import Credential  # a client without one is spared the library
+    from fedort.wire.credentials import Credential  # other clients need not import cryptography
 
     return Credential.load(path).check_dates()

@@ -1,4 +1,4 @@
-"""Calls to the server, repeated through outages."""
+"""The device's gRPC connection, which retries calls and resumes transfers through outages."""
 
 import logging
 import random
@@ -56,7 +56,11 @@ class Outdated(Exception):
 
 
 class Connection:
-    """With no `patience`, it waits five minutes for a first answer, and a day for any later one."""
+    """A channel to the server, with one method for each RPC.
+
+    `patience` is how many seconds an outage may last. By default it is five minutes before the first answer,
+    and a day after that.
+    """
 
     def __init__(
         self,
@@ -75,12 +79,8 @@ class Connection:
         else:
             self._channel = grpc.insecure_channel(str(address), options)
         self.instance = secrets.token_hex(16)
-        self._address, self._credential, self._patience, self._control = (
-            address,
-            credential,
-            patience,
-            control,
-        )
+        self._address, self._credential = address, credential
+        self._patience, self._control = patience, control
         self._stub: Any = FederationStub(self._channel)
         self._download: Any = self._channel.unary_stream(
             f"/{protocol.SERVICE.full_name}/Download",
@@ -128,7 +128,7 @@ class Connection:
                 on_bytes(file.tell())
 
         for _ in range(_DOWNLOAD_TRIES):
-            self._persist(fetch_rest, progress=file.tell)
+            self._retry(fetch_rest, progress=file.tell)
             if digest.hexdigest() == blob.digest and file.tell() == blob.size:
                 return
             file.seek(0)
@@ -136,6 +136,7 @@ class Connection:
         raise FedortError(f"a download from {self._address} does not match its digest")
 
     def upload(self, lease_id: str, content: memoryview, on_bytes: OnBytes = int) -> None:
+        """Upload the content, resuming from whatever the server has after an interruption."""
         received, is_certain = 0, True
         failures: list[Exception] = []
 
@@ -162,11 +163,11 @@ class Connection:
                 if received < len(content):
                     send(counted(received))
             except grpc.RpcError as error:
-                # Turned away at the door, nothing was taken. To ask again would use up each permitted call.
+                # A rate-limited call stored nothing, and asking would use up the next permitted call.
                 is_certain = error.code() == Code.RESOURCE_EXHAUSTED
                 raise
 
-        self._persist(send_rest, progress=lambda: received)
+        self._retry(send_rest, progress=lambda: received)
         if failures:
             raise failures[0]
 
@@ -180,7 +181,7 @@ class Connection:
 
     @contextmanager
     def heartbeats(self, version: int, seconds: float) -> Iterator[threading.Event]:
-        """Keeps a lease alive. The event is set once the server has no more use for the work."""
+        """Keep a lease alive from a thread. The event is set once the server no longer wants the work."""
         done, unwanted = threading.Event(), threading.Event()
         request = pb.HeartbeatRequest(caller=self._caller, weights_round=version)
 
@@ -207,14 +208,14 @@ class Connection:
             self._stub.Leave(self._caller, 1.0)
 
     def close(self) -> None:
-        """From any thread. It ends the calls under way."""
+        """Leave, and cancel the calls under way. Any thread may call this."""
         self.leave()
         self._channel.close()
 
     def _call(self, method: str, request: object, _reply: type[T]) -> T:
-        return cast(T, self._persist(lambda: getattr(self._stub, method)(request, _CALL_SECONDS)))
+        return cast(T, self._retry(lambda: getattr(self._stub, method)(request, _CALL_SECONDS)))
 
-    def _persist(self, call: Callable[[], Any], progress: Callable[[], int] | None = None) -> Any:
+    def _retry(self, call: Callable[[], Any], progress: Callable[[], int] | None = None) -> Any:
         """Repeat a call until it works, or until it has made no `progress` for too long."""
         since, reached, failures = time.monotonic(), progress and progress(), 0
         unbroken = True
@@ -240,9 +241,10 @@ class Connection:
             failures, unbroken = failures + 1, False
             if progress and failures > 1:  # the link may not last for one whole chunk
                 self._chunk_bytes = max(protocol.SMALLEST_CHUNK_BYTES, self._chunk_bytes // 4)
-            self._sit_out(failures, time.monotonic() - since)
+            self._back_off(failures, time.monotonic() - since)
 
-    def _sit_out(self, failures: int, outage: float) -> None:
+    def _back_off(self, failures: int, outage: float) -> None:
+        """Wait before the next try, or raise if the outage is too long or waiting cannot help."""
         if self._end is not None:
             raise Outdated
         self._control.check_eligible()
@@ -261,7 +263,7 @@ class Connection:
         self._control.pause(min(0.025 * 2 ** min(failures, 12), ceiling) * random.uniform(0.5, 1))
 
     def _pause_asked_for(self, error: grpc.RpcError) -> float | None:
-        """Raises unless the call is worth repeating."""
+        """The pause that the server asked for, if any. Raises unless the call is worth repeating."""
         code, metadata = error.code(), dict(cast(Any, error.trailing_metadata() or ()))
         if code == Code.RESOURCE_EXHAUSTED and str(metadata.get(protocol.RETRY_AFTER))[:9].isdecimal():
             return bounded(int(metadata[protocol.RETRY_AFTER][:9]) / 1000, 0.001, 3600)
@@ -278,5 +280,5 @@ class Connection:
 
 
 def bounded(seconds: float, least: float, most: float) -> float:
-    """A time that the server named, which may be NaN."""
+    """Clamp a time that the server sent, which may be NaN."""
     return min(seconds, most) if seconds >= least else least

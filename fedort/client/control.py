@@ -1,4 +1,4 @@
-"""How the program around a client steers it, and hears from it."""
+"""The link between a client and the program around it: stopping, eligibility and progress."""
 
 import threading
 import time
@@ -33,6 +33,8 @@ class Unavailable(FedortError):
 
 
 class Control:
+    """Holds the stop flag and the program's hooks. The client consults it between steps."""
+
     def __init__(
         self,
         eligible: Callable[[], bool] | None = None,
@@ -52,6 +54,7 @@ class Control:
         self.check()
 
     def check_eligible(self) -> None:
+        """Raise Stopped or Unavailable if the client should not go on."""
         self.check()
         if self._eligible and (now := time.monotonic()) >= self._ask_again_at:
             if not self._eligible():
@@ -59,7 +62,7 @@ class Control:
             self._ask_again_at = now + _ELIGIBILITY_SECONDS
 
     def stand_by(self, has_data: Callable[[], bool]) -> None:
-        """Until the device is eligible and has something to train on."""
+        """Wait until the device is eligible and has something to train on."""
         pause = _ELIGIBILITY_SECONDS
         while True:
             self.pause(pause)

@@ -1,4 +1,4 @@
-"""gRPC reports a failed TLS handshake as it does an outage. This tells the two apart."""
+"""Diagnoses TLS faults, which gRPC reports in the same way as an outage."""
 
 import socket
 import ssl
@@ -15,7 +15,7 @@ _WRONG_HOST = (62, 64)  # OpenSSL's codes for a name and an address that the cer
 
 
 def check_tls(address: Address, credential: "Credential | None") -> None:
-    """Raise if waiting cannot help. Nothing is sent but a handshake, without the device's certificate."""
+    """Raise if TLS is set up wrongly. Only a handshake is sent, without the device's certificate."""
     host, context = address.host.strip("[]"), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     if credential:

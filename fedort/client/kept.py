@@ -1,4 +1,4 @@
-"""Finding the state that a device goes on from: its personal parameters, control variates and residuals."""
+"""The state that a device keeps between rounds: personal parameters, control variates and residuals."""
 
 import logging
 
@@ -11,14 +11,14 @@ log = logging.getLogger(__name__)
 
 
 class KeptState:
-    """A device's states, by run. Each offer names the last round in which the server counted the device."""
+    """Reads and writes a device's states, by run. The server says in which round it last counted one."""
 
     def __init__(self, states: ClientStates, client: str) -> None:
         self._states, self._client = states, client
         self._warned: tuple[str, int] | None = None
 
     def read(self, offer: pb.Lease | pb.Model, next_round: int) -> State:
-        """The state that belongs to the server's run. If that is too old to be kept, the newest serves."""
+        """The state that the server last counted. If that is too old to be kept, the newest is used."""
         states, owner, counted = self._states, self._owner(offer), offer.counted_round
         rounds, home = states.rounds(owner), states.home(owner)
         # A state that another was built on had counted, so a server that does not know of it has gone back.

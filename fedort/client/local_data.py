@@ -1,4 +1,4 @@
-"""A device's own data, as the server's model and schema want it."""
+"""A device's own data, converted to what the server's model and schema expect."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +24,7 @@ from fedort.wire import federation_pb2 as pb
 
 
 class LocalData:
-    """A function is asked for fresh data once for each round in which the client trains."""
+    """Reads and caches the data. A function is asked for fresh data once for each training task."""
 
     def __init__(self, source: Source | Callable[[], Source | None]) -> None:
         self._source = source
@@ -37,7 +37,7 @@ class LocalData:
             self._examples.append(self._take_examples())
 
     def prepare(self, schema: Schema, signature: Signature) -> tuple[str, pb.Statistics | None]:
-        """What the device holds, in words, and any statistics to send."""
+        """Read the data for a schema. Returns a description for the log, and any statistics to send."""
         self._ready = None
         if not schema.awaits_statistics:
             holding = (
@@ -50,6 +50,7 @@ class LocalData:
         return f"{len(data)} examples", sums
 
     def for_task(self, schema: Schema, signature: Signature, fresh: bool = False) -> Dataset:
+        """The preprocessed data. With `fresh`, a function is called again."""
         if fresh and self._is_function:
             self._ready = self._gathered = None
         if self._ready is None:
@@ -57,13 +58,14 @@ class LocalData:
         return self._ready
 
     def has_data(self) -> bool:
-        """A function that last gave none is asked again, and what it gives is kept for the next task."""
+        """Whether there is data. A function that last gave none is asked again, and its answer kept."""
         if self._ran_dry:
             with suppress(Unavailable):
                 self._examples.append(self._take_examples())
         return not self._ran_dry
 
     def check(self, schema: Schema, bundle: Bundle) -> str:
+        """Test the data against the model, and return a report of what was read."""
         examples, signature = self._take_examples(), bundle.signature
         data = examples.gather(schema, signature)
         report = describe(examples, data, schema, signature)
@@ -73,7 +75,7 @@ class LocalData:
         return report
 
     def _take_examples(self) -> Examples:
-        """They are not kept, since a table's text is larger than its numbers."""
+        """Read the examples without keeping them, since a table's text is larger than its numbers."""
         if self._examples:
             return self._examples.pop()
         source: Any = self._source

@@ -1,4 +1,4 @@
-"""Handing an update to the server, in the clear or under secure aggregation."""
+"""Sends an update to the server."""
 
 from collections.abc import Mapping
 

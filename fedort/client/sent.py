@@ -1,6 +1,6 @@
-"""The last update that a device gave under a promise of privacy, which a second, different one would break.
+"""Stores the last private update that a device sent, so that it never sends a different one for that task.
 
-Fresh local noise would average out. A secure sum, repeated with one update changed, would show the change.
+Fresh local noise would average out. A hidden sum, repeated with one update changed, would show the change.
 """
 
 import hashlib
@@ -19,14 +19,14 @@ from fedort.wire import federation_pb2 as pb
 
 
 class _Receipt(msgspec.Struct):
-    """The last round for which the device drew local noise. It outlasts the update, and shows its loss."""
+    """The last round for which the device drew local noise. It shows when a stored update has been lost."""
 
     round: int
     format: int = FORMAT
 
 
 class SentUpdate:
-    """It is durable before it is sent, so a restarted device gives the same one again."""
+    """An update that is stored before it is sent, so that a restarted device sends the same one again."""
 
     def __init__(self, states: ClientStates, client: str, lease: pb.Lease, task: Task) -> None:
         self._states, self._client, self._task = states, client, task
@@ -38,7 +38,7 @@ class SentUpdate:
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
 
     def recall(self) -> Update | None:
-        """The update that was given for this task before, if any. Declined, if another used its noise."""
+        """The update stored for this task, if any. Raises Declined if the round's noise is used up."""
         kept = self._states.read(self._owner, self._task.round)
         if not np.array_equal(kept.get("asked", ()), self._asked):
             self._refuse_a_second_draw()

@@ -1,4 +1,4 @@
-"""The check-in loop, for one bundle and schema."""
+"""A device's check-in loop: it takes leases, does their tasks and sends the results."""
 
 import logging
 import threading
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class Session:
+    """The loop for one bundle and schema. When the server changes either, the client starts another."""
+
     def __init__(
         self,
         client: str,
@@ -67,7 +69,7 @@ class Session:
         self._sent: SentUpdate | None = None
 
     def run(self, request: pb.CheckInRequest) -> None:
-        """Until the run is complete."""
+        """Check in and work until the run is complete."""
         while not self._answer(self._connection.check_in(request)):
             self._control.check_eligible()
 
@@ -100,6 +102,7 @@ class Session:
         return False
 
     def _serve(self, lease: pb.Lease, task: Task) -> None:
+        """Do a lease's task and send the update, or report why that failed."""
         if lease.manifest_sha256 != self._manifest_digest:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
         self._round = task.round
@@ -122,6 +125,7 @@ class Session:
                 self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
 
     def _update_for(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
+        """The update for a task: the one already made for it, or else a new one."""
         request = (lease.run_id, lease.weights.digest, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
@@ -139,6 +143,7 @@ class Session:
             self._connection.report(pb.ReportRequest(lease_id=lease.id, failure=failure))
 
     def _work(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
+        """Download the weights, train or evaluate, and store the new state."""
         training = task.kind == "train"
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
@@ -156,6 +161,7 @@ class Session:
         return update
 
     def _keep_model(self, model: pb.Model, path: Path) -> None:
+        """Export the server's newest model to `path`, for prediction on the device."""
         if self._model_kept == (model.run_id, model.round) or self._schema.awaits_statistics:
             return
         split = ParameterSplit(self._bundle.manifest, model.personal)
@@ -163,7 +169,7 @@ class Session:
         is_trained = model.round > 0 and ("personal" in state or not model.personal)
         is_this_runs = self._model_kept is not None and self._model_kept[0] == model.run_id
         if path.exists() and not is_trained and not (is_this_runs and model.round):
-            return  # what the device has learned before is worth more
+            return  # an untrained model must not replace a trained one
         given = self._vectors.fetch(
             model, split, state, False, partial(self._control.note_download, model.round)
         )

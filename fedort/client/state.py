@@ -29,6 +29,8 @@ _REMEMBERED_INSTANCES = 8
 
 
 class ClientHeader(msgspec.Struct):
+    """The content of client.json."""
+
     format: int = FORMAT
     instances: list[str] = []  # the latest, so that a restart need not wait for the server to miss the last
 
@@ -38,7 +40,7 @@ class CacheLost(Exception):
 
 
 class StateFolder:
-    """Without a path, a temporary folder serves until it is closed."""
+    """The client's state folder. Without a path, a temporary one is used until it is closed."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path(tempfile.mkdtemp(prefix="fedort-client-"))
@@ -54,7 +56,7 @@ class StateFolder:
 
     @contextmanager
     def locked(self, instance: str) -> Iterator[list[str]]:
-        """Yields the earlier instances, which must have ended since the lock was free."""
+        """Lock the folder, and yield its earlier instances, which have ended since the lock was free."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "lock").open("a") as lock:
             try:

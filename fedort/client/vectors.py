@@ -1,4 +1,4 @@
-"""The vectors that a lease names, downloaded once each."""
+"""Downloads the vectors that a lease names."""
 
 import mmap
 from collections.abc import Callable
@@ -16,6 +16,8 @@ from fedort.wire.protocol import VectorDigest
 
 
 class Vectors:
+    """Downloads and caches vectors by digest, so that none is fetched twice."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._held: dict[str, tuple[str, Weights]] = {}  # an evaluation and the next round share weights
@@ -29,7 +31,7 @@ class Vectors:
         with_control: bool,
         on_bytes: Callable[[int, int], object],
     ) -> Broadcast:
-        """`on_bytes` gets the total and the bytes so far. The arrays last until the next call."""
+        """The vectors that a task needs, valid until the next call. `on_bytes` gets total and progress."""
         sizes = {"weights": split.shared.size}
         if split.personal_names and "personal" not in state:
             sizes["personal"] = split.personal.size

@@ -1,1 +1,1 @@
-"""The forms in which vectors travel, in NumPy alone. docs/protocol.md gives the bytes."""
+"""Compression of the vectors that travel, in NumPy alone. docs/protocol.md gives the bytes."""

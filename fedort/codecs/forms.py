@@ -1,4 +1,4 @@
-"""Each codec turns a vector into a few arrays, whose types and lengths follow from its size alone."""
+"""The codecs. Each turns a vector into a few arrays, whose types and lengths follow from its size alone."""
 
 import math
 from typing import Protocol
@@ -9,7 +9,7 @@ from fedort.config.settings import Compression
 from fedort.core.arrays import Array
 
 Parts = list[Array]
-Layout = list[tuple[str, int]]  # each part's type and length
+PartSizes = list[tuple[str, int]]  # each part's type and length
 
 _CACHED = 2**16
 _BLOCK = 1024  # int8 values that share a scale
@@ -17,9 +17,9 @@ _HALF_TOP = 15  # the largest value is scaled to just below 2**15, so that few o
 
 
 class Codec(Protocol):
-    """The first part is float32, and the decoded vector is proportional to it."""
+    """Encodes a vector as parts. The first is float32, and the decoded vector is proportional to it."""
 
-    def layout(self, size: int) -> Layout: ...
+    def layout(self, size: int) -> PartSizes: ...
 
     def encode(self, vector: Array, seed: int) -> Parts: ...
 
@@ -44,7 +44,9 @@ def magnitude(values: Array) -> float:
 
 
 class Exact:
-    def layout(self, size: int) -> Layout:
+    """No compression: the float32 values as they are."""
+
+    def layout(self, size: int) -> PartSizes:
         return [("<f4", size)]
 
     def encode(self, vector: Array, seed: int) -> Parts:
@@ -60,7 +62,7 @@ class Exact:
 class Half:
     """IEEE half precision, under one power of two that keeps it from overflowing."""
 
-    def layout(self, size: int) -> Layout:
+    def layout(self, size: int) -> PartSizes:
         return [("<f4", 1), ("<f2", size)]
 
     def encode(self, vector: Array, seed: int) -> Parts:
@@ -77,9 +79,9 @@ class Half:
 
 
 class Int8:
-    """Rounds up or down at random, so that the result is unbiased. Alistarh et al. 2017."""
+    """8-bit quantization in blocks, with stochastic rounding so that it is unbiased. Alistarh et al. 2017."""
 
-    def layout(self, size: int) -> Layout:
+    def layout(self, size: int) -> PartSizes:
         return [("<f4", -(-size // _BLOCK)), ("i1", size)]
 
     def encode(self, vector: Array, seed: int) -> Parts:
@@ -101,15 +103,15 @@ class Int8:
 
 
 class TopK:
-    """The values of largest magnitude as halves, and their places in about ten bits each.
+    """Top-k sparsification: the largest values as halves, and their indices in about ten bits each.
 
-    A place's low byte is sent as it is, and the rest of it in unary (Elias–Fano).
+    An index's low byte is sent as it is, and the rest of it in unary (Elias–Fano).
     """
 
     def __init__(self, fraction: float) -> None:
         self._fraction = fraction
 
-    def layout(self, size: int) -> Layout:
+    def layout(self, size: int) -> PartSizes:
         kept = self._kept(size)
         return [*Half().layout(kept), ("u1", kept), ("u1", (kept + (size >> 8) + 7) // 8)]
 
@@ -147,7 +149,7 @@ def _in_blocks(values: Array) -> Array:
 
 
 def _largest_places(sizes: Array, count: int) -> Array:
-    """In order. Ties go to the earlier place, so that every machine picks the same."""
+    """The sorted indices of the largest values. Ties go to the earlier, so all machines agree."""
     if not count:
         return np.empty(0, np.int64)
     least = np.partition(sizes, -count)[-count]

@@ -1,4 +1,4 @@
-"""Named vectors as one run of bytes."""
+"""Packs named vectors into one run of bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,10 @@ from fedort.core.arrays import Array
 
 
 class Packing:
-    """In each vector, the first `changes` values go through the codec. BatchNorm's statistics do not."""
+    """The byte layout of named vectors under a codec.
+
+    In each vector, the first `changes` values go through the codec. BatchNorm's statistics do not.
+    """
 
     def __init__(self, compression: Compression, sizes: Mapping[str, int], changes: int) -> None:
         self.kind, self.sizes, self.changes = compression.kind, sizes, changes
@@ -33,7 +36,7 @@ class Packing:
         return {name: self.decode(parts) for name, parts in self._parts(content)}
 
     def largest_change(self, content: Any) -> float:
-        """In the first vector. It is NaN if any value cannot be decoded to a finite one."""
+        """A bound on the first vector's changes, or NaN if any value would not decode to a finite one."""
         bounds = [
             (self._codec.largest(parts[:-1], self.changes), magnitude(parts[-1]))
             for _, parts in self._parts(content)
@@ -51,6 +54,6 @@ class Packing:
 
 
 def as_bytes(parts: Sequence[Array]) -> memoryview:
-    """One after another, little-endian. A single part is not copied."""
+    """Concatenate arrays as little-endian bytes. A single one is not copied."""
     pieces = [np.ascontiguousarray(p, p.dtype.newbyteorder("<")).view(np.uint8) for p in parts if len(p)]
     return (pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint8), *pieces])).data

@@ -1,1 +1,1 @@
-"""The course of a run, as a state machine with no I/O and no clock."""
+"""The coordinator: the state machine that decides the course of a run, without I/O."""

@@ -1,4 +1,4 @@
-"""A round's evaluation on the clients' own held-out data."""
+"""Federated evaluation: a round's scores on the clients' own held-out data."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ _QUANTILES = {"min": 0, "p10": 0.1, "median": 0.5, "p90": 0.9, "max": 1}
 
 
 class Holdout:
+    """Sums the scores of one evaluation, and tracks which clients it still waits for."""
+
     def __init__(self, task: Task, clients: tuple[str, ...], deadline: float) -> None:
         self.task = task
         self.waiting = set(clients)
@@ -24,6 +26,7 @@ class Holdout:
             self._accuracies.append(update.scalars["correct"] / update.scalars["labels"])
 
     def metrics(self) -> Metrics:
+        """The pooled loss and accuracy, and the spread of accuracy over the clients."""
         metrics: Metrics = {}
         sums = self._sum.result().scalars
         if sums.get("examples"):

@@ -1,4 +1,4 @@
-"""Who has been invited to train, and how each of them has fared."""
+"""Tracks which clients a round has invited, and how far each has come."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,8 @@ from fedort.rounds.messages import Task
 
 
 class Seats:
+    """The clients of one attempt at a round: working, arrived, still owing an update, or barred."""
+
     def __init__(self) -> None:
         self.working: dict[str, Task] = {}  # outlasts a round, when training is asynchronous
         self.clear()
@@ -16,7 +18,7 @@ class Seats:
         return Tally(self.invited, len(self.working), len(self.arrived), self.begun)
 
     def clear(self) -> None:
-        """Begin another round, or another attempt at this one."""
+        """Forget the attempt, apart from the clients that are still working."""
         self.invited, self.begun = 0, False
         self.arrived: dict[str, Task] = {}
         self.owed: set[str] = set()  # those who have arrived, and whose updates are not summed yet
@@ -35,7 +37,11 @@ class Seats:
             self.owed.add(client)
 
     def unseat(self, task: Task, client: str, is_open: bool) -> bool:
-        """Whether the client still owed this task. Once the round has closed, it keeps its seat."""
+        """Drop a client's task, and return whether it was outstanding.
+
+        Once the round has closed, a client that has arrived keeps its seat, since the collection counts on
+        it.
+        """
         if self.working.get(client) == task:
             del self.working[client]
         elif client not in self.owed or self.arrived[client] != task:
@@ -45,11 +51,12 @@ class Seats:
         return True
 
     def vacate(self, client: str) -> None:
-        """A client that has arrived will not be summed after all."""
+        """Remove a client that has arrived, but whose update will not be summed."""
         self.owed.remove(client)
         del self.arrived[client]
 
     def revoke(self, before_round: float) -> tuple[str, ...]:
+        """Cancel the unfinished tasks of rounds before `before_round`, and return their clients."""
         clients = tuple(client for client, task in self.working.items() if task.round < before_round)
         for client in clients:
             del self.working[client]

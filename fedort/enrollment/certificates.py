@@ -21,6 +21,8 @@ Key = ec.EllipticCurvePrivateKey
 
 @dataclass(frozen=True)
 class Authority:
+    """A certificate authority: its key, and its chain of certificates."""
+
     key: Any
     chain: tuple[x509.Certificate, ...]  # its own certificate first
 
@@ -35,7 +37,7 @@ class Authority:
         return cls(key, (builder.sign(key, hashes.SHA256()),))
 
     def issue(self, name: str, days: float, hosts: Iterable[str] = ()) -> tuple[Key, x509.Certificate]:
-        """With hosts, for a server. Neither kind can pass for the other."""
+        """Issue a key and certificate: a server's if there are hosts. Neither kind can pass for the other."""
         key, addresses = _new_key(), [_host(host) for host in hosts]
         purpose = ExtendedKeyUsageOID.SERVER_AUTH if addresses else ExtendedKeyUsageOID.CLIENT_AUTH
         builder = (
@@ -50,6 +52,7 @@ class Authority:
         return key, builder.sign(self.key, self._hash())
 
     def revoke(self, serials: Mapping[int, datetime]) -> x509.CertificateRevocationList:
+        """A signed revocation list of these serial numbers."""
         now = datetime.now(UTC)
         entries = [x509.RevokedCertificateBuilder(serial, date).build() for serial, date in serials.items()]
         until = now + timedelta(days=_AUTHORITY_DAYS)

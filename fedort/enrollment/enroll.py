@@ -35,7 +35,7 @@ def enroll(
     ca: Path | None = None,
     ca_key: Path | None = None,
 ) -> Iterator[str]:
-    """Yields a line for each thing done. What is there already, and still good, is left alone."""
+    """Issue and revoke credentials, and yield a line for each thing done. Valid ones are left alone."""
     for name in devices:
         if not _NAME.fullmatch(name) or len(name.encode()) > 64:
             raise InputError(f"a device's name is up to 64 letters, digits and . @ + - _, unlike {name!r}")
@@ -50,15 +50,17 @@ def enroll(
 
     with _locked(folder):
         if not (folder / _CA).exists():
-            yield _found(folder, given)
-        office = _Office(folder, given, days)
-        yield from office.revoke(revoke)
-        yield from office.certify_server(hosts, renew and not devices)
+            yield _create_authority(folder, given)
+        registry = _Registry(folder, given, days)
+        yield from registry.revoke(revoke)
+        yield from registry.certify_server(hosts, renew and not devices)
         for name in dict.fromkeys(devices):
-            yield office.certify_device(name, renew)
+            yield registry.certify_device(name, renew)
 
 
-class _Office:
+class _Registry:
+    """An authority's folder, with the certificates that it has issued and revoked."""
+
     def __init__(self, folder: Path, given: Authority | None, days: float) -> None:
         if given is None and not (folder / _CA_KEY).exists():
             raise InputError(f"{folder}: the authority's key is not kept here; pass --ca and --ca-key")
@@ -137,7 +139,7 @@ def _listed(revocations: Revocations) -> dict[int, datetime]:
         raise InputError(f"{error}. Restore it, or delete it and --revoke the same devices again") from None
 
 
-def _found(folder: Path, given: Authority | None) -> str:
+def _create_authority(folder: Path, given: Authority | None) -> str:
     authority = given or Authority.create()
     if not given:  # an existing authority's key stays where its owners keep it
         _write(folder / _CA_KEY, key_pem(authority.key), _SECRET)
@@ -170,7 +172,7 @@ def _checked_host(text: str) -> str:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Or two commands at once could lose one's revocation."""
+    """Lock the folder, since two commands at once could lose a revocation."""
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -1,4 +1,4 @@
-"""A Flower strategy keeps its state in attributes. This holds them as arrays and JSON, never as a pickle."""
+"""Saves and restores a Flower strategy's attributes as arrays and JSON, never as a pickle."""
 
 import functools
 import inspect
@@ -33,6 +33,7 @@ def attributes(strategy: Strategy, prefix: str = "") -> Iterator[tuple[str, Stra
 
 
 def save(strategy: Strategy) -> State:
+    """The strategy's attributes as arrays, with an index that also lists those that cannot be saved."""
     state: State = {}
     index: dict[str, Any] = {"held": {}, "lost": []}
     for path, _, _, value in attributes(strategy):
@@ -55,6 +56,7 @@ def lost(state: State) -> list[str]:
 
 
 def restore(strategy: Strategy, state: State) -> None:
+    """Set the strategy's attributes to what `save` returned."""
     held, kept = json.loads(state[INDEX].tobytes())["held"], lost(state)
     for path, owner, name, _ in attributes(strategy):
         if path not in held and path not in kept:

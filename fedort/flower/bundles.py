@@ -1,4 +1,4 @@
-"""A bundle that no other process can remove or replace, as one can the cache's."""
+"""Private copies of bundles, since another process may remove or replace one in the cache."""
 
 import shutil
 import tempfile
@@ -11,7 +11,7 @@ from fedort.store.bundle import Bundle
 
 
 def bundle_for(experiment: Experiment) -> Bundle:
-    """A copy that lasts as long as the object does. Only the first on a machine has to be prepared."""
+    """A temporary bundle that lasts as long as the object. Only a machine's first has to be prepared."""
     scratch = tempfile.mkdtemp(prefix="fedort-")
     try:
         bundle = build_bundle(experiment.model, experiment.seed, Path(scratch, "bundle"))

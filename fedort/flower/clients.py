@@ -1,4 +1,4 @@
-"""A node under each of Flower's two client APIs."""
+"""fedort's client under each of Flower's two client APIs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -88,7 +88,7 @@ class NumPyClient(flwr.client.NumPyClient):
         self._like = None if like is None else to_arrays(like)
 
     def get_parameters(self, config: dict[str, Any]) -> list[Array]:
-        return [array.copy() for array in self._node.workshop.model.initial(self._like).values()]
+        return [array.copy() for array in self._node.loaded.model.initial(self._like).values()]
 
     def fit(self, parameters: list[Array], config: dict[str, Any]) -> tuple[list[Array], int, dict[str, Any]]:
         trained, examples, metrics = self._node.train(self._named(parameters), config)
@@ -100,7 +100,7 @@ class NumPyClient(flwr.client.NumPyClient):
         return metrics["eval_loss"], examples, accuracy
 
     def _named(self, parameters: list[Array]) -> Arrays:
-        return self._node.workshop.model.name(parameters, self._like)
+        return self._node.loaded.model.name(parameters, self._like)
 
 
 def _check_function(data: object) -> None:

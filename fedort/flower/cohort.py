@@ -14,8 +14,8 @@ from fedort.core.errors import InputError
 PATIENCE = 5.0  # seconds, after which a strategy that still asks for the nodes is waiting for more
 
 
-class Cohort(Grid):
-    """The clients whose updates count. Each has the same node id in every round."""
+class CohortGrid(Grid):
+    """A Flower Grid whose nodes are the round's cohort. A client has the same node id in every round."""
 
     def __init__(self, clients: Iterable[str]) -> None:
         self.clients = {int.from_bytes(hashlib.sha256(c.encode()).digest()[:7]): c for c in clients}
@@ -39,7 +39,7 @@ class Cohort(Grid):
 
 @contextmanager
 def flower_runtime() -> Iterator[None]:
-    """Messages can be made, and Flower logs no commentary of its own beside fedort's progress."""
+    """A context in which Flower's messages can be made, and Flower logs only warnings."""
     _assume_identity()
 
     def is_warning(record: logging.LogRecord) -> bool:
@@ -53,7 +53,7 @@ def flower_runtime() -> Iterator[None]:
 
 
 def _assume_identity() -> None:
-    """Flower 1.42 makes no message without one, and only its own launchers set it."""
+    """Set a task identity, which Flower 1.42 needs for a message and only its launchers set."""
     try:
         from flwr.supercore.task_identity import TaskIdentity
     except ImportError:  # it is private, so a later Flower may do without

@@ -1,4 +1,4 @@
-"""Which of the arrays that Flower carries is which of the model's, when they may be PyTorch's."""
+"""Matches the arrays that Flower carries, which may be PyTorch's, to the ONNX model's initializers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -63,6 +63,8 @@ class Match:
 
 
 class Matcher:
+    """Finds the Match between a set of named arrays and one bundle's model."""
+
     def __init__(self, bundle: Bundle, split: ParameterSplit, names: Names | None) -> None:
         self._bundle = bundle
         self._shapes = {p.name: p.shape for p in split.whole.parameters}
@@ -70,7 +72,7 @@ class Matcher:
         self._names = dict(names or {})
 
     def match(self, given: Arrays) -> Match:
-        """Every shared parameter must be found, and every array be accounted for."""
+        """Pair the arrays with the model. Every shared parameter and array must be accounted for."""
         shapes = {name: array.shape for name, array in given.items()}
         if not self._names and shapes == {n: s for n, s in self._shapes.items() if n not in self._personal}:
             return Match(given, {name: [whole(name, shape)] for name, shape in shapes.items()}, {})
@@ -153,7 +155,10 @@ def _label(origin: Origin) -> str:
 
 
 def _is_integer_buffer(name: str, given: Arrays) -> bool:
-    """Flower's averaging makes float64 of integers alone. Its FedAdam widens the weights too."""
+    """Whether an array is an integer buffer, perhaps one that Flower's averaging has made float64.
+
+    Flower's FedAdam widens the weights too, so then the values decide.
+    """
     array = given[name]
     if name.endswith(_COUNTER) or array.dtype.kind in "biu":
         return True
@@ -162,7 +167,10 @@ def _is_integer_buffer(name: str, given: Arrays) -> bool:
 
 
 def _link_twin(name: str, given: Arrays, links: dict[str, list[Origin]]) -> bool:
-    """A state_dict lists a tied weight under each of its names. Chance makes only constant arrays equal."""
+    """Link an array to an equal one that is matched, since a state_dict lists a tied weight twice.
+
+    Constant arrays are left out, because they may be equal by chance.
+    """
     array = given[name]
     if not array.size or array.min() == array.max():
         return False

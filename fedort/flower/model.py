@@ -23,8 +23,11 @@ from fedort.flower.records import Arrays, to_arrays
 from fedort.rounds.personal import ParameterSplit, personal_names
 
 
-class Model:
-    """Its data is read only when it is asked for, since a node or a server may have none of it."""
+class FlowerModel:
+    """Converts between the model's weights and Flower's arrays.
+
+    It reads the experiment's data only when asked, since a node or a server may have none of it.
+    """
 
     def __init__(self, experiment: Experiment, names: Names | None) -> None:
         self.experiment = experiment
@@ -35,6 +38,7 @@ class Model:
         self._matcher = Matcher(self.bundle, self.split, names)
 
     def initial(self, like: Mapping[str, Any] | None = None) -> Arrays:
+        """The untrained shared weights, by the manifest's names or laid out `like` a state_dict."""
         own = self.split.shared.split(self.shared)
         if like is None:
             return own
@@ -42,16 +46,16 @@ class Model:
         return match.write(own | match.frozen)
 
     def read(self, arrays: Arrays) -> tuple[Weights, Match]:
-        """The shared weights, and the way back to such arrays."""
+        """The shared weights in these arrays, and the Match that writes weights back in their form."""
         match, manifest = self._matcher.match(arrays), self.split.shared
         return manifest.join(match.read({p.name: p.shape for p in manifest.parameters})), match
 
     def weights(self, arrays: Arrays) -> Weights:
-        """With the untrained personal ones."""
+        """The whole model's weights: those in the arrays, and the untrained personal ones."""
         return self.split.together(self.read(arrays)[0], self.personal)
 
     def name(self, arrays: Sequence[Array], like: Mapping[str, Any] | None = None) -> Arrays:
-        """Flower's older API sends bare lists: in the order of `like`, or else of the manifest."""
+        """Name a bare list from Flower's older API, in the order of `like` or else of the manifest."""
         template = self.split.shared.split(self.shared) if like is None else like
         hint = "" if like else ". If they are in the order of a state_dict, pass it as like"
         if len(arrays) != len(template):
@@ -83,7 +87,7 @@ class Model:
 
     @cached_property
     def stated_schema(self) -> Schema:
-        """Without any client's data, as fedort's server completes it, so that all nodes agree."""
+        """The schema without any client's data, as fedort's server completes it. All nodes agree on it."""
         schema = self.experiment.data.schema
         if schema.awaits_statistics:
             raise InputError(
@@ -94,7 +98,7 @@ class Model:
 
     @property
     def schema(self) -> Schema:
-        """The population's, if its data is on this machine. With `data=`, there is no data.train."""
+        """The population's schema if its data is on this machine, and otherwise the stated one."""
         train = self.experiment.data.train
         at_hand = train and (train in BUILTIN_DATA or is_reference(train) or Path(train).exists())
         return self.population.schema if at_hand else self.stated_schema

@@ -1,4 +1,4 @@
-"""What a Flower node does with arrays and a config, whichever of Flower's APIs brought them."""
+"""Training and evaluation on a Flower node, for both of Flower's client APIs."""
 
 import json
 import threading
@@ -19,7 +19,7 @@ from fedort.data.partition.shares import Numbered
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.flower.matching import Names
-from fedort.flower.model import Model
+from fedort.flower.model import FlowerModel
 from fedort.flower.records import Arrays, to_arrays, to_record
 from fedort.flower.settings import ROUND_KEYS, amount, check_carries_over, check_population, training_task
 from fedort.participant import Participant
@@ -30,11 +30,11 @@ NodeData = Callable[[Context], Source]
 _PERSONAL, _PROGRESS = "fedort.personal", "fedort.progress"  # records in a node's state
 
 
-class Workshop:
-    """What is slow to load. The nodes that one process simulates share it, one at a time."""
+class LoadedModel:
+    """The model and its participant, which are slow to load. A process's nodes take turns with it."""
 
     def __init__(self, experiment: Experiment, names: Names, compute: Compute) -> None:
-        self.model = Model(experiment, names)
+        self.model = FlowerModel(experiment, names)
         compute = compute.resolved()
         self.model.bundle.check_engine(compute.engine)
         self.participant = Participant(self.model.bundle, compute)
@@ -42,13 +42,14 @@ class Workshop:
 
 
 @lru_cache(maxsize=2)
-def _workshop(described: str, compute: Compute, run: int) -> Workshop:
-    """It is not kept on the app, which Flower may pickle. Another run may find other files."""
+def _load(described: str, compute: Compute, run: int) -> LoadedModel:
+    """Load a model once for each run. It is not kept on the app, which Flower may pickle."""
     table, names = json.loads(described)
-    return Workshop(Experiment.from_dict(table), names, compute)
+    return LoadedModel(Experiment.from_dict(table), names, compute)
 
 
 def check_node(experiment: Experiment, data: NodeData | None) -> None:
+    """Refuse an experiment that a Flower node could not honour."""
     check_carries_over(experiment)
     if data and experiment.data.train:  # a server cannot see `data`, so the experiment alone must tell
         raise InputError(
@@ -59,6 +60,8 @@ def check_node(experiment: Experiment, data: NodeData | None) -> None:
 
 @dataclass(frozen=True)
 class Node:
+    """One Flower node, whose state lives in its Context."""
+
     experiment: Experiment
     context: Context
     data: NodeData | None
@@ -69,19 +72,20 @@ class Node:
         check_node(self.experiment, self.data)
 
     @cached_property
-    def workshop(self) -> Workshop:
+    def loaded(self) -> LoadedModel:
         described = json.dumps([self.experiment.to_dict(), dict(self.names or {})])
-        return _workshop(described, self.compute, self.context.run_id)
+        return _load(described, self.compute, self.context.run_id)
 
     def train(self, arrays: Arrays, config: Mapping[str, Any]) -> tuple[Arrays, int, dict[str, float]]:
-        model, state = self.workshop.model, self.context.state
+        """Train from the arrays. Returns the trained ones, the number of examples, and the metrics."""
+        model, state = self.loaded.model, self.context.state
         last = state.config_records.get(_PROGRESS, ConfigRecord())
         number = max(1, int(amount(config, ROUND_KEYS, amount(last, ("round",), 0) + 1)))
         task = training_task(self.experiment, config, number, model.split.personal_names)
         weights, match = model.read(arrays)
-        with self.workshop.lock:
+        with self.loaded.lock:
             given = {"weights": weights, "personal": model.personal}
-            update, kept = self.workshop.participant.work(task, given, *self._client(), self._kept())
+            update, kept = self.loaded.participant.work(task, given, *self._client(), self._kept())
         trained, examples = update.vectors["delta"], int(update.scalars["examples"])
         trained[model.split.trainable] += weights[model.split.trainable]
         state[_PROGRESS] = ConfigRecord({"round": number})
@@ -91,14 +95,14 @@ class Node:
         return reply, examples, {"train_loss": update.scalars["loss"] / update.scalars["seen"]}
 
     def evaluate(self, arrays: Arrays) -> tuple[int, dict[str, float]]:
-        """On the held-out examples, or on all if the experiment holds none out."""
-        model, holdout = self.workshop.model, self.experiment.data.holdout
+        """Score the arrays on the held-out examples, or on all if the experiment holds none out."""
+        model, holdout = self.loaded.model, self.experiment.data.holdout
         weights = model.split.together(model.read(arrays)[0], self._kept().get("personal", model.personal))
-        with self.workshop.lock:
+        with self.loaded.lock:
             client, data = self._client()
             held_out = hold_out(data, holdout, self.experiment.seed, client)[1] if holdout else data
             # Flower wants the same metrics from every node, even from one whose count is 0.
-            score = self.workshop.participant.score(weights, held_out if len(held_out) else data)
+            score = self.loaded.participant.score(weights, held_out if len(held_out) else data)
         accuracy = {"eval_acc": score.correct / score.labels} if score.labels else {}
         return len(held_out), {"eval_loss": score.loss} | accuracy
 
@@ -107,7 +111,7 @@ class Node:
 
     def _client(self) -> tuple[str, Dataset]:
         """The id that a simulation would give this node, from which its shuffles derive, and its data."""
-        model, config = self.workshop.model, self.context.node_config
+        model, config = self.loaded.model, self.context.node_config
         part, parts = _whole(config, "partition-id"), _whole(config, "num-partitions")
         if self.data:
             count = self.experiment.data.clients or parts

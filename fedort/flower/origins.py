@@ -1,4 +1,4 @@
-"""Where in a PyTorch module the initializers that an exporter renamed came from."""
+"""Traces the initializers that an ONNX exporter renamed back to their PyTorch parameters."""
 
 import re
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ _GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}  # PyTorch's plac
 
 @dataclass(frozen=True)
 class Piece:
-    """initializer[ours] is arrays[name][theirs], or the transpose of that."""
+    """A part of an initializer: initializer[ours] is arrays[name][theirs], or the transpose of that."""
 
     name: str
     shape: tuple[int, ...]  # of the whole of arrays[name]
@@ -73,7 +73,7 @@ def _linear_names(node: ir.Node, module: str | None) -> Iterator[str]:
 
 
 def _gates(names: list[str], shape: tuple[int, ...], order: tuple[int, ...]) -> Iterator[Piece]:
-    """ONNX stacks the directions, joins the two biases, and has the gates in another order."""
+    """The pieces of a recurrent weight. ONNX stacks directions, joins biases and reorders the gates."""
     directions, rows, *columns = shape
     width = rows // len(names) // len(order)
     blocks = [(name, gate) for name in names for gate in order]

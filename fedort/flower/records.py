@@ -1,4 +1,4 @@
-"""Between Flower's records and NumPy."""
+"""Conversions between Flower's records and NumPy arrays."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def to_record(arrays: Mapping[str, Array]) -> ArrayRecord:
 
 
 def to_arrays(named: object) -> Arrays:
-    """From an ArrayRecord, a PyTorch state_dict or a dict of arrays, in the same order."""
+    """NumPy arrays from an ArrayRecord, a PyTorch state_dict or a dict of arrays, in the same order."""
     if not isinstance(named, Mapping):
         raise InputError(f"expected an ArrayRecord or a state_dict, not {type(named).__name__}")
     return {name: _to_array(value) for name, value in named.items()}

@@ -15,7 +15,7 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
 from fedort.core.manifest import Manifest
 from fedort.flower import attributes
-from fedort.flower.cohort import Cohort, flower_runtime
+from fedort.flower.cohort import CohortGrid, flower_runtime
 from fedort.flower.records import to_arrays, to_record
 from fedort.flower.settings import MU_KEYS, ROUND_KEYS
 from fedort.rounds.messages import State
@@ -23,7 +23,7 @@ from fedort.strategies import Proximal, Strategy, Updates
 
 log = logging.getLogger(__name__)
 
-# These could drive a variance negative, so BatchNorm's statistics pass them by, as they do our server rules.
+# These could drive a variance negative, so BatchNorm's statistics bypass them, as they do our server rules.
 _OPTIMIZERS = (flower.FedAvgM, FedOpt, flower.QFedAvg)
 
 # Strategies in which a run has left state, which only its reducer can undo. By id, since some have no hash.
@@ -47,7 +47,7 @@ def strategy(source: flower.Strategy, *, ignore: Iterable[str] = ()) -> Strategy
 
 
 class FlowerReducer:
-    """Once the clients have trained, it plays the round to the strategy: configure, reply, aggregate."""
+    """Replays a trained round to a Flower strategy: it configures, gets replies, and aggregates."""
 
     def __init__(self, source: flower.Strategy, ignore: set[str]) -> None:
         self._source, self._ignore = source, ignore
@@ -72,7 +72,7 @@ class FlowerReducer:
         return f"Flower's {type(self._source).__name__}"
 
     def __repr__(self) -> str:
-        """What a resume compares."""
+        """The strategy and its settings, which a resume compares."""
         return f"{self}({', '.join(f'{path}={value}' for path, value in self._settings.items())})"
 
     def reduce(self, updates: Updates) -> Array:
@@ -94,7 +94,7 @@ class FlowerReducer:
             return Message(RecordDict({key: trained, "metrics": MetricRecord({**metrics})}), reply_to=message)
 
         with flower_runtime():
-            messages = self._configure(updates.round, record(updates.weights), Cohort(updates))
+            messages = self._configure(updates.round, record(updates.weights), CohortGrid(updates))
             replies = [reply(client, messages[client]) for client in updates]
             arrays, _ = self._source.aggregate_train(updates.round, replies)
         self._save(updates)
@@ -102,7 +102,7 @@ class FlowerReducer:
             return np.concatenate([np.zeros(updates.changes), updates.weights[updates.changes :]])
         return np.concatenate([self._vector(arrays, shown) - start, _mean_from(shown.size, updates)])
 
-    def _configure(self, number: int, arrays: ArrayRecord, cohort: Cohort) -> dict[str, Message]:
+    def _configure(self, number: int, arrays: ArrayRecord, cohort: CohortGrid) -> dict[str, Message]:
         """Each client's message, which must ask for just what the client has done."""
         sent = {name: array.data for name, array in arrays.items()}
         with _not_waiting(self._source):
@@ -145,7 +145,7 @@ class FlowerReducer:
             )
 
     def _catch_up(self, state: State, resuming: bool) -> None:
-        """Unless this very object aggregated the last round, give it the state that the round left."""
+        """Restore the strategy's state from the last round, unless this object aggregated that."""
         saved, self._saved = self._saved, {}
         if state[attributes.INDEX] is saved.get(attributes.INDEX):
             return
@@ -182,7 +182,7 @@ def _mean_from(start: int, updates: Updates) -> Array:
 
 @contextmanager
 def _not_waiting(source: flower.Strategy) -> Iterator[None]:
-    """`min_available_nodes` is about the population, and the strategy sees only the cohort."""
+    """Suspend `min_available_nodes`, which is about the population: the strategy sees only the cohort."""
     waiting = [found for found in attributes.attributes(source) if found[2] == "min_available_nodes"]
     for _, owner, name, _ in waiting:
         setattr(owner, name, 0)

@@ -17,7 +17,7 @@ from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import DEFAULT
 from fedort.engine.evaluator import Evaluator
 from fedort.flower.matching import Names
-from fedort.flower.model import Model
+from fedort.flower.model import FlowerModel
 from fedort.flower.records import to_arrays, to_record
 from fedort.store.export import export as export_weights
 
@@ -29,15 +29,15 @@ def initial_arrays(
     experiment: Experiment | PathLike, *, like: Mapping[str, Any] | None = None, names: Names | None = None
 ) -> ArrayRecord:
     """The model's starting weights, named as in its manifest, or laid out `like` a PyTorch state_dict."""
-    return to_record(Model(as_experiment(experiment), names).initial(like))
+    return to_record(FlowerModel(as_experiment(experiment), names).initial(like))
 
 
 @checked
 def evaluate_fn(
     experiment: Experiment | PathLike, *, names: Names | None = None
 ) -> Callable[[int, ArrayRecord], MetricRecord]:
-    """For a strategy's `start`: it scores each round's arrays on `data.test`."""
-    model = Model(as_experiment(experiment), names)
+    """A function for a strategy's `start`, which scores each round's arrays on `data.test`."""
+    model = FlowerModel(as_experiment(experiment), names)
     if model.test is None:
         raise InputError("the experiment has no data.test to evaluate on")
     schema, signature = model.schema, model.bundle.signature
@@ -62,7 +62,7 @@ def export(
     """Write the user's own graph with the weights of a Result, an ArrayRecord or a NumPyClient's list."""
     if isinstance(arrays, Result) and not (arrays := arrays.arrays):
         raise InputError("Flower's result holds no arrays: no round had a reply. Its log has the errors")
-    model = Model(as_experiment(experiment), names)
+    model = FlowerModel(as_experiment(experiment), names)
     weights = model.weights(
         model.name(arrays, like) if isinstance(arrays, list | tuple) else to_arrays(arrays)
     )

@@ -1,4 +1,4 @@
-"""What of an experiment, and of a message's config, a Flower client acts on."""
+"""Which of an experiment's settings, and of a message's config, a Flower client honours."""
 
 import json
 import math
@@ -52,6 +52,7 @@ def check_population(experiment: Experiment, clients: int | None) -> None:
 def training_task(
     experiment: Experiment, config: Mapping[str, Any], number: int, personal: tuple[str, ...]
 ) -> Task:
+    """The task for a Flower round: the experiment's, with any rate or μ from the message's config."""
     local = experiment.local
     lr = local.lr
     if local.schedule:

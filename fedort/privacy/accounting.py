@@ -1,4 +1,4 @@
-"""ε, from dp-accounting: exact without sampling, and by privacy-loss distributions with it."""
+"""Privacy accounting with dp-accounting: exact without sampling, by privacy-loss distributions with it."""
 
 import math
 from collections.abc import Callable
@@ -15,11 +15,13 @@ _LEAST_NOISE = 0.01  # below which ε is in the thousands, and sampling is given
 
 
 def accountant() -> Any:
+    """Import dp-accounting, or say which extra provides it."""
     return require("dp_accounting", "privacy", "differential privacy")
 
 
 @lru_cache(maxsize=4)
 def epsilon(noise_multiplier: float, sampling_rate: float, releases: int, delta: float) -> float:
+    """The ε at `delta` of that many releases of the sampled Gaussian mechanism."""
     if not noise_multiplier:
         return math.inf
     if sampling_rate == 1 or noise_multiplier < _LEAST_NOISE:  # Gaussians compose to a Gaussian

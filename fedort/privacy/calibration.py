@@ -1,4 +1,4 @@
-"""How much noise a round gets, and how much of it the accountant may count on."""
+"""Calibrates a round's noise, and works out how much of it the accountant may count on."""
 
 from functools import partial
 

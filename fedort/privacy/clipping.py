@@ -1,4 +1,4 @@
-"""Holding a vector within a norm, whatever rounding does to it."""
+"""L2 clipping that holds even after float32 rounding."""
 
 import math
 

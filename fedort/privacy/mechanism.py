@@ -17,7 +17,7 @@ _NORMS = 1e-8, 1e12  # between which an adaptive norm stays, as a given one must
 
 
 class Mechanism:
-    """For a resolved experiment, with a clip and a noise multiplier."""
+    """The Gaussian mechanism of a resolved experiment, which has a clip and a noise multiplier."""
 
     def __init__(self, experiment: Experiment, noise: Noise) -> None:
         privacy, self._denominator = experiment.privacy, experiment.round.clients or 1
@@ -31,13 +31,14 @@ class Mechanism:
         self._opening = Ledger(0, privacy.noise_multiplier, sampling_rate(experiment), privacy.clip.norm)
 
     def clipping(self, last: Checkpoint) -> Clipping:
+        """The clipping and local noise for the round after this checkpoint."""
         ledger = last.ledger or self._opening
         if not self._privacy.local_noise:
             return Clipping(ledger.norm, self._adaptive)
         return Clipping(ledger.norm, self._adaptive, self._multiplier * ledger.norm, self._count_noise)
 
     def release(self, total: Array, unclipped: float, last: Checkpoint) -> Ledger:
-        """Turn the sum of the clipped changes into their private mean, in place, and enter that."""
+        """Turn the sum of the clipped changes into their noisy mean, in place. Returns the new ledger."""
         ledger = last.ledger or self._opening
         if not self._privacy.local_noise:
             total += self._multiplier * ledger.norm * self._noise(len(total), "sum", ledger.releases)
@@ -50,11 +51,12 @@ class Mechanism:
         return structs.replace(ledger, releases=ledger.releases + 1, norm=norm)
 
     def write_off(self, last: Checkpoint) -> Ledger:
-        """Enter a round that was given up, since its clients have spent their share of it."""
+        """The ledger after a round that released nothing, but whose budget is spent all the same."""
         ledger = last.ledger or self._opening
         return structs.replace(ledger, releases=ledger.releases + 1)
 
     def epsilon(self, ledger: Ledger) -> float:
+        """The ε that a ledger has spent."""
         multiplier = effective_multiplier(self._experiment, ledger.noise_multiplier)
         return accounting.epsilon(multiplier, ledger.sampling_rate, ledger.releases, self._privacy.delta)
 
@@ -65,14 +67,14 @@ class Mechanism:
         return metrics | ({"clip": self.clipping(last).norm} if self._adaptive else {})
 
     def overdraft(self, last: Checkpoint) -> str | None:
-        """Why there can be no further round, if that would pass the budget."""
+        """The reason to stop, if another round would exceed the budget."""
         if (budget := self._privacy.epsilon) and (spent := self.epsilon(self.write_off(last))) > budget:
             return f"round {last.round + 1} would bring ε to {spent:.4g}, and privacy.epsilon is {budget:g}"
         return None
 
 
 def enforced(update: Update, clipping: Clipping | None) -> Update:
-    """One client's update, held to the bounds that the accountant assumes. An honest one is unchanged."""
+    """Clip an update again, to the bounds that the accountant assumes. An honest one is unchanged."""
     if clipping is None or clipping.noise:
         return update
     count = {"unclipped": min(0.5, max(-0.5, update.scalars["unclipped"]))} if clipping.adaptive else {}

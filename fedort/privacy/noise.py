@@ -15,8 +15,10 @@ _PAIRS = 2**15  # at a time
 
 
 class Noise(Protocol):
+    """A source of standard normal draws."""
+
     def __call__(self, count: int, *labels: str | int) -> Array:
-        """The labels say what the draws are for."""
+        """Draw `count` values. The labels say what they are for, and select a seeded source's stream."""
         ...
 
 
@@ -32,7 +34,7 @@ def secret_noise(count: int, *labels: str | int) -> Array:
 
 @dataclass(frozen=True)
 class SeededNoise:
-    """Anyone who knows the seed can subtract this, so it is not private."""
+    """Repeatable noise for simulations. Anyone who knows the seed can subtract it, so it is not private."""
 
     seed: int
 

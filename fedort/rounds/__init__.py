@@ -1,1 +1,1 @@
-"""What a round is made of: tasks, updates and checkpoints, local rules, and when a run stops."""
+"""The vocabulary of a round: tasks, updates, checkpoints, local rules and early stopping."""

@@ -1,4 +1,4 @@
-"""How a strategy changes local training. These travel to devices by name, so they are a closed set."""
+"""Local rules: how a strategy changes local training. They travel by name, so the set is closed."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from fedort.core.arguments import refusal
 
 
 class Proximal(msgspec.Struct, frozen=True, tag="proximal", forbid_unknown_fields=True):
-    """Each local gradient gains μ(w − w_global). Li et al. 2020."""
+    """FedProx: each local gradient gains μ(w − w_global). Li et al. 2020."""
 
     mu: Amount
 
@@ -19,15 +19,18 @@ class Proximal(msgspec.Struct, frozen=True, tag="proximal", forbid_unknown_field
 
 
 class ControlVariates(msgspec.Struct, frozen=True, tag="control-variates", forbid_unknown_fields=True):
-    """After each local step, w −= lr·(c − cᵢ). Karimireddy et al. 2020, option II."""
+    """SCAFFOLD: after each local step, w −= lr·(c − cᵢ). Karimireddy et al. 2020, option II."""
 
 
 class NormalizedSteps(msgspec.Struct, frozen=True, tag="normalized-steps", forbid_unknown_fields=True):
-    """Each Δ is divided by its step count, and their mean multiplied by the mean count. Wang et al. 2020."""
+    """FedNova: each Δ is divided by its step count, and their mean multiplied by the mean count.
+
+    Wang et al. 2020.
+    """
 
     @staticmethod
     def effective(steps: int, momentum: float) -> float:
-        """The paper's ‖a‖₁: how many gradients' worth a run of steps adds up to."""
+        """The effective number of steps under momentum, which is the paper's ‖a‖₁."""
         return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
 
 

@@ -1,4 +1,4 @@
-"""What passes between the coordinator, the participants and the run's store."""
+"""The messages that pass between the coordinator, the participants and the run's store."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,16 +20,16 @@ Broadcast = Mapping[str, Weights]
 
 
 class Clipping(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A client's part in differential privacy."""
+    """The differential-privacy settings of a task: the clipping norm, and any local noise."""
 
     norm: Positive
-    adaptive: bool = False  # whether to say if Δ was within the norm
-    noise: Amount = 0.0  # the deviations of any noise that the client adds itself: to Δ, and to what it says
+    adaptive: bool = False  # whether the client reports if Δ was within the norm
+    noise: Amount = 0.0  # standard deviations of the client's own noise: on Δ, and on that report
     count_noise: Amount = 0.0
 
 
 class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A client's part in secure aggregation."""
+    """The secure-aggregation settings of a task."""
 
     range: Positive  # no change to a weight may be larger
     max_dropout: Fraction
@@ -37,14 +37,14 @@ class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What to do with a broadcast. A device refuses a task with a key that it does not know."""
+    """A client's instructions for one round, sent as JSON. A device refuses a key that it does not know."""
 
     kind: TaskKind
     round: int
     seed: int
     local: LocalSettings
     holdout: Fraction = 0.0
-    attempt: int = 0  # how often this round has already missed its quorum
+    attempt: int = 0  # how often this round has had to start again
     rule: LocalRule | None = None
     weighted: bool = True  # by example count, or else equally
     personal: Names = ()
@@ -54,22 +54,26 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
     @property
     def version(self) -> int:
-        """The round whose weights this starts from."""
+        """The round whose weights the task starts from."""
         return self.round - (self.kind == "train")
 
     @property
     def keeps_state(self) -> bool:
+        """Whether a client carries state from this task to its next one."""
         return bool(self.personal or self.compression.error_feedback) or isinstance(
             self.rule, ControlVariates
         )
 
     @property
     def measured(self) -> tuple[str, ...]:
-        """The scalars of a training update that depend on what its examples hold."""
+        """The names of the scalars in a training update that depend on the content of the data."""
         return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",)
 
     def counts(self, examples: int) -> dict[str, float]:
-        """The scalars of a training update that follow from its examples. A server need not believe more."""
+        """The scalars of a training update that follow from the number of examples.
+
+        A server computes them itself, so that it need not trust a device for them.
+        """
         if self.clipping:
             return {"weight": 1}
         weight, local = examples if self.weighted else 1, self.local
@@ -100,7 +104,7 @@ class Update:
 
 
 class Flight(msgspec.Struct, frozen=True, array_like=True, order=True):
-    """A simulated client's training task, while it is under way."""
+    """A simulated client's training task that is still under way."""
 
     ends: float
     serial: int
@@ -110,7 +114,7 @@ class Flight(msgspec.Struct, frozen=True, array_like=True, order=True):
 
 
 class Timeline(msgspec.Struct, frozen=True):
-    """Where a simulation's virtual clock stands."""
+    """The state of a simulation's virtual clock."""
 
     now: float = 0.0
     launched: int = 0
@@ -118,7 +122,7 @@ class Timeline(msgspec.Struct, frozen=True):
 
 
 class Ledger(msgspec.Struct, frozen=True):
-    """What differential privacy has spent, and the norm to clip to next."""
+    """The privacy ledger: how many noisy sums have been released, and the next clipping norm."""
 
     releases: int
     noise_multiplier: float
@@ -128,7 +132,7 @@ class Ledger(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """All that is needed to go on from the end of a round. Round 0 is the untrained model."""
+    """Everything needed to continue a run from the end of a round. Round 0 is the untrained model."""
 
     round: int
     weights: Weights
@@ -136,7 +140,7 @@ class Checkpoint:
     cohort: tuple[str, ...] = ()
     metrics: Metrics = field(default_factory=dict)
     timeline: Timeline = field(default_factory=Timeline)
-    # For each client that keeps state, the round of the last state of its that counted.
+    # For each client that keeps state, the round of its last state that counted.
     counted: dict[str, int] = field(default_factory=dict)
     ledger: Ledger | None = None
     excluded: tuple[str, ...] = ()  # clients that may not train until the weights change

@@ -1,4 +1,4 @@
-"""Which parameters travel, and which stay on each device."""
+"""Splits a model into shared parameters, which travel, and personal ones, which stay on each device."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
@@ -12,7 +12,7 @@ from fedort.rounds.local_rules import ControlVariates, LocalRule
 
 
 class ParameterSplit:
-    """A model's vector as two, each laid out by a manifest of its own."""
+    """Splits a model's flat vector into a shared and a personal one, each with its own manifest."""
 
     def __init__(self, whole: Manifest, personal: Collection[str] = ()) -> None:
         def part(kept: bool) -> Manifest:
@@ -38,12 +38,14 @@ class ParameterSplit:
         return self.shared.join(arrays), self.personal.join(arrays)
 
     def together(self, shared: Array, personal: Array) -> Weights:
+        """Join the shared and the personal values into the whole model's vector."""
         if not self.personal_names:
             return shared.astype(np.float32, copy=False)
         return self.whole.join(self.shared.split(shared) | self.personal.split(personal))
 
 
 def personal_names(manifest: Manifest, globs: Iterable[str]) -> set[str]:
+    """The parameters that the globs of `strategy.personal` match. Each glob must match one."""
     names, chosen = [parameter.name for parameter in manifest.parameters], set()
     for glob in globs:
         if not (found := {name for name in names if name == glob or fnmatchcase(name, glob)}):

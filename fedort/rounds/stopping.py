@@ -1,4 +1,4 @@
-"""The best round of a run, and whether to stop early. Both follow from the metrics alone."""
+"""Early stopping, and the best round of a run. Both follow from the metrics alone."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,13 +11,13 @@ from fedort.rounds.messages import Metrics
 
 
 class Watch:
-    """`experiment` is in the form of `Experiment.to_dict`."""
+    """Follows the stopping metric round by round. `experiment` is in the form of `Experiment.to_dict`."""
 
     def __init__(self, experiment: Mapping[str, Any], history: Iterable[Metrics] = ()) -> None:
         self._settings = msgspec.convert(experiment["stopping"], Stopping)
         data = experiment["data"]
         source = "test" if data["test"] else "holdout" if data["holdout"] else "train"
-        if data["holdout"] and experiment["strategy"]["personal"]:  # which the test set sees untrained
+        if data["holdout"] and experiment["strategy"]["personal"]:  # the test set would see them untrained
             source = "holdout"
         self._metrics = (
             [self._settings.metric] if self._settings.metric else [f"{source}_accuracy", f"{source}_loss"]
@@ -30,6 +30,7 @@ class Watch:
             self.observe(metrics)
 
     def observe(self, metrics: Metrics) -> None:
+        """Update `best_round` and `reason_to_stop` with one round's metrics."""
         settings = self._settings
         name = next((name for name in self._metrics if isinstance(metrics.get(name), int | float)), None)
         if name is None:

@@ -1,4 +1,4 @@
-"""A private run's start: settling its noise once, and saying what it has spent."""
+"""The privacy budget at the start of a run: calibrating the noise, and correcting and logging ε."""
 
 import logging
 from dataclasses import replace
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def resolve_noise(experiment: Experiment, journal: Journal) -> Experiment:
-    """With a noise multiplier, given the cohort and the population. An extended run keeps its first."""
+    """The experiment with a noise multiplier that meets its ε. A resumed run keeps its first."""
     privacy = experiment.privacy
     if privacy.epsilon is None or privacy.noise_multiplier is not None:
         return experiment
@@ -56,6 +56,7 @@ def correct_epsilon(mechanism: Mechanism, journal: Journal, last: Checkpoint) ->
 
 
 def announce(experiment: Experiment, mechanism: Mechanism) -> None:
+    """Log the noise, and warn of settings under which the run is not really private."""
     privacy, population = experiment.privacy, experiment.data.clients or experiment.round.clients or 1
     log.info("differential privacy: noise multiplier %g, δ = %g", privacy.noise_multiplier, privacy.delta)
     if not privacy.noise_multiplier:

@@ -1,4 +1,4 @@
-"""Users' code that takes part in each round, before its metrics are written."""
+"""Users' callbacks, which run after each round and before its metrics are written."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ _WATCHABLE = (*_SCORES, *_SPREAD, "simulated_time", "staleness")
 
 
 class Round:
-    """What a callback is given. It may add to `metrics`, and the other parts are read-only."""
+    """A finished round, as a callback sees it. It may add to `metrics`; the other parts are read-only."""
 
     number: int
     metrics: Metrics
@@ -41,6 +41,8 @@ OnRound = Callable[[Metrics], object]
 
 
 class Callbacks:
+    """The callbacks that the experiment names, followed by those that the program passed."""
+
     def __init__(self, named: Iterable[str], given: Iterable[Callback]) -> None:
         self._callbacks = [*(resolve(name, "callbacks") for name in named), *given]
         for callback in self._callbacks:
@@ -48,7 +50,7 @@ class Callbacks:
                 raise InputError(f"callbacks: {callback!r} is not a function")
 
     def call(self, metrics: Metrics, weights: Mapping[str, Array], clients: tuple[str, ...]) -> Metrics:
-        """The metrics, with whatever the callbacks add."""
+        """Call each in turn, and return the metrics with whatever they have added."""
         for array in weights.values():
             array.flags.writeable = False
         shown = Round(dict(metrics), weights, clients)
@@ -61,7 +63,10 @@ class Callbacks:
 
 
 def check_stopping(experiment: Experiment) -> None:
-    """A callback may add any metric, so with one, the first evaluation must tell."""
+    """Refuse a `stopping.metric` that no round will report.
+
+    A callback may add any metric, so with one the check waits for the first evaluation.
+    """
     metric, data = experiment.stopping.metric, experiment.data
     if metric is None or experiment.callbacks:
         return

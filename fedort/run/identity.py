@@ -1,4 +1,4 @@
-"""What decides a run's result, so that a resume cannot alter its past."""
+"""A run's identity: the settings and inputs that decide its result, which a resume must not change."""
 
 import dataclasses
 import json
@@ -33,7 +33,7 @@ INFERRED = ("data.target", "data.features", "data.classes")
 
 
 def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
-    """With the defaults that depend on other keys. A schedule keeps the length that it first had."""
+    """Fill in the defaults that depend on other keys. A learning-rate schedule keeps its first length."""
     overrides: dict[str, Any] = {
         "strategy": plain(experiment.strategy.resolved()),
         "data.partition": plain(experiment.data.partition.resolved()),
@@ -50,6 +50,7 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
 
 
 def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
+    """The part of the identity that the settings alone give, under dotted keys."""
     left_out = (*_FREE, *_FREE_DATA, *INFERRED, *driver.free_keys)
     identity = {
         key: value
@@ -65,7 +66,7 @@ def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
 
 
 def describe(part: object) -> str:
-    """A strategy or a part, in words that are the same in every process."""
+    """A description of a strategy or one of its parts that is the same in every process."""
     if dataclasses.is_dataclass(part):
         values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
         fields = {field.name: value for field, value in values if not _is_unset(field, value)}
@@ -78,14 +79,17 @@ def describe(part: object) -> str:
 
 
 def _is_unset(field: dataclasses.Field[Any], value: object) -> bool:
-    """A part may gain a field that defaults to None, and still match the runs from before."""
+    """Whether a field is at a default of None. Leaving those out lets a part gain fields later."""
     return value is None and field.default is None
 
 
 def check_resumable(
     journal: Journal, driver: Driver, rounds: int, identity: dict[str, Any], whole: bool
 ) -> None:
-    """Refuse whatever would alter past rounds. Until the identity is `whole`, only its keys are compared."""
+    """Refuse a resume that would alter past rounds.
+
+    Unless the identity is `whole`, only the keys that it has so far are compared.
+    """
     header, done = journal.settled, journal.committed
     if header is None:
         return

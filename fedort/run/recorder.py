@@ -50,6 +50,7 @@ class Recorder:
         self._test = plan.test and preprocess(plan.test, schema.provisional(), plan.bundle.signature)
 
     def record(self, record: Record) -> None:
+        """Evaluate the round, run the callbacks, decide whether to stop, and write the metrics."""
         checkpoint, experiment = record.checkpoint, self._experiment
         metrics = checkpoint.metrics | record.scores | (self._score(checkpoint) if record.evaluate else {})
         metrics = self._plan.callbacks.call(
@@ -72,13 +73,14 @@ class Recorder:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
 
     def check_budget(self, last: Checkpoint) -> str | None:
-        """Why the privacy budget stops the run here, if it does."""
+        """Stop the run if another round would exceed the privacy budget, and return the reason."""
         mechanism, is_due = self._plan.mechanism, last.round < self._experiment.rounds
         overdraft = mechanism.overdraft(last) if mechanism and is_due else None
         self.stopped = self.stopped or overdraft
         return overdraft
 
     def prune(self, latest: Checkpoint) -> None:
+        """Delete the checkpoints that `keep_rounds` does not keep and nothing else needs."""
         experiment = self._experiment
         if experiment.keep_rounds:
             # A simulated client that is still under way will need the weights that it started from.

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a run goes on from, when some of its files may be damaged or missing."""
+"""Chooses the checkpoint that a run resumes from, when some of its files may be damaged or missing."""
 
 import logging
 from dataclasses import replace
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def resume(plan: Plan, journal: Journal) -> Checkpoint:
-    """Take a run that has rounds back to its newest sound checkpoint, and return the one to go on from."""
+    """Rewind the journal to its newest sound checkpoint, and return the checkpoint to continue from."""
     reached, faults = journal.committed, list[DamagedError]()
     for number in sorted({reached, *journal.checkpoints.rounds()}, reverse=True):
         try:
@@ -53,7 +53,7 @@ def _check_ledger(journal: Journal, mechanism: Mechanism, checkpoint: Checkpoint
 
 
 def _write_off(last: Checkpoint, through: int, mechanism: Mechanism) -> list[Checkpoint]:
-    """Stand-ins for lost rounds, which spend their share of the budget and leave the weights unchanged."""
+    """Checkpoints that replace lost rounds: each spends its share of ε and leaves the weights unchanged."""
     rounds = []
     for number in range(last.round + 1, through + 1):
         ledger = mechanism.write_off(last)

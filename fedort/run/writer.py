@@ -35,7 +35,7 @@ class Writer:
 
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self.plan, self.journal, self.schema = plan, journal, plan.schema
-        self.rounds = plan.experiment.rounds
+        self.rounds = plan.experiment.rounds  # fewer, if the privacy budget allows no extension
         self._spool_file: IO[bytes] | None = None
         bundle = plan.bundle if journal.settled else Bundle.open(journal.staged_bundle)
         checkpoint = resume(plan, journal) if journal.committed else Checkpoint(0, bundle.initial_weights())
@@ -43,7 +43,7 @@ class Writer:
         if overdraft := self._recorder.check_budget(checkpoint):
             if not (checkpoint.round and journal.header):
                 raise InputError(f"{overdraft}; raise that, or privacy.noise_multiplier")
-            self.rounds = journal.header.experiment["rounds"]  # the run cannot be extended
+            self.rounds = journal.header.experiment["rounds"]
 
         self._recorder.prune(checkpoint)  # first, in case the disk is full
         journal.start(self._header(plan.schema))

@@ -19,19 +19,21 @@ _NONCE = bytes(12)  # each key seals one message
 
 
 class KeyPair:
+    """An X25519 key pair."""
+
     def __init__(self, secret: bytes) -> None:
         self.secret = secret
         self._private = X25519PrivateKey.from_private_bytes(secret)
         self.public = self._private.public_key().public_bytes_raw()
 
     def agree(self, public: bytes, purpose: str) -> bytes:
-        """ValueError, if the other key is one that fixes the result."""
+        """Derive a shared key for one purpose. Raises ValueError for a public key of low order."""
         shared = self._private.exchange(X25519PublicKey.from_public_bytes(public))
         return HKDF(SHA256(), KEY_BYTES, salt=None, info=f"fedort {purpose}".encode()).derive(shared)
 
 
 def commitment(seed: bytes) -> bytes:
-    """Lets the server tell whether shares gave it the true seed."""
+    """A hash of the seed, by which the server can tell whether shares gave it the true one."""
     return hashlib.sha256(b"fedort seed" + seed).digest()
 
 
@@ -44,7 +46,7 @@ def unseal(key: bytes, content: bytes) -> bytes:
 
 
 def add_words(total: Array, other: Array, narrow: int) -> None:
-    """Both are bytes: `narrow` words of 32 bits, and then words of 64. Sums wrap."""
+    """Add `other` to `total` with wrap-around. Both are bytes: `narrow` 32-bit words, then 64-bit ones."""
     for part, kind in (slice(4 * narrow), "<u4"), (slice(4 * narrow, None), "<u8"):
         words = total[part].view(kind)
         words += other[part].view(kind)

@@ -1,4 +1,4 @@
-"""Updates as whole numbers, which is what secure aggregation can add up."""
+"""Fixed-point encoding of updates, since secure aggregation can add only whole numbers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,11 +15,11 @@ _WIDER = 2**30  # how much larger than a change a statistic or a scalar may be
 
 
 class OutOfRange(InputError):
-    """A value has no fixed-point form that is sure not to wrap."""
+    """A value is too large for `privacy.range`, so the sum could overflow."""
 
 
 class FixedPoint:
-    """Changes to weights take 32 bits each. BatchNorm's statistics and the scalars follow, in 64.
+    """Encodes an update: weight changes in 32 bits each, then BatchNorm's statistics and scalars in 64.
 
     Each value is multiplied by its client's weight, and counted in steps that leave room for the cohort.
     """
@@ -33,10 +33,11 @@ class FixedPoint:
         self.nbytes = 4 * self.narrow + 8 * self.wide
 
     def step(self, clients: int, total_weight: float) -> float:
-        """Each client's rounding may add to the sum, so the range ends that much short of 2³¹."""
+        """The value of one unit. It leaves room below 2³¹ for each client's rounding."""
         return self._range * total_weight / (2**31 - 1 - clients)
 
     def check(self, update: Update) -> None:
+        """Raise OutOfRange unless every value of the update fits."""
         changes = max(magnitude(vector[: self._changes]) for vector in update.vectors.values())
         others = max(
             magnitude(update.vectors["delta"][self._changes :]),
@@ -70,7 +71,7 @@ class FixedPoint:
         return content
 
     def decode(self, content: Array, step: float) -> tuple[dict[str, Array], dict[str, float]]:
-        """A sum's vectors, in steps, and its scalars."""
+        """Decode a sum into its vectors, in steps, and its scalars."""
         narrow, wide = self._words(content)
         statistics, scalars = np.split(wide, [self.wide - len(self._task.measured)])
         vectors = dict(zip(self._sizes, narrow, strict=True))

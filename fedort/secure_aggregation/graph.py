@@ -1,4 +1,4 @@
-"""Who shares secrets with whom, and how many shares give a secret back."""
+"""The neighbour graph: which devices share secrets, and how many shares recover a secret."""
 
 import math
 from collections.abc import Container
@@ -12,46 +12,46 @@ _SMALL = 64  # a cohort of up to this many has little to gain from a sparse grap
 
 
 @dataclass(frozen=True)
-class Graph:
-    """The devices sit on a ring in a random order, and each is joined to the `degree` nearest."""
+class NeighbourGraph:
+    """A Harary graph: devices sit on a ring in random order, each joined to the `degree` nearest."""
 
     size: int
     degree: int
     threshold: int
-    least: int  # survivors, below which nothing is unmasked
+    least: int  # the fewest survivors whose sum may be unmasked
 
     def neighbours(self, seat: int) -> set[int]:
         reach = (self.degree + 1) // 2
         return {(seat + distance) % self.size for distance in range(-reach, reach + 1)} - {seat}
 
     def holders(self, seat: int) -> set[int]:
-        """Those who have a share of this seat's secrets."""
+        """The seats that hold a share of this seat's secrets."""
         return self.neighbours(seat) | {seat}
 
     def connects(self, seats: Container[int]) -> bool:
-        """Otherwise, the sum of each part could be read."""
+        """Whether these seats form one connected part. If not, the sum of each part could be read."""
         taken = [seat for seat in range(self.size) if seat in seats]
         gaps = (after - seat for seat, after in zip(taken, [*taken[1:], taken[0] + self.size], strict=True))
         return sum(gap > (self.degree + 1) // 2 for gap in gaps) < 2
 
 
 @lru_cache(maxsize=16)
-def design(size: int, max_dropout: float, max_colluding: float) -> Graph:
-    """A sparse graph that meets both chances, or else the complete one."""
+def design(size: int, max_dropout: float, max_colluding: float) -> NeighbourGraph:
+    """The sparsest graph found that meets the secrecy and success bounds, or else the complete one."""
     colluding = math.floor(size * max_colluding + 1e-9)
     least = max(size - math.floor(size * max_dropout + 1e-9), min(size, colluding + 2))
     degree = 2
     while size > _SMALL and degree < size - 1:
         if threshold := _threshold(size, degree, size - least, colluding):
-            return Graph(size, degree, threshold, least)
+            return NeighbourGraph(size, degree, threshold, least)
         degree += 2 if degree < 128 else degree // 8 * 2
-    return Graph(size, size - 1, least, least)
+    return NeighbourGraph(size, size - 1, least, least)
 
 
 def _threshold(size: int, degree: int, dropped: int, colluding: int) -> int:
-    """The highest that drop-outs allow, or 0 if that is too low against colluders.
+    """The highest share threshold that drop-outs allow, or 0 if that is too low against colluders.
 
-    The tails are exact, in whole numbers of ways, and are summed over the devices.
+    The tail probabilities are exact, as whole counts, and are summed over the devices.
     """
     reach, draws = degree // 2, math.comb(size - 1, degree)
     # Only a run of `reach` seats that all drop out or collude can cut the ring. It gets half of the chance.

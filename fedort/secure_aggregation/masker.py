@@ -14,7 +14,10 @@ from fedort.secure_aggregation.shamir import SHARE_BYTES
 
 
 class Masker:
-    """Each step can be taken once, in order. It takes part in no sum of fewer than `least` clients."""
+    """Masks one device's update. Call `share`, `mask` and `reveal` once each, in that order.
+
+    Each raises Abort if the server misbehaves, or if the sum would be of fewer than `least` clients.
+    """
 
     def __init__(self, masking: Masking, least: int) -> None:
         self._masking, self._least = masking, least
@@ -24,7 +27,7 @@ class Masker:
         self.keys = self._sealing.public + self._pairing.public + ciphers.commitment(self._seed)
 
     def share(self, prompt: Prompt) -> Items:
-        """For each neighbour, its shares of both secrets, which only it can read."""
+        """Split both secrets, and return each neighbour's shares, encrypted for it alone."""
         self._enter(Phase.SHARES, prompt)
         self._graph = graph = design(prompt.clients, self._masking.max_dropout, self._masking.max_colluding)
         self._seat, self._keys = seat, keys = prompt.seat, prompt.items
@@ -52,7 +55,7 @@ class Masker:
         ciphers.apply_masks(content, narrow, [(self._seed, True), *pairs])
 
     def reveal(self, prompt: Prompt) -> Items:
-        """A share of each survivor's seed, and of each drop-out's key. The other shares are forgotten."""
+        """Return a share of each survivor's seed, and of each drop-out's key. Forget the others."""
         self._enter(Phase.UNMASKING, prompt)
         self._check_enough(prompt, self._held)
         held, self._held = self._held, {}

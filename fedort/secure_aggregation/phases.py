@@ -1,10 +1,10 @@
-"""What the two sides say to each other."""
+"""The phases of the protocol, and the messages and sizes that both sides share."""
 
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fedort.secure_aggregation.graph import Graph
+from fedort.secure_aggregation.graph import NeighbourGraph
 from fedort.secure_aggregation.shamir import SHARE_BYTES
 
 Items = Mapping[int, bytes]  # by the seat that each is from, for or about
@@ -15,7 +15,7 @@ SEALED_BYTES = 2 * SHARE_BYTES + TAG_BYTES
 
 
 class Phase(enum.IntEnum):
-    """By what a device sends in it."""
+    """The phases in order, each named for what a device sends in it."""
 
     KEYS = 0
     SHARES = 1
@@ -25,7 +25,7 @@ class Phase(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Prompt:
-    """What opens a phase for one device: its neighbours' keys, their sealed shares, or which survived."""
+    """The server's message that opens a phase: a device's neighbours' keys, shares, or survival."""
 
     phase: int
     seat: int
@@ -37,7 +37,7 @@ class Abort(Exception):
     """The attempt cannot go on, for one device or for all. The message says why."""
 
 
-def traffic(graph: Graph) -> tuple[int, int]:
+def traffic(graph: NeighbourGraph) -> tuple[int, int]:
     """The bytes of keys and shares that each device sends and receives, when none drops out."""
     up = KEYS_BYTES + graph.degree * SEALED_BYTES + (graph.degree + 1) * SHARE_BYTES
     return up, graph.degree * (2 * KEY_BYTES + SEALED_BYTES)

@@ -1,4 +1,4 @@
-"""Shamir's secret sharing, of 32 bytes."""
+"""Shamir's secret sharing, for secrets of 32 bytes."""
 
 import math
 import secrets
@@ -10,7 +10,10 @@ SECRET_BYTES, SHARE_BYTES = 32, 33
 
 
 def split(secret: bytes, holders: Iterable[int], threshold: int) -> dict[int, bytes]:
-    """Any `threshold` of the shares give the secret, and fewer say nothing of it. Holders count from 0."""
+    """Split a secret into one share for each holder. Holders count from 0.
+
+    Any `threshold` of the shares recover the secret, and fewer reveal nothing about it.
+    """
     coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
     shares = {}
     for holder in holders:
@@ -22,7 +25,7 @@ def split(secret: bytes, holders: Iterable[int], threshold: int) -> dict[int, by
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """Too few shares, or a false one, give some other secret."""
+    """Recover a secret from its shares. Too few, or a false one, give a wrong secret without an error."""
     holders = tuple(sorted(shares))
     terms = (
         weight * int.from_bytes(shares[h]) for h, weight in zip(holders, _lagrange(holders), strict=True)

@@ -1,4 +1,4 @@
-"""The server's side of one attempt. Its driver decides how long each phase waits."""
+"""The server's side of one attempt. Its caller decides how long each phase waits."""
 
 import secrets
 from collections import defaultdict
@@ -17,7 +17,7 @@ _PROBE = KeyPair(bytes(KEY_BYTES))
 
 
 def are_usable(keys: bytes) -> bool:
-    """One device's bad key would otherwise make all its neighbours give up."""
+    """Whether a device's keys are well formed. A bad one would make all its neighbours give up."""
     try:
         for at in 0, KEY_BYTES:
             _PROBE.agree(keys[at : at + KEY_BYTES], "probe")
@@ -27,9 +27,10 @@ def are_usable(keys: bytes) -> bool:
 
 
 class Unmasker:
-    """Begins with the cohort's keys. For each client, `least` is the smallest sum that it may be part of.
+    """Sums masked vectors and removes their masks, starting from the cohort's keys.
 
-    Call `take` for each answer and `lose` for each drop-out, and `advance` when nobody is `awaited`.
+    `least` gives the smallest sum that each client may be part of. Call `take` or `add` for each answer and
+    `lose` for each drop-out, and `advance` when nobody is `awaited`.
     """
 
     def __init__(
@@ -55,17 +56,17 @@ class Unmasker:
 
     @property
     def survivors(self) -> list[str]:
-        """Once unmasking has begun, those whose vectors are in the sum."""
+        """The clients whose vectors are in the sum, once unmasking has begun."""
         return sorted(self._clients[seat] for seat in self._present)
 
     def prompts(self) -> dict[str, Prompt]:
-        """To be asked for once in each phase."""
+        """Each remaining client's prompt for the current phase. Call it once in each phase."""
         prompts = {self._clients[seat]: self._prompt(seat) for seat in self._present}
         self.bytes_down += sum(len(item) for prompt in prompts.values() for item in prompt.items.values())
         return prompts
 
     def take(self, client: str, items: Items) -> bool:
-        """A device's sealed shares, or those that it reveals. False, if they are malformed."""
+        """Take a device's sealed or revealed shares. Returns False if they are malformed."""
         if client not in self.awaited:
             return True
         seat, sealing = self._seats[client], self.phase is Phase.SHARES
@@ -87,7 +88,7 @@ class Unmasker:
         return True
 
     def add(self, client: str, masked: Array) -> None:
-        """A vector that comes once unmasking has begun is left out: its pairwise masks may be known."""
+        """Add a masked vector. One that comes during unmasking is left out: its masks may be known."""
         if self.phase is Phase.VECTOR and client in self.awaited:
             self._note(client, len(masked))
             ciphers.add_words(self._total, masked, self._narrow)
@@ -97,7 +98,10 @@ class Unmasker:
         self.awaited.discard(client)
 
     def advance(self) -> None:
-        """Go on with those who have answered. Unmasking begins only if it can succeed and hides them all."""
+        """Start the next phase with those who have answered, or raise Abort.
+
+        Unmasking begins only if it can succeed, and if the sum hides every survivor as well as it asked.
+        """
         present, graph = self._answered, self.graph
         stayed, least = len(present), max(graph.least, min(self._least))
         while self.phase is Phase.SHARES and (wary := {s for s in present if self._least[s] > len(present)}):
@@ -125,23 +129,23 @@ class Unmasker:
         self.awaited = {self._clients[seat] for seat in present} - self._lost
 
     def finish(self) -> Array:
-        """The sum of the survivors' bytes."""
+        """Remove the masks, and return the sum of the survivors' bytes."""
         if self._lacking:
             raise Abort(
                 f"only {len(self._answered)} of {len(self._present)} clients stayed to unmask the sum"
             )
         for owner, shares in self._shares.items():
-            ciphers.apply_masks(self._total, self._narrow, self._antidotes(owner, shamir.combine(shares)))
+            ciphers.apply_masks(
+                self._total, self._narrow, self._cancelling_masks(owner, shamir.combine(shares))
+            )
         return self._total
 
     def _prompt(self, seat: int) -> Prompt:
         neighbours = self.graph.neighbours(seat) & self._present
         if self.phase is Phase.SHARES:
             items = {peer: self._keys[peer][: 2 * KEY_BYTES] for peer in neighbours}
-        else:
-            items = {
-                peer: self._mail[seat].pop(peer, b"") for peer in neighbours
-            }  # which is empty after its use
+        else:  # the items are empty in the last phase, since the shares have been delivered
+            items = {peer: self._mail[seat].pop(peer, b"") for peer in neighbours}
         return Prompt(self.phase, seat, len(self._present), items)
 
     def _note(self, client: str, nbytes: int) -> None:
@@ -149,14 +153,13 @@ class Unmasker:
         self._answered.add(self._seats[client])
         self.bytes_up += nbytes
 
-    def _antidotes(self, owner: int, secret: bytes) -> Iterator[tuple[bytes, bool]]:
-        """What cancels a survivor's own mask, or the masks that survivors share with one who dropped out."""
+    def _cancelling_masks(self, owner: int, secret: bytes) -> Iterator[tuple[bytes, bool]]:
+        """The masks that cancel a survivor's own, or those that survivors share with a drop-out."""
         keys = self._keys[owner]
-        if owner in self._present and ciphers.commitment(secret) == keys[2 * KEY_BYTES :]:
+        survived = owner in self._present
+        if survived and ciphers.commitment(secret) == keys[2 * KEY_BYTES :]:
             yield secret, False
-        elif (
-            owner not in self._present and (pair := KeyPair(secret)).public == keys[KEY_BYTES : 2 * KEY_BYTES]
-        ):
+        elif not survived and (pair := KeyPair(secret)).public == keys[KEY_BYTES : 2 * KEY_BYTES]:
             for peer in self.graph.neighbours(owner) & self._present:
                 yield pair.agree(self._keys[peer][KEY_BYTES : 2 * KEY_BYTES], "mask"), owner < peer
         else:

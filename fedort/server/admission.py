@@ -1,4 +1,4 @@
-"""Who may call, and how often. Every call passes here before its handler."""
+"""Admission control: authenticates and rate-limits every call before its handler runs."""
 
 import time
 from datetime import UTC, datetime
@@ -28,14 +28,16 @@ class Denied(Exception):
 
 
 class Admission:
+    """Checks a caller's protocol version, id, credential and rate of calls."""
+
     def __init__(self, credential: Credential | None, calls_per_second: int) -> None:
         self._revoked = Revoked(credential) if credential else None
         self._interval = 1 / calls_per_second
-        self._rested_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
+        self._refilled_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
         self._next_sweep = 0.0
 
     def check_credential(self, context: Context, claimed: str | None = None) -> None:
-        """TLS has checked the signature, but perhaps long ago."""
+        """Refuse an impostor, or a credential revoked or expired since the TLS handshake."""
         if self._revoked is None:
             return
         name, serial, expiry = _read_peer(next(iter(context.auth_context()["x509_pem_cert"])))
@@ -47,6 +49,7 @@ class Admission:
             raise Denied(Code.UNAUTHENTICATED, "expired", f"the credential of {name} has expired")
 
     def admit(self, caller: pb.Caller, context: Context) -> None:
+        """Raise Denied unless the call may go ahead."""
         if caller.protocol_version != protocol.VERSION:
             raise Denied(
                 Code.FAILED_PRECONDITION,
@@ -65,13 +68,13 @@ class Admission:
 
     def _pace(self, client: str, now: float) -> None:
         if now > self._next_sweep:
-            self._rested_at = {other: at for other, at in self._rested_at.items() if at > now}
+            self._refilled_at = {other: at for other, at in self._refilled_at.items() if at > now}
             self._next_sweep = now + _BURST_SECONDS
-        rested_at = max(now, self._rested_at.get(client, now)) + self._interval
-        if (early := rested_at - now - _BURST_SECONDS) > 0:
+        refilled_at = max(now, self._refilled_at.get(client, now)) + self._interval
+        if (early := refilled_at - now - _BURST_SECONDS) > 0:
             limit = f"more than server.max_calls = {1 / self._interval:.0f} calls a second"
             raise Denied(Code.RESOURCE_EXHAUSTED, "rate", limit, retry_after=early)
-        self._rested_at[client] = rested_at
+        self._refilled_at[client] = refilled_at
 
 
 @lru_cache(maxsize=2**14)

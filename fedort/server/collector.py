@@ -30,7 +30,7 @@ class Collector:
     lease_type: type[Lease] = Lease
 
     def __init__(self, writer: Writer, queue: WorkQueue, news: Doorbell) -> None:
-        self.attempt = 0  # at the last round that had to start again, as the dispatcher reports it
+        self.attempt = 0  # how often the current round has started again, as the dispatcher reports it
         self._plan, self._journal, self._coordinator = writer.plan, writer.journal, writer.coordinator
         self._queue, self._news = queue, news
 

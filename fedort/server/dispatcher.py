@@ -90,13 +90,14 @@ class Dispatcher:
                     await self._carry_out(
                         await asyncio.to_thread(self.collector.collect, effect, time.monotonic())
                     )
-                    if self._coordinator.state is RoundState.COLLECTING:  # the collector needs more of them
+                    if self._coordinator.state is RoundState.COLLECTING:  # it has more to ask the clients
                         self.manager.news.ring_all()
                 case Commit() | Record():
                     self.collector.attempt = 0
                     following = await asyncio.to_thread(self._writer.write, effect, time.monotonic)
-                    if isinstance(effect, Record) or not isinstance(following[0], Record):
-                        await self._publish()  # only once the test set has shown that they have not diverged
+                    # Recording may still take the round back, so it goes first unless clients must evaluate.
+                    if not any(isinstance(later, Record) for later in following):
+                        await self._publish()
                     await self._carry_out(following)
 
     async def _publish(self) -> None:

@@ -1,4 +1,4 @@
-"""The schema that devices are sent, and the statistics that they send back to complete it."""
+"""Gathers the devices' feature statistics, with which the schema standardizes their data."""
 
 import msgspec
 import numpy as np
@@ -13,6 +13,8 @@ _LARGEST = 3e38  # of a value, as in an experiment
 
 
 class FeatureStatistics:
+    """Holds the devices' reports until the first round, and the schema that is `published` to them."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._reports: dict[str, Moments] = {}
@@ -30,7 +32,7 @@ class FeatureStatistics:
         self._reports.pop(client, None)
 
     def read(self, statistics: pb.Statistics) -> Moments | None:
-        """A device's statistics, if they are wanted and sound."""
+        """Parse a device's statistics, if they are still wanted. Raises UpdateRefused for bad ones."""
         if not self.is_open:
             return None
         plan = self._writer.plan
@@ -53,7 +55,7 @@ class FeatureStatistics:
         return Moments(counts, sums, squares)
 
     def close(self) -> None:
-        """Commit the statistics of those who have come, and only then tell anyone."""
+        """Store the schema with the statistics that have come, and only then publish it."""
         self._writer.standardize(dict(self._reports))
         self._reports = {}
         self._publish()

@@ -1,6 +1,6 @@
-"""Where clients are dealt with: who is here, what each holds, and what becomes of its answers.
+"""Manages the server's leases: which clients are connected, what task each holds, and how it ends.
 
-It runs on the event loop, and only checks things. Whatever touches the coordinator is queued as an event.
+It runs on the event loop, and only checks things. Whatever touches the coordinator goes on the work queue.
 """
 
 import asyncio
@@ -31,6 +31,8 @@ _LONGEST_FAREWELL_SECONDS = 300.0
 
 
 class LeaseManager:
+    """Grants, revokes and expires leases, and passes their results to the collector."""
+
     def __init__(
         self, writer: Writer, monitor: Monitor, queue: WorkQueue, collector: Collector, news: Doorbell
     ) -> None:
@@ -54,6 +56,7 @@ class LeaseManager:
         self._queue, self._collector = queue, collector
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
+        """Register a check-in under its client id, unless another live process holds that."""
         client, instance, now = request.caller.client_id, request.caller.instance, time.monotonic()
         if self.roster.hear(client, instance, now):
             return Claim.GRANTED
@@ -66,11 +69,12 @@ class LeaseManager:
         return claim
 
     def open_lease(self, client: str) -> Lease | None:
+        """The client's lease, if it has yet to report on it."""
         lease = self.leases.get(client)
         return lease if lease and lease.verdict is None else None
 
     async def next_lease(self, client: str, hold: float) -> Lease | None:
-        """The client's unfinished lease, waiting a little for one."""
+        """The client's open lease, waiting up to `hold` seconds for one."""
         if (last := self.leases.get(client)) and last.is_engaged:  # by checking in, it has abandoned that
             self._lose(last, "gave up")
         if not self.open_lease(client) and self.end is None:
@@ -82,7 +86,10 @@ class LeaseManager:
         return await self._collector.exchange(lease, request, partial(self._refuse, lease), hold)
 
     def report(self, lease: Lease, request: pb.ReportRequest) -> str:
-        """Why the update is refused, if it is. A repeated report gets the same answer."""
+        """Take a client's result or failure. Returns why it is refused, or else an empty string.
+
+        A repeated report gets the same answer.
+        """
         if lease.verdict is not None:
             return lease.verdict
         lease.verdict = ""
@@ -99,6 +106,7 @@ class LeaseManager:
         return ""
 
     def drop(self, client: str, why: str) -> None:
+        """Remove a client from the roster, and give up on its task."""
         if self.end is None:
             log.info("client %s %s", client, why)
         if (lease := self.leases.get(client)) and (lease.verdict is None or lease.is_engaged):
@@ -115,6 +123,7 @@ class LeaseManager:
         self._queue.put(raising)
 
     def grant(self, assignment: Assign, is_recovering: bool) -> None:
+        """Give each of the assignment's clients a lease, and wake its check-in."""
         task, now = assignment.task, time.monotonic()
         for client in assignment.clients:
             if client not in self.roster and not is_recovering:  # it has left since it reported
@@ -135,6 +144,7 @@ class LeaseManager:
                 self.news.ring(client)
 
     def sweep(self, now: float) -> None:
+        """Drop silent clients, and free the leases and files that are no longer needed."""
         if now >= self._next_trim:
             self._spool.trim()
             self._next_trim = now + _TRIM_SECONDS

@@ -1,4 +1,4 @@
-"""A task that one client holds, and the checks on what it sends back."""
+"""Leases: the task that one client holds, and the checks on what it sends back."""
 
 import math
 import secrets
@@ -18,16 +18,16 @@ _MAX_SCALAR = 1e100  # far above any honest value, and low enough that no sum ov
 
 
 class UpdateRefused(Exception):
-    """An update cannot be counted. That costs only its sender."""
+    """An update cannot be counted. The round goes on without its sender."""
 
 
 class BlowUp(UpdateRefused):
-    """The update is finite, and so large that its sender has as good as diverged."""
+    """An update is finite, but so large that its sender is treated as diverged."""
 
 
 @dataclass(frozen=True)
 class Expectations:
-    """What any update of a run must agree with."""
+    """What every update of a run is checked against."""
 
     manifest_digest: str
     packing: Packing
@@ -37,6 +37,8 @@ class Expectations:
 
 
 class Lease:
+    """The server's record of one task given to one client, with its downloads and its upload."""
+
     def __init__(
         self,
         client: str,
@@ -105,13 +107,14 @@ class Lease:
         }
 
     def update(self, scalars: dict[str, float]) -> Update:
+        """Decode the upload, and clip it again under differential privacy."""
         vectors = self.packing.unpack(self.upload.content())
         return enforced(
             Update((self.client,), scalars, vectors, scalars.get("weight", 1)), self.task.clipping
         )
 
     def rewind(self) -> None:
-        """Forget what has arrived."""
+        """Discard what has been uploaded, so that the client can start again."""
         self.upload.close()
         self.upload = Upload(self.upload.size, self._expected.spool)
 
@@ -120,6 +123,7 @@ class Lease:
         self.downloads = {}  # or each idle client would hold on to a round's weights
 
     def checked_examples(self, examples: float) -> int:
+        """The number of examples that a client claims, if `server.max_examples` allows it."""
         if examples > (most := self._expected.limits.max_examples):
             raise UpdateRefused(f"the update claims {examples:g} examples, and server.max_examples is {most}")
         return int(examples)

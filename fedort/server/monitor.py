@@ -1,4 +1,4 @@
-"""What an operator can see of a running server. All of it is bounded."""
+"""Counters and recent history for the status page and the metrics, in bounded memory."""
 
 import time
 from collections import Counter, deque
@@ -13,6 +13,8 @@ _ROUTINE = ("outdated", "rate", "uploads", "downloads")  # counted, and not wort
 
 
 class Monitor:
+    """Counts calls, refusals and traffic, and keeps recent failures and a thinned curve of the metrics."""
+
     def __init__(self, history: Iterable[Metrics]) -> None:
         self.calls: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
@@ -25,7 +27,7 @@ class Monitor:
             self.note_round(metrics)
 
     def note_round(self, metrics: Metrics) -> None:
-        """Called from another thread, so it replaces what readers hold."""
+        """Add a round's metrics. It runs on another thread, so it replaces values and mutates none."""
         numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
         self.latest = self.latest | numbers
         curve = [*self.curve, numbers]
@@ -36,6 +38,7 @@ class Monitor:
         self.curve = curve
 
     def note_refusal(self, reason: str, message: str, client: str = "") -> None:
+        """Count a refusal, and list it among the failures unless it is routine."""
         self.refusals[reason] += 1
         if reason in _ROUTINE:
             return

@@ -1,4 +1,4 @@
-"""The credentials that a server shuts out, kept up to date while it runs."""
+"""The server's view of which credentials are revoked, reloaded when the files change."""
 
 import logging
 from pathlib import Path

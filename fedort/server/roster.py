@@ -1,4 +1,4 @@
-"""Which clients are alive. No I/O and no clock."""
+"""The roster: which clients are connected, judged by their heartbeats. It does no I/O and reads no clock."""
 
 import enum
 from collections.abc import Container
@@ -13,6 +13,8 @@ _MOST_EXCUSED_SECONDS = 600.0
 
 
 class Claim(enum.Enum):
+    """The outcome of a process's claim to a client id."""
+
     GRANTED = enum.auto()
     UNDECIDED = enum.auto()  # the id's holder may have died: ask again soon
     TAKEN = enum.auto()
@@ -23,11 +25,13 @@ class _Holder:
     instance: str | None  # None for a client that is expected and has not called yet
     heard: float
     slack: float  # how much longer than usual it was told to wait
-    excused: float  # the roster's count when it was heard
+    excused: float  # the roster's total of excused seconds when it was heard
     rivals: dict[str, float] = field(default_factory=dict)  # when each first asked for this id
 
 
 class Roster:
+    """Maps each client id to the one process, or instance, that holds it."""
+
     def __init__(self) -> None:
         self._holders: dict[str, _Holder] = {}
         self._excused = 0.0
@@ -40,7 +44,7 @@ class Roster:
 
     @property
     def slack(self) -> float:
-        """What a fleet of this size adds to the time between a client's calls."""
+        """The extra seconds between a client's calls that a fleet of this size is asked to leave."""
         return max(0.0, len(self) / _CALLS_PER_SECOND - HEARTBEAT_SECONDS)
 
     def heard(self, client: str) -> float:
@@ -50,7 +54,7 @@ class Roster:
         return sorted(self._holders)
 
     def claim(self, client: str, instance: str, now: float, ended: Container[str] = ()) -> Claim:
-        """A second instance is refused only once the first has shown that it is still alive."""
+        """Claim an id. A second instance is refused only once the first has shown that it is still alive."""
         if self.hear(client, instance, now):
             return Claim.GRANTED
         holder = self._holders.get(client)
@@ -82,10 +86,11 @@ class Roster:
         self._holders.setdefault(client, _Holder(None, now, self.slack, self._excused))
 
     def excuse(self, seconds: float) -> None:
-        """For this long the server was too busy to hear, so calls may be queueing."""
+        """Discount these seconds from every client's silence, since the server was too busy to listen."""
         self._excused += seconds
 
     def silent(self, now: float) -> list[str]:
+        """The clients that have been silent for too long."""
         return [
             client for client, holder in self._holders.items() if self._silence(holder, now) > EXPIRY_SECONDS
         ]

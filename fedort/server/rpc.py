@@ -1,4 +1,4 @@
-"""The gRPC server: its limits, and the way from a call's bytes through the admission to a handler."""
+"""The gRPC server: its options, and the path of a call through parsing and admission to its handler."""
 
 import asyncio
 import math
@@ -42,6 +42,7 @@ _OPTIONS = {
 
 
 def bound_server(address: Address, credential: Credential | None) -> tuple[grpc.aio.Server, Address]:
+    """A gRPC server that is bound but not started, and its address with the actual port."""
     server = grpc.aio.server(options=list(_OPTIONS.items()))
     try:
         if credential is None:
@@ -57,7 +58,7 @@ def bound_server(address: Address, credential: Credential | None) -> tuple[grpc.
 
 
 def add_service(server: grpc.aio.Server, service: Service, admission: Admission, monitor: Monitor) -> None:
-    """Messages are parsed here and not by gRPC, so that a malformed one is an ordinary refusal."""
+    """Register the handlers. They parse messages themselves, so that a malformed one is a plain refusal."""
     handlers = {
         method.name: _Method(method, service, admission, monitor).handler() for method in SERVICE.methods
     }
@@ -65,6 +66,8 @@ def add_service(server: grpc.aio.Server, service: Service, admission: Admission,
 
 
 class _Method:
+    """Wraps one RPC's handler with parsing, admission, timeouts and refusals."""
+
     def __init__(self, method: Any, service: Service, admission: Admission, monitor: Monitor) -> None:
         self._method = method
         self._request = message_factory.GetMessageClass(method.input_type)

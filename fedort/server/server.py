@@ -1,4 +1,4 @@
-"""The aggregation server."""
+"""`Server`, which runs an experiment with real devices over gRPC."""
 
 import asyncio
 import logging
@@ -94,10 +94,12 @@ class Server:
 
     @property
     def address(self) -> str:
+        """The HOST:PORT that the server listens on."""
         return str(self._address)
 
     @property
     def status_url(self) -> str | None:
+        """The address of the status page, if one is served."""
         return f"http://{self._status}/" if self._status else None
 
     def run(self) -> Run:
@@ -122,7 +124,7 @@ class Server:
         self._listening.result()
 
     def wait(self, timeout: float | None = None) -> Run:
-        """The run, once it is complete or stopped. Raises whatever ended it, or TimeoutError."""
+        """Wait until the run is complete or stopped, and return it. Raises what ended it, or TimeoutError."""
         if self._thread is None:
             raise FedortError("the Server has not started; call run, or start before wait")
         self._outcome.result(timeout)
@@ -214,13 +216,13 @@ async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:
 
 
 def _check_open_files(clients: int) -> None:
-    """Warn ahead, since gRPC says nothing when it cannot accept a connection."""
+    """Warn if the limit on open files is too low, since gRPC would drop connections silently."""
     if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
         log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())
 
 
 def _allow_many_files() -> None:
-    """Each device takes a socket, and a file while it uploads. The usual limit is 1,024."""
+    """Raise the limit on open files: each device takes a socket, and a file while it uploads."""
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

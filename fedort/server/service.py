@@ -1,4 +1,4 @@
-"""The RPC handlers. Their callers have passed the gate, and every decision is left to the manager."""
+"""The RPC handlers. Callers have passed admission, and the lease manager makes every decision."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -14,10 +14,12 @@ from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.framing import Data
 
-_LONGEST_HOLD_SECONDS = 15.0  # of a check-in, since proxies cut connections that look idle
+_LONGEST_HOLD_SECONDS = 15.0  # for a long poll, since proxies cut connections that look idle
 
 
 class Service:
+    """Implements the Federation service of the .proto file, with one method for each RPC."""
+
     def __init__(self, manager: LeaseManager) -> None:
         self._manager, self._roster, self._plan = manager, manager.roster, manager.writer.plan
         bundle, self._limits = self._plan.bundle, self._plan.experiment.server
@@ -46,7 +48,10 @@ class Service:
         return reply
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
-        """Work that has lost its lease goes on while the weights are current: it may be asked for again."""
+        """Note a sign of life, and say whether to abandon the work.
+
+        Work that has lost its lease goes on while its weights are current, since it may be asked for again.
+        """
         manager = self._manager
         lease = manager.open_lease(request.caller.client_id) if self._hear(request.caller) else None
         wanted = request.weights_round in (manager.newest.round, lease and lease.task.version)
@@ -84,6 +89,7 @@ class Service:
         return await self._manager.exchange(lease, request, min(self._pace, _LONGEST_HOLD_SECONDS))
 
     def dismiss(self, caller: pb.Caller, why: str) -> None:
+        """Drop a client, if the caller is the instance that holds its id."""
         if self._hear(caller):
             self._manager.drop(caller.client_id, why)
 
@@ -92,6 +98,7 @@ class Service:
         return HEARTBEAT_SECONDS + self._roster.slack
 
     async def _offer(self, request: pb.CheckInRequest) -> pb.CheckInReply:
+        """Answer a check-in with a lease, or with how long to wait."""
         manager, client = self._manager, request.caller.client_id
         try:
             statistics = manager.statistics.read(request.statistics)

@@ -1,4 +1,4 @@
-"""Bytes on their way: what devices can download, what they have uploaded, and how many may do so at once."""
+"""The server's side of transfers: published vectors, spooled uploads, and limits on concurrency."""
 
 import asyncio
 import io
@@ -41,7 +41,7 @@ class Published:
 
 
 class Spool:
-    """Nameless files in a folder. One that has just been read is used again, since new pages are slow."""
+    """A pool of temporary files for uploads. Files are reused, since writing fresh pages is slow."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -60,7 +60,7 @@ class Spool:
         self._spare.append(file)
 
     def trim(self) -> None:
-        """Close those that have not been needed since the last call, before they are written to the disk."""
+        """Close the files that have been idle since the last call, before the system flushes them to disk."""
         for _ in range(self._unused):
             self._spare.popleft().close()
         self._unused = len(self._spare)
@@ -71,7 +71,7 @@ class Spool:
 
 
 class Upload:
-    """It waits in a file of the `spool`, so that memory does not grow with the cohort."""
+    """A client's upload, hashed as it arrives. A large one is spooled, so that memory stays flat."""
 
     def __init__(self, size: int, spool: Spool) -> None:
         self.size = size
@@ -99,7 +99,7 @@ class Upload:
         self.received += len(new)
 
     def content(self) -> bytes | mmap.mmap:
-        """Valid until `close`."""
+        """The uploaded bytes, valid until `close`."""
         if isinstance(self._file, io.BytesIO):
             return self._file.getvalue()
         return mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
@@ -114,7 +114,10 @@ class Upload:
 
 
 class Slots:
-    """One transfer for each client, up to a limit. A new one ends the last, whose connection may be dead."""
+    """Limits concurrent transfers, to one for each client and `limit` in all.
+
+    A client's new transfer cancels its last, whose connection may be dead.
+    """
 
     def __init__(self, limit: int, kind: str) -> None:
         self._limit, self._kind = limit, kind

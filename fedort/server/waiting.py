@@ -1,14 +1,16 @@
-"""Waiting for news, at the cost of one timer for each waiter and nothing for those who have left."""
+"""Long polling: waiting for a named notification, with a timeout."""
 
 import asyncio
 
 
 class Doorbell:
+    """Wakes waiters by name. It costs one timer for each waiter, and nothing for those who have left."""
+
     def __init__(self) -> None:
         self._waiters: dict[str, asyncio.Future[None]] = {}
 
     async def wait(self, seconds: float, name: str = "") -> None:
-        """Until it rings for that name, or the time is up. A second waiter of a name relieves the first."""
+        """Wait until it rings for that name, or the time is up. A second waiter wakes the first."""
         self.ring(name)
         loop = asyncio.get_running_loop()
         waiter = self._waiters[name] = loop.create_future()

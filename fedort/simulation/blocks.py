@@ -1,4 +1,4 @@
-"""The pieces in which a round's work is handed to a backend."""
+"""Blocks: the groups of clients in which a round's work is handed to a backend."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ _TAPER = 3  # the last blocks are at most this part of what is left, so that the
 
 
 class CohortTotals(msgspec.Struct, frozen=True):
-    """What secure aggregation tells a client of its round."""
+    """The size and the total weight of a round's cohort."""
 
     size: int
     weight: float
@@ -26,20 +26,24 @@ class Block(msgspec.Struct, frozen=True):
     task: Task
     clients: tuple[str, ...]
     faulty: frozenset[str]
-    committed: int  # the last round that is; what the clients keep belongs to the next
+    committed: int  # the last committed round; the clients' new states belong to the next
     counted: dict[str, int]  # for each client, the round of the state that it must have, or 0
     totals: CohortTotals | None = None
 
 
 class ClientDiverged(Exception):
+    """A simulated client's training reached NaN or infinity."""
+
     def __init__(self, client: str, cause: str) -> None:
         super().__init__(client, cause)
         self.client, self.cause = client, cause
 
 
 class Backend(Protocol):
+    """Computes blocks in parallel: the local pool of processes, or a Ray cluster."""
+
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
-        """The sum of each block, in order. Each lasts until the next is asked for."""
+        """Yield the sum of each block, in order. Each is valid until the next is asked for."""
         ...
 
 
@@ -50,7 +54,7 @@ def into_blocks(
     is_faulty: Callable[[str], bool],
     totals: CohortTotals | None,
 ) -> list[Block]:
-    """The blocks depend on the cohort alone, so sums round the same way on any machine."""
+    """Group the tasks into blocks. These depend on the cohort alone, so sums round alike on any machine."""
     groups = defaultdict(list)
     for client in sorted(tasks):
         groups[tasks[client].round].append(client)

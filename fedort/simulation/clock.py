@@ -18,6 +18,8 @@ _SPARE_TASKS, _TASKS_PER_SEAT = 2000, 30
 
 
 class Clock:
+    """A discrete-event simulation of the clients' arrivals and drop-outs, played against the coordinator."""
+
     def __init__(self, writer: Writer, clients: SimulatedClients) -> None:
         plan, last = writer.plan, writer.coordinator.checkpoint
         self.now = last.timeline.now
@@ -34,6 +36,7 @@ class Clock:
 
     @property
     def timeline(self) -> Timeline:
+        """The clock's state, for the checkpoint."""
         return Timeline(self.now, self._launched, tuple(sorted(flight for flight, _ in self._queue)))
 
     def play_round(self) -> Collect:
@@ -91,6 +94,7 @@ class Clock:
                 self._online = None
 
     def _land(self) -> None:
+        """End the task that is due first, as an arrival or a loss."""
         flight, task = heapq.heappop(self._queue)
         if not flight.lost:
             return self._send(Arrived(task, flight.client))
@@ -126,7 +130,7 @@ class Clock:
 
 
 class _OnlineClients:
-    """Once everyone has been asked and seats remain, only those who come online need be looked at again."""
+    """Tracks who comes online while seats stay open, so that nobody else need be looked at again."""
 
     def __init__(self, fleet: Fleet, clients: Sequence[str], now: float) -> None:
         self._fleet = fleet

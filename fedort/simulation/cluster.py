@@ -1,4 +1,4 @@
-"""The Ray backend, for those who outgrow one machine.
+"""The Ray backend, for simulations that outgrow one machine.
 
 Each block is a Ray task with no state of its own, so Ray repeats it elsewhere when a worker or a node is
 lost. Nodes share no files: the bundle, the data and the clients' states all pass through the driver.
@@ -42,6 +42,8 @@ class _Setup:
 
 
 class _CarriedStates:
+    """Clients' states that travel with a Ray task, in place of the run's folder."""
+
     def __init__(self, given: dict[str, State]) -> None:
         self.given, self.kept = given, dict[str, State]()
 
@@ -78,7 +80,7 @@ def _worker_for(setup: _Setup, block: Block) -> Worker:
 
 
 class Cluster:
-    """Joins the cluster at `address`, or the one that the program has joined. Otherwise it starts one."""
+    """Runs blocks on the Ray cluster at `address`, or the one that the program has joined, or a new one."""
 
     def __init__(
         self, address: str | None, workers: int | None, writer: Writer, population: Population
@@ -134,7 +136,7 @@ class Cluster:
         return self._task.remote(self._setup, block, given, states, *map(self._data_of, block.clients))
 
     def _data_of(self, client: str) -> Any:
-        """Data in memory goes into Ray's store once, and nodes then keep their own copies."""
+        """A client's data for a task. Data in memory goes into Ray's store once, and nodes cache it."""
         if client not in self._data:
             data = self._population.data_of(client)
             if data.stream or not isinstance(self._population, Stored):

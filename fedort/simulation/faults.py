@@ -1,4 +1,4 @@
-"""What a faulty client does, for trying the robust rules against."""
+"""Simulated attacks by faulty clients, for testing the robust reducers."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ def check_fault(fault: Faulty | None, signature: Signature) -> None:
 
 
 def corrupt_data(fault: Faulty, data: Dataset, signature: Signature) -> Dataset:
-    """Class c of C becomes C − 1 − c."""
+    """Flip a faulty client's labels, if that is the fault: class c of C becomes C − 1 − c."""
     if fault.kind != "label-flip":
         return data
     for field in _labels(signature):
@@ -28,7 +28,7 @@ def corrupt_data(fault: Faulty, data: Dataset, signature: Signature) -> Dataset:
 
 
 def corrupt_delta(fault: Faulty, delta: Array, task: Task, client: str, divisor: float) -> None:
-    """`delta` is Δ over the `divisor`, which under FedNova is its step count."""
+    """Flip or add noise to `delta` in place. It is Δ over `divisor`, which is FedNova's step count."""
     with np.errstate(over="ignore"):
         if fault.kind == "sign-flip":
             delta *= -fault.scale

@@ -1,4 +1,4 @@
-"""How fast, how well connected and how reliable each simulated client is."""
+"""The model of the simulated devices: their speed, bandwidth, availability and drop-outs."""
 
 import math
 from pathlib import Path
@@ -18,7 +18,7 @@ _UNSET = {"speed": math.inf, "download": math.inf, "upload": math.inf, "availabi
 
 
 class Fleet:
-    """Traits go by each client's rank in a shuffle, so a share of the clients is exactly that share."""
+    """Gives each client its traits, by its rank in a shuffle, so that a fraction of clients is exact."""
 
     def __init__(self, settings: FleetSettings, population: Population, seed: int) -> None:
         self._settings = settings
@@ -85,10 +85,7 @@ class Fleet:
             windows = [(start, start + share * self.period)]
         if len(windows) == 1 and windows[0][1] - windows[0][0] >= self.period * (1 - 1e-12):
             return -math.inf, math.inf
-        if len(windows) > 1 and (windows[0][0], windows[-1][1]) == (
-            0,
-            self.period,
-        ):  # one stretch, over the turn
+        if len(windows) > 1 and (windows[0][0], windows[-1][1]) == (0, self.period):  # they wrap around
             windows = [*windows[1:-1], (windows[-1][0], self.period + windows[0][1])]
         cycle = math.floor(now / self.period)
         for turn in range(cycle - 1, cycle + 3):

@@ -1,4 +1,4 @@
-"""Run an experiment with simulated clients, which are shared among workers."""
+"""`simulate`, which runs an experiment with simulated clients."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, closing

@@ -1,4 +1,4 @@
-"""A fleet measured elsewhere: a table of devices, their traits and the times when they are online."""
+"""Reads `fleet.trace`: a table of measured devices, their traits and the times when they are online."""
 
 import hashlib
 import math
@@ -19,12 +19,14 @@ _COLUMNS = ("client", "device", *RATES, *CHANCES, *_ONLINE)
 
 @dataclass
 class Device:
+    """One traced device's traits, and the windows in which it is online."""
+
     traits: dict[str, float] = field(default_factory=dict)
     windows: Windows = field(default_factory=list)
 
 
 class FleetTrace:
-    """Rows that name a `client` describe that client. Other devices are dealt to the clients in turn."""
+    """Assigns traced devices to clients: by the `client` column, or else to the clients in turn."""
 
     def __init__(self, path: Path, population: Population, period: float | None) -> None:
         table = read_columns(path)

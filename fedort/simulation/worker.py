@@ -1,4 +1,4 @@
-"""What a worker does with a block, whichever backend it belongs to."""
+"""Computes a block of clients, for either backend."""
 
 from collections.abc import Iterable, Mapping
 from typing import Protocol
@@ -22,13 +22,15 @@ from fedort.store.bundle import Bundle
 
 
 class States(Protocol):
+    """Where a worker reads and writes its clients' states."""
+
     def read(self, client: str, valid_up_to: int, counted: int) -> State: ...
 
     def write(self, client: str, number: int, state: State, valid_up_to: int) -> None: ...
 
 
 class Worker:
-    """One Module on one thread."""
+    """Trains simulated clients one after another, with one participant on one thread."""
 
     def __init__(self, bundle: Bundle, compute: Compute, fault: Faulty | None) -> None:
         self._bundle = bundle
@@ -43,6 +45,7 @@ class Worker:
         states: States,
         buffers: Mapping[str, Array] | None = None,
     ) -> Update:
+        """Do the task for each of the block's clients, store their states, and sum their updates."""
         task, packing = block.task, self.participant.stages(block.task).packing
         collector = make_collector(task, packing)
         total = Sum(buffers or {name: np.empty(n, collector.sum_type) for name, n in packing.sizes.items()})

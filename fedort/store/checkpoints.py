@@ -1,4 +1,4 @@
-"""One file for each round, which holds the weights, the strategy's state and the privacy ledger together."""
+"""Checkpoint files: one for each round, with the weights, the strategy's state and the privacy ledger."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _WHAT = "checkpoint"
 
 
 class CheckpointFacts(msgspec.Struct, frozen=True):
-    """What a checkpoint's file holds beside its arrays."""
+    """The metadata of a checkpoint's file: everything but its arrays."""
 
     cohort: tuple[str, ...]
     metrics: Metrics
@@ -28,6 +28,8 @@ _FIELDS = [name for name in CheckpointFacts.__struct_fields__ if name != "previo
 
 
 class Checkpoints:
+    """The folder of a run's checkpoints, by round."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from fedort.core.errors import InputError
 
 KEY = "fedort/crc32"
-FIRST_FORMAT = 2  # from which on a file must have a checksum
+FIRST_FORMAT = 2  # the first in which a file must have a checksum
 
 
 class DamagedError(InputError):
@@ -21,6 +21,7 @@ class DamagedError(InputError):
 
 
 def with_checksum(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The content with its checksum added."""
     return {**content, KEY: _checksum(content)}
 
 
@@ -51,5 +52,5 @@ def reading(path: Path, what: str) -> Iterator[None]:
 
 
 def _checksum(content: Mapping[str, Any]) -> int:
-    """Of the values rather than the bytes, so that a file may be indented or reformatted."""
+    """A CRC-32 of the values rather than the bytes, so that a file may be reformatted."""
     return zlib.crc32(json.dumps(content).encode())

@@ -15,6 +15,8 @@ from fedort.store.tensors import numbered, numbers_in, read_tensors, write_tenso
 
 
 class ClientStates:
+    """A folder with a subfolder for each client, and in that a file for each stored round."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -36,6 +38,7 @@ class ClientStates:
         return read_tensors(self.path(client, number), "client's state")[0]
 
     def write(self, client: str, number: int, state: State, valid_up_to: int) -> None:
+        """Write a new state, and delete all others but the last two valid ones."""
         for other in set(self.rounds(client)).difference(self._valid(client, valid_up_to)[-2:]):
             self.path(client, other).unlink()
         self.add(client, number, state)

@@ -36,6 +36,7 @@ def parse_versioned(path: Path, text: str | bytes, version: int, what: str) -> d
 
 
 def write_document(path: Path, document: msgspec.Struct | dict[str, Any]) -> None:
+    """Write a document atomically, with its checksum."""
     content = with_checksum(parse_object(msgspec.json.encode(document)))
     with replacing(path) as file:
         file.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")

@@ -12,7 +12,7 @@ from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
 from fedort.core.files import replacing
 from fedort.store.bundle import TEMPLATE, TENSORS, Bundle, Copy, LowRank, Scatter
-from fedort.store.schemas import Record, write_record
+from fedort.store.schemas import SchemaRecord, write_record
 
 
 def trained_model(bundle: Bundle, weights: Weights, schema: Schema = PLAIN) -> onnx.ModelProto:
@@ -22,7 +22,7 @@ def trained_model(bundle: Bundle, weights: Weights, schema: Schema = PLAIN) -> o
         if name in initializers:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(initializers[name].data_type)
             initializers[name].CopyFrom(numpy_helper.from_array(value.astype(dtype, copy=False), name))
-    write_record(model, Record(schema=schema, shape=bundle.signature[0].shape))
+    write_record(model, SchemaRecord(schema=schema, shape=bundle.signature[0].shape))
     return model
 
 

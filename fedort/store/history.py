@@ -15,7 +15,7 @@ from fedort.store.checksums import KEY, DamagedError, parse_object, verified, wi
 
 
 class History:
-    """The file as it was when this was made. A lost line is taken from the next round's checkpoint."""
+    """A snapshot of metrics.jsonl. A lost line is restored from the next round's checkpoint."""
 
     def __init__(self, path: Path, checkpoints: Checkpoints, has_checksums: bool) -> None:
         self._path, self._checkpoints = path, checkpoints
@@ -42,6 +42,7 @@ class History:
         return max([0, *self.lines, *self.kept])
 
     def all(self) -> list[Metrics]:
+        """The line of every recorded round."""
         if self.ends_damaged and self.recorded < self.reached:
             raise DamagedError(f"{self._path}: its last line is damaged; resume the run to write it again")
         return self.through(self.recorded)
@@ -60,6 +61,7 @@ class History:
 
 
 def append_line(path: Path, metrics: Metrics) -> None:
+    """Append one round's metrics durably."""
     with path.open("ab") as file:
         file.write(_encode(metrics))
         file.flush()

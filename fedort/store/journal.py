@@ -1,4 +1,4 @@
-"""A run's folder, as the one process that writes it sees it.
+"""The writing side of a run's folder.
 
 A round is first committed (its checkpoint appears, whole) and then recorded (its line of metrics is
 appended). A crash between the two leaves a checkpoint that the next process records.
@@ -46,7 +46,7 @@ _OWN_FILES = {LOCK, BUNDLE, _STAGED_BUNDLE, HEADER + PARTIAL}
 
 
 class Journal:
-    """Holds the folder's lock until closed. A new folder is removed again if the run never starts."""
+    """Writes a run's folder, and holds its lock until closed. A new folder is removed if no run starts."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -78,7 +78,7 @@ class Journal:
         return self.header if self.committed or self.asked_round else None
 
     def rewind(self, number: int, stand_ins: Sequence[Checkpoint] = ()) -> None:
-        """Go on from a round: forget any later ones, or commit `stand_ins` in their place."""
+        """Go back to a round: delete any later ones, or commit `stand_ins` in their place."""
         history = read_history(self.folder, self.header)
         lines = history.through(number if stand_ins else min(number, history.recorded))
         if any(line["round"] not in history.lines for line in lines):
@@ -97,7 +97,7 @@ class Journal:
         self.rewrite_metrics(lines)
 
     def start(self, header: RunHeader) -> None:
-        """Make the folder a run, or pick one up. A staged bundle takes the place of any other."""
+        """Write the header of a new or resumed run. A staged bundle replaces any other."""
         if self.staged_bundle.exists():
             for name in (METRICS, HEADER, LABELS):  # in this order: metrics without a header show damage
                 (self.folder / name).unlink(missing_ok=True)
@@ -132,6 +132,7 @@ class Journal:
         return fixed.clients if fixed and fixed.round == self.committed + 1 else ()
 
     def commit(self, checkpoint: Checkpoint) -> None:
+        """Write a round's checkpoint durably. From here on, the round counts."""
         self.checkpoints.write(checkpoint, self._last_line)
         self._kept.append(checkpoint.round)
         self.committed = checkpoint.round
@@ -142,6 +143,7 @@ class Journal:
         self.committed -= 1
 
     def record(self, metrics: Metrics) -> None:
+        """Append the metrics of the round that was last committed."""
         append_line(self.folder / METRICS, metrics)
         self._last_line = copy.deepcopy(metrics)  # a user's `on_round` may change them
         self.recorded += 1
@@ -151,6 +153,7 @@ class Journal:
         self.recorded, self._last_line = len(lines), lines[-1] if lines else None
 
     def prune(self, newest: int, spared: Collection[int | None]) -> None:
+        """Delete all checkpoints but the `newest` few and the `spared` ones."""
         for number in self._kept[:-newest]:
             if number not in spared:
                 self.checkpoints.remove(number)

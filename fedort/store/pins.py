@@ -26,13 +26,14 @@ class PinnedInput(msgspec.Struct, frozen=True):
 
 
 def record_pins(metadata: dict[str, str], pins: Sequence[PinnedInput]) -> None:
-    """Those of an earlier training of this graph no longer hold, so they go."""
+    """Store the pinned inputs in a model's metadata, in place of those of any earlier training."""
     metadata.pop(KEY, None)
     if pins:
         metadata[KEY] = msgspec.json.encode(pins).decode()
 
 
 def recorded_pins(model: onnx.ModelProto, source: str) -> list[PinnedInput]:
+    """The pinned inputs that a model's metadata holds."""
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), "[]")
     try:
         return msgspec.json.decode(text, type=list[PinnedInput])

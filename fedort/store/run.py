@@ -1,4 +1,4 @@
-"""A run's folder, as its readers see it. docs/formats.md describes the files."""
+"""The reading side of a run's folder. docs/formats.md describes the files."""
 
 import logging
 import os
@@ -48,6 +48,8 @@ class FixedCohort(msgspec.Struct, frozen=True):
 
 
 class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of run.json."""
+
     format: int = FORMAT
     id: str  # random, so that a device never takes its state from one run into another
     driver: str  # "simulate" or "server"
@@ -171,7 +173,10 @@ class Run:
                 raise
 
     def _resolve(self, choice: RoundChoice, history: History) -> int:
-        """A round counts from its commit on, so a callback finds its own, and lost metrics do not matter."""
+        """The number of the chosen round.
+
+        A round counts from its commit on, so a callback finds its own, and lost metrics do not matter.
+        """
         kept = history.kept
         if not history.reached and choice != 0:
             raise InputError(f"{self.folder}: the run has not completed a round yet")

@@ -10,23 +10,26 @@ KEY = "fedort.schema"
 FORMAT = 1
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True):
+class SchemaRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """What an exported model says about the data that it expects."""
+
     format: int = FORMAT
     schema: Schema = PLAIN
     shape: tuple[int | None, ...] | None = None  # of the first input, which the graph may leave free
 
 
-def write_record(model: onnx.ModelProto, record: Record) -> None:
-    """A record from an earlier training of this graph no longer holds, so it goes."""
+def write_record(model: onnx.ModelProto, record: SchemaRecord) -> None:
+    """Store the record in a model's metadata, in place of that of any earlier training."""
     others = {entry.key: entry.value for entry in model.metadata_props if entry.key != KEY}
     ours = {} if record.schema == PLAIN else {KEY: msgspec.json.encode(record).decode()}
     onnx.helper.set_model_props(model, others | ours)
 
 
-def read_record(model: onnx.ModelProto, source: str) -> Record:
+def read_record(model: onnx.ModelProto, source: str) -> SchemaRecord:
+    """The record in a model's metadata, or a plain one if it has none."""
     text = next((entry.value for entry in model.metadata_props if entry.key == KEY), "{}")
     try:
-        record = msgspec.json.decode(text, type=Record)
+        record = msgspec.json.decode(text, type=SchemaRecord)
         if record.format != FORMAT or record.schema.awaits_statistics:
             raise msgspec.DecodeError(f"it has format {record.format}, or lacks its statistics")
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""A file of named arrays and a few facts, each under a checksum."""
+"""Safetensors files of named arrays and JSON metadata, each with a checksum."""
 
 import json
 import zlib
@@ -27,7 +27,7 @@ def numbers_in(folder: Path) -> list[int]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Array], facts: Mapping[str, Any]) -> None:
-    """Straight from the arrays to the file. The library's writer would first copy them, twice."""
+    """Write a file atomically, straight from the arrays. The library's writer would copy them twice."""
     facts = with_checksum({"format": FORMAT, **facts, "crc32": _checksum(tensors, FORMAT)})
     header: dict[str, Any] = {"__metadata__": {"fedort": json.dumps(facts)}}
     names, end = sorted(tensors, key=lambda name: -tensors[name].itemsize), 0  # so that each is aligned
@@ -45,6 +45,7 @@ def write_tensors(path: Path, tensors: dict[str, Array], facts: Mapping[str, Any
 
 
 def read_tensors(path: Path, what: str) -> tuple[dict[str, Array], dict[str, Any]]:
+    """A file's arrays and metadata. Raises DamagedError if it is missing or fails its checksums."""
     with _opened(path, what) as (file, facts):
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if _checksum(tensors, facts["format"]) != facts["crc32"]:

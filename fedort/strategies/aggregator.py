@@ -1,4 +1,4 @@
-"""The arithmetic of one round, from a strategy's parts."""
+"""Aggregation: turns a round's updates into the next weights, with a strategy's parts."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,10 @@ _REDUCER = "fedort/reducer/"  # the prefix of the reducer's state, beside the se
 
 
 class Aggregator:
-    """`spool` gives an empty file, for a reducer that needs every update."""
+    """Sums updates as they come, and then applies noise or the reducer, and the server rule.
+
+    `spool` gives an empty file, for a reducer that needs every update.
+    """
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Aggregator:
             self._updates = Updates(self._spool(), shared.size, shared.trainable_size)
 
     def add(self, update: Update, staleness: int) -> None:
+        """Add an update or a sum of updates, discounted by its staleness in rounds."""
         if self._updates is not None:
             (client,) = update.clients
             self._updates._append(client, update.vectors["delta"], update.scalars)
@@ -99,9 +103,8 @@ class Aggregator:
         if isinstance(self._strategy.local_rule, NormalizedSteps):
             factor *= sums["weighted_steps"] / sums["weight"]
         vector[self._split.trainable] *= factor
-        vector[self._split.statistics] *= (
-            total.scale / sums["discounted"]
-        )  # values, so the weights add up to 1
+        # Statistics are values and not changes, so their weights must add up to 1.
+        vector[self._split.statistics] *= total.scale / sums["discounted"]
         return vector
 
     def _reduce(self, updates: Updates) -> Array:
@@ -120,7 +123,7 @@ class Aggregator:
 
 
 def _as_stored(state: State, scratch: Array, part: str) -> None:
-    """Make the state what will come back from disk. `scratch` is overwritten in the next round."""
+    """Convert the state to arrays as a resume would read them, copying any that alias `scratch`."""
     for name, value in state.items():
         state[name] = np.array(value, order="C", copy=np.may_share_memory(value, scratch) or None)
         if not isinstance(name, str) or state[name].dtype.kind not in "biuf":

@@ -43,6 +43,7 @@ _RECIPES: dict[str, Callable[[Any], Strategy]] = {
 
 
 def make_strategy(settings: StrategySettings) -> Strategy:
+    """The built-in strategy of that name, or the user's own that the name refers to."""
     if settings.name in _RECIPES:
         return _RECIPES[settings.name](settings.resolved())
     found = resolve(settings.name, "strategy.name")

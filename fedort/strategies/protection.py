@@ -1,4 +1,4 @@
-"""The start-up check's refusals under [privacy]: whatever would release more than is promised."""
+"""Start-up checks that refuse settings which would release more than [privacy] promises."""
 
 from collections.abc import Iterable, Iterator
 
@@ -27,6 +27,7 @@ def refuse(protection: str, conflicts: Iterable[str]) -> None:
 
 
 def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
+    """Refuse shared BatchNorm statistics under differential privacy."""
     statistics = [parameter.name for parameter in split.shared.parameters if parameter.role == "statistic"]
     if experiment.privacy.clip and statistics:
         raise InputError(
@@ -36,6 +37,7 @@ def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
 
 
 def per_client_releases(experiment: Experiment) -> Iterator[str]:
+    """The settings that reveal something about a single client, each with a way out."""
     if experiment.data.standardize:
         yield "data.standardize, which releases each client's statistics; give data.mean and data.std"
     if experiment.data.holdout:

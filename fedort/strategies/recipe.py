@@ -1,4 +1,4 @@
-"""A strategy is a short recipe of parts. The round loop belongs to the coordinator."""
+"""`Strategy`: a recipe of parts. The round loop belongs to the coordinator."""
 
 from dataclasses import dataclass, field
 
@@ -22,7 +22,7 @@ class Buffered:
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
-    """With no arguments, this is FedAvg."""
+    """A federated algorithm: a local rule, a reducer and a server rule. With no arguments, it is FedAvg."""
 
     local_rule: LocalRule | None = None
     weighted: bool = True  # whether the mean goes by example count
@@ -32,6 +32,6 @@ class Strategy:
 
 
 def kind_of(thing: object) -> str:
-    """What was given in place of a Strategy, for a message."""
+    """The name of a thing's type, for the message that it is not a Strategy."""
     is_flowers = any(base.__module__.startswith("flwr.") for base in type(thing).__mro__)
     return type(thing).__name__ + ("; pass Flower's through fedort.flower.strategy" if is_flowers else "")

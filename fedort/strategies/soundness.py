@@ -1,4 +1,4 @@
-"""The one start-up check of whether a strategy's parts and an experiment's settings go together."""
+"""Start-up checks that a strategy's parts and an experiment's settings go together."""
 
 import inspect
 import math
@@ -27,7 +27,7 @@ _NAMED_BY |= dict.fromkeys((ServerAdam, ServerYogi, ServerAdagrad), "fedadam")
 
 
 def check(strategy: Strategy, experiment: Experiment) -> None:
-    """Refuse what is unsound. Sizes that the experiment leaves unset are not judged."""
+    """Refuse combinations that are unsound. Sizes that the experiment leaves unset are not judged."""
     _check_parts(strategy)
     protection.check(strategy, experiment)
     rule, rounds = strategy.local_rule, experiment.round
@@ -60,7 +60,7 @@ def check(strategy: Strategy, experiment: Experiment) -> None:
 
 
 def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:
-    """The schedule of an experiment whose cohort is known, after the checks that needed that."""
+    """The schedule of an experiment whose cohort size is known, after the checks that need that size."""
     check(strategy, experiment)
     rounds, population = experiment.round, experiment.data.clients
     assert rounds.clients is not None

@@ -15,6 +15,8 @@ from fedort.rounds.personal import ParameterSplit
 
 
 class Stages:
+    """Applies a task's error feedback, clipping, local noise and compression, in that order."""
+
     def __init__(self, task: Task, split: ParameterSplit) -> None:
         self.task, self._changes = task, split.shared.trainable_size
         self.packing = Packing(task.compression, split.update_sizes(task.rule), self._changes)
@@ -22,7 +24,7 @@ class Stages:
     def outgoing(
         self, client: str, vectors: Mapping[str, Array], scalars: dict[str, float], state: State, noise: Noise
     ) -> tuple[Update, State]:
-        """The update as the server will decode it, and what compression has left out. It alters `vectors`."""
+        """The update as the server will decode it, and the residual to keep. It alters `vectors`."""
         task, delta, kept = self.task, vectors["delta"], State()
         if task.compression.error_feedback and "residual" in state:
             delta[: self._changes] += state["residual"]

@@ -1,1 +1,1 @@
-"""Simulating an experiment at each point of a grid."""
+"""Sweeps: simulating an experiment at each point of a grid."""

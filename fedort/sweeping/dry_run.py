@@ -1,4 +1,4 @@
-"""Find the points that cannot run before hours go into the others."""
+"""A sweep's dry run, which finds the points that cannot run before hours go into the others."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -30,14 +30,14 @@ def dry_run(points: Sequence[Point], options: Mapping[str, Any]) -> None:
             with blaming(point.values):
                 _check(point.experiments[0])
     if len(points) < 2:
-        return  # its own run is as quick to tell
+        return  # a single point's own run fails just as quickly
     for point in points:
         with blaming(point.values):
             _set_up(point.experiments[0], hooks, options.get("data"))
 
 
 def _check(settings: Experiment) -> None:
-    """As far as the settings show without the model and the data."""
+    """Make the checks that need neither the model nor the data."""
     if settings.data.train is None:
         raise InputError(NO_DATA)
     checked_strategy(settings, DRIVER)

@@ -1,4 +1,4 @@
-"""From a grid and seeds to the experiments that they stand for."""
+"""Expands a grid and its seeds into experiments."""
 
 import copy
 import hashlib
@@ -33,7 +33,7 @@ class Point:
 
     @property
     def name(self) -> str:
-        """For its folder. It depends on no other point, so it stays as the grid grows."""
+        """The name of the point's folder. It depends on no other point, so it stays as the grid grows."""
         pairs = sorted(self.values.items())
         name = ",".join(f"{key}={setting_text(value)}" for key, value in pairs) or "base"
         if len(name) <= _LONGEST_NAME and all(_spells_itself(value) for _, value in pairs):
@@ -42,7 +42,7 @@ class Point:
         return f"{words[:_LONGEST_NAME]}~{_digest(self.values)[:10]}"
 
     def fingerprint(self, experiment: Experiment) -> str:
-        """Equal for experiments that can share a run, whichever grids they came from."""
+        """A digest that is equal for experiments that can share a run, whichever grids they came from."""
         ignored = [key for key in _MAY_CHANGE if key not in self.values]
         table = experiment.to_dict()
         table["strategy"] = plain(experiment.strategy.resolved())  # a default is the same when spelled out
@@ -57,7 +57,7 @@ def expand(
     seeds: Iterable[int] | None,
     overrides: Mapping[str, Any],
 ) -> list[Point]:
-    """Every point, or else the first reason why one of them is not an experiment."""
+    """Every point of the grid. Raises for the first that is not a valid experiment."""
     axes = {key: _values(key, values) for key, values in grid.items()}
     seedings = [{}] if seeds is None else [{"seed": seed} for seed in _values("seeds", seeds)]
     if "seed" in axes:

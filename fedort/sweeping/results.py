@@ -1,4 +1,4 @@
-"""What a sweep ends with: a table for the terminal, and two for programs and spreadsheets."""
+"""A sweep's results: a table for the terminal, and two CSV files."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 
 class Results:
-    """`summary` has a row for each point of the grid, and `runs` one for each run. It prints as a table."""
+    """A sweep's results, which print as a table. `summary` has a row per point, and `runs` one per run."""
 
     summary: list[dict[str, Any]]
     runs: list[dict[str, Any]]
@@ -62,7 +62,7 @@ def _summary(group: Group) -> Row:
 
 
 def _apart(values: Row, figures: Row) -> Row:
-    """`rounds` can be a key of the grid too, and the two differ for a run that ended early."""
+    """Rename figures that clash with a key of the grid, as `rounds` does for a run that ended early."""
     return {f"{key}_completed" if key in values else key: value for key, value in figures.items()}
 
 
@@ -78,7 +78,7 @@ def write_csv(path: Path, rows: list[Row]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from taking text for a formula or a number."""
+    """A CSV cell. An apostrophe keeps a spreadsheet from taking text for a formula or a number."""
     if value is None or type(value) in (int, float):
         return value
     text = setting_text(value)

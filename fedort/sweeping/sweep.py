@@ -23,7 +23,7 @@ from fedort.sweeping.results import RUNS, SUMMARY, Results, write_csv
 
 log = logging.getLogger(__name__)
 
-Watch = Callable[[Experiment, Path], AbstractContextManager[OnRound | None]]
+RunWatcher = Callable[[Experiment, Path], AbstractContextManager[OnRound | None]]
 
 
 @checked
@@ -35,7 +35,7 @@ def sweep(
     seeds: Iterable[int] | None = None,
     overrides: Mapping[str, Any] | None = None,
     tensorboard: PathLike | None = None,
-    watch: Watch | None = None,
+    watch: RunWatcher | None = None,
     **options: Any,
 ) -> Results:
     """Run each combination of the grid's values with each seed into the folder `output`, or resume there.
@@ -88,7 +88,7 @@ def _known_runs(folder: Path) -> dict[str, Path]:
 def _run(
     point: Point, settings: Experiment, folder: Path, listeners: list[OnRound | None], options: dict[str, Any]
 ) -> None:
-    """A finished run is resumed too: that trains nothing, and refuses a changed model or data."""
+    """Simulate or resume one run. A finished one is resumed too, which refuses a changed model or data."""
 
     def on_round(metrics: Metrics) -> None:
         for listener in filter(None, listeners):

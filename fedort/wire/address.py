@@ -1,4 +1,4 @@
-"""HOST:PORT, and the rule that only loopback goes unprotected without asking."""
+"""Parses HOST:PORT, and refuses an unprotected address beyond loopback unless the user allows it."""
 
 import ipaddress
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from fedort.core.errors import InputError
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a port."""
+
     host: str
     port: int
 

@@ -18,6 +18,8 @@ _MAX_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Credential:
+    """A loaded credential, with the PEM forms that gRPC takes."""
+
     path: Path
     key: PrivateKeyTypes
     certificate: x509.Certificate
@@ -25,7 +27,7 @@ class Credential:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """The file's parts may come in any order."""
+        """Read a credential. The file's parts may come in any order."""
         key, certificates = read_key(path), read_certificates(path)
         own = [certificate for certificate in certificates if certificate.public_key() == key.public_key()]
         authorities = tuple(certificate for certificate in certificates if certificate not in own)
@@ -35,6 +37,7 @@ class Credential:
         return cls(path, key, own[0], authorities)
 
     def check_dates(self) -> Self:
+        """Raise unless the certificate is valid now."""
         now, certificate = datetime.now(UTC), self.certificate
         if now > (end := certificate.not_valid_after_utc):
             raise InputError(

@@ -1,4 +1,4 @@
-"""A chunk's `data`, put into its message and taken out without the five copies that protobuf would make.
+"""Serializes and parses a chunk's `data` field without the five copies that protobuf would make.
 
 The bytes are ordinary protobuf, so the other end may use its generated code.
 """
@@ -24,7 +24,7 @@ def frame(message: M, data: Data) -> bytes:
 
 
 def unframe(kind: type[M], content: bytes) -> tuple[M, Data]:
-    """The message, and a view of its data. DecodeError, if it is malformed."""
+    """Parse a message, and return it with a view of its data. Raises DecodeError if it is malformed."""
     with suppress(IndexError):
         at = 0
         while content[at] < 0x80 and content[at] & 7 in (_VARINT, _SIZED):
@@ -41,7 +41,7 @@ def _tag(kind: type[M]) -> int:
 
 
 def _varint(content: bytes, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """The value of the varint at an offset, and the offset after it."""
     value = 0
     for count in range(10):
         value |= (content[at + count] & 0x7F) << 7 * count

@@ -27,11 +27,12 @@ FAILURES: dict[int, str] = {
     pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
 }
 
-# It guards against accidents, since TLS does against attacks. SHA-256 would take a third of a round's time.
+# This digest catches accidents, and TLS catches attacks. SHA-256 would take a third of a round's time.
 VectorDigest = xxhash.xxh3_128
 
 
 def describe(content: memoryview) -> pb.Blob:
+    """The digest and size by which a vector is named on the wire."""
     return pb.Blob(digest=VectorDigest(content).hexdigest(), size=len(content))
 
 
@@ -70,7 +71,7 @@ def decode_schema(text: str) -> Schema:
 
 
 def check_id(client_id: str) -> str:
-    """Ids appear in logs and messages, so they are short and printable."""
+    """Return a valid client id, or raise. Ids appear in logs, so they are short and printable."""
     if not (0 < len(client_id) <= MAX_ID_LENGTH and client_id.isprintable()):
         raise InputError(f"a client id is 1 to {MAX_ID_LENGTH} printable characters, not {client_id[:200]!r}")
     return client_id

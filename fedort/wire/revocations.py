@@ -37,6 +37,7 @@ class Revocations:
             ) from None
 
     def recorded(self) -> set[int]:
+        """The serial numbers that the list has ever held."""
         paths = self.record_path.iterdir() if self.record_path.exists() else ()
         return {int(path.name) for path in paths if path.name.isdecimal()}
 

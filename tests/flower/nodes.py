@@ -2,7 +2,7 @@
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from fedort.flower.cohort import Cohort, flower_runtime
+from fedort.flower.cohort import CohortGrid, flower_runtime
 from fedort.flower.records import to_arrays, to_record
 
 
@@ -10,7 +10,7 @@ def context(**config):
     return Context(1, 7, {key.replace("_", "-"): value for key, value in config.items()}, RecordDict(), {})
 
 
-class Nodes(Cohort):
+class Nodes(CohortGrid):
     def __init__(self, apps):
         self.nodes = {at: (app, context(partition_id=at)) for at, app in enumerate(apps)}
 

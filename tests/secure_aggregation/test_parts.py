@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import hypergeom
 
 from fedort.secure_aggregation import ciphers, shamir
-from fedort.secure_aggregation.graph import Graph, design
+from fedort.secure_aggregation.graph import NeighbourGraph, design
 
 
 def test_the_field_is_prime():
@@ -54,13 +54,13 @@ def test_a_sparse_graph_meets_the_stated_chances(size, dropout, colluding):
 @pytest.mark.parametrize(("size", "threshold"), [(2, 2), (3, 2), (10, 7), (64, 43)])
 def test_a_small_cohort_has_the_complete_graph(size, threshold):
     graph = design(size, 1 / 3, 0.05)
-    assert graph == Graph(size, size - 1, threshold, threshold)
+    assert graph == NeighbourGraph(size, size - 1, threshold, threshold)
     assert all(graph.holders(seat) == set(range(size)) for seat in range(size))
 
 
 @given(st.sets(st.integers(0, 19), min_size=1), st.sampled_from([2, 4, 8, 19]))
 def test_connectedness_agrees_with_a_search(seats, degree):
-    graph, reached = Graph(20, degree, 1, 1), {min(seats)}
+    graph, reached = NeighbourGraph(20, degree, 1, 1), {min(seats)}
     for _ in seats:
         reached |= {peer for seat in reached for peer in graph.neighbours(seat) & seats}
     assert graph.connects(seats) == (reached == seats)

@@ -17,7 +17,7 @@ _MAX_DEVICES = 200
 
 
 def gather(dispatcher: Dispatcher, service: Service) -> Facts:
-    """Call this on the server's own thread."""
+    """A snapshot of the server's state. Call it on the server's event loop."""
     manager, now = dispatcher.manager, time.monotonic()
     writer, monitor = manager.writer, manager.monitor
     clients = manager.roster.clients()
@@ -58,6 +58,7 @@ def gather(dispatcher: Dispatcher, service: Service) -> Facts:
 
 
 def exposition(facts: Facts) -> bytes:
+    """The snapshot in Prometheus's text format."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Collector(facts))

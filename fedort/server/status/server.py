@@ -28,7 +28,7 @@ _HEADERS = {
 
 
 def status_address(text: str, insecure: bool) -> Address:
-    """A port alone is on loopback."""
+    """Parse the status page's address. A port alone means loopback."""
     address = Address.parse(f"127.0.0.1:{text}" if text.isdecimal() else text, anywhere=True)
     if not (address.is_loopback or insecure):
         raise InputError(
@@ -38,7 +38,7 @@ def status_address(text: str, insecure: bool) -> Address:
 
 
 class StatusServer(socketserver.ThreadingTCPServer):
-    """Binds at once, and answers from `start` on."""
+    """The HTTP server of the status page. It binds at once, and answers from `start` on."""
 
     allow_reuse_address = daemon_threads = True
     look: Callable[[], Facts]
@@ -64,7 +64,7 @@ class StatusServer(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A browser that hangs up is no news."""
+        """Log nothing when a browser hangs up."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -90,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self.send_error(HTTPStatus.SERVICE_UNAVAILABLE)
 
     def log_message(self, format: str, *arguments: object) -> None:
-        """The page asks every second."""
+        """Log no requests, since the page polls every second."""
 
     def _send(self, content: bytes, kind: str) -> None:
         self.send_response(HTTPStatus.OK)

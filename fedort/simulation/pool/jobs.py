@@ -1,4 +1,4 @@
-"""What the pool and its processes say to each other. Large arrays stay in shared memory."""
+"""The messages between the pool and its worker processes. Large arrays stay in shared memory."""
 
 import msgspec
 
@@ -9,6 +9,8 @@ from fedort.simulation.pool.memory import Place
 
 
 class Setup(msgspec.Struct, frozen=True):
+    """The first message to a worker: what holds for the whole run."""
+
     bundle: bytes  # paths, which need not be text
     states: bytes
     compute: Compute
@@ -26,7 +28,7 @@ class ClientData(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Job(msgspec.Struct, frozen=True):
-    """Perform a block, and leave the sum of its vectors in `sums`."""
+    """A request to compute a block, and to leave the sum of its vectors in `sums`."""
 
     block: Block
     broadcast: dict[str, Place]
@@ -35,21 +37,29 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
+    """A worker has started."""
+
     pass
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):
+    """A job's result. Its vectors are in the job's `sums`."""
+
     scalars: dict[str, float]
     vectors: list[str]
     scale: float
 
 
 class Diverged(msgspec.Struct, frozen=True, tag=True):
+    """A client's training diverged."""
+
     client: str
     cause: str
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
+    """A job raised an error."""
+
     message: str
     bad_input: bool
 

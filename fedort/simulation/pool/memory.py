@@ -29,7 +29,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Layout:
-    """Hands out places, before the memory exists."""
+    """Reserves aligned places for arrays, before the memory is allocated."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -41,6 +41,8 @@ class Layout:
 
 
 class SharedMemory:
+    """A mapping of the shared file, indexed by place."""
+
     def __init__(self, descriptor: int) -> None:
         self._map = mmap.mmap(descriptor, 0)
 
@@ -49,6 +51,8 @@ class SharedMemory:
 
 
 class SharedFile:
+    """The anonymous file behind the shared memory."""
+
     def __init__(self) -> None:
         if hasattr(os, "memfd_create"):
             self.descriptor = os.memfd_create("fedort")
@@ -61,5 +65,5 @@ class SharedFile:
         return SharedMemory(self.descriptor)
 
     def close(self) -> None:
-        """The memory itself goes when its last array does."""
+        """Close the descriptor. The memory is freed when its last array is."""
         os.close(self.descriptor)

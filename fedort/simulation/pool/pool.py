@@ -1,4 +1,4 @@
-"""Long-lived worker processes. ORT holds the GIL during a training step, so threads would not help."""
+"""The backend of long-lived worker processes. ORT holds the GIL during a step, so threads would not help."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +18,8 @@ from fedort.store.run import CLIENTS
 
 
 class Pool:
+    """Hands blocks to the workers, with the data, the weights and the sums in shared memory."""
+
     def __init__(self, workers: WorkerProcesses, writer: Writer, population: Population) -> None:
         self._workers, size = workers, len(workers)
         plan, last = writer.plan, writer.coordinator.checkpoint
@@ -60,10 +62,8 @@ class Pool:
         for number, block in enumerate(blocks):
             while True:
                 while idle and sent < min(len(blocks), number + len(self._slots)):
-                    version, in_use = (
-                        blocks[sent].task.version,
-                        {blocks[at].task.version for at in busy.values()},
-                    )
+                    version = blocks[sent].task.version
+                    in_use = {blocks[at].task.version for at in busy.values()}
                     board = self._post(version, broadcasts[version], in_use)
                     shares = [self._share(client) for client in blocks[sent].clients]
                     self._workers.send(
@@ -73,7 +73,9 @@ class Pool:
                     sent += 1
                 if number in finished:
                     break
-                for worker in wait(list(self._workers)):  # idle ones too: they speak only by dying
+                for worker in wait(
+                    list(self._workers)
+                ):  # idle ones too: they become readable only if they die
                     assert isinstance(worker, Connection)
                     reply = self._workers.receive(worker)
                     finished[busy.pop(worker)] = reply
@@ -81,6 +83,7 @@ class Pool:
             yield self._update(block, finished.pop(number), number % len(self._slots))
 
     def _post(self, version: int, given: Broadcast, in_use: set[int]) -> dict[str, Place]:
+        """Copy a broadcast into a free board of the shared memory, unless one holds it already."""
         if version not in self._posted:
             free = next(at for at, shown in enumerate(self._posted) if shown not in in_use)
             self._posted[free] = version

@@ -1,4 +1,4 @@
-"""A worker's process, serving one job at a time."""
+"""The main program of a worker process, which serves one job at a time."""
 
 import os
 import sys
@@ -23,6 +23,8 @@ from fedort.store.client_states import ClientStates
 def serve(
     job: Job, worker: Worker, states: ClientStates, memory: SharedMemory, reopen: Callable[[str], Read]
 ) -> Reply:
+    """Compute one job, and turn any failure into a reply."""
+
     def dataset(share: ClientData) -> Dataset:
         arrays = {
             n: memory[p] if share.content is None else p.within(share.content)

@@ -16,7 +16,7 @@ _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 class WorkerProcesses:
-    """They can be started before anything is known of their work, and import their libraries meanwhile."""
+    """Starts and talks to the workers. Started early, they import their libraries in the meantime."""
 
     def __init__(self) -> None:
         self.file = SharedFile()
@@ -29,7 +29,7 @@ class WorkerProcesses:
         return iter(self._processes)
 
     def start(self, size: int) -> None:
-        """Until there are that many."""
+        """Start workers until there are `size` of them."""
         while len(self) < size:
             ours, theirs = Pipe()
             with theirs:
