@@ -43,3 +43,12 @@ def test_secure_aggregation_is_named_only_by_the_settings_the_wire_and_the_adapt
     }
     # Task.masking, in the messages, is part of the wire.
     assert naming == {"server/secure.py", "client/secure.py", "simulation/secure.py", "rounds/messages.py"}
+
+
+def test_the_walk_through_names_functions_that_exist():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
+    rows = re.findall(r"^\| \d+ \| `(\S+\.py)`: ([^|]+)", page, re.M)
+    assert rows
+    for path, names in rows:
+        defined = {node.name for _, node in nodes(path) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+        assert set(re.findall(r"\w+", names)) <= defined, path
