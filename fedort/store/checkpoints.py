@@ -41,10 +41,8 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint, previous_line: Metrics | None = None) -> None:
         tensors = {"weights": checkpoint.weights} | {_STATE + k: v for k, v in checkpoint.state.items()}
-        facts = CheckpointFacts(
-            **{name: getattr(checkpoint, name) for name in _FIELDS}, previous_line=previous_line
-        )
-        write_tensors(self.path(checkpoint.round), tensors, msgspec.to_builtins(facts))
+        facts = msgspec.to_builtins(CheckpointFacts(**{name: getattr(checkpoint, name) for name in _FIELDS}))
+        write_tensors(self.path(checkpoint.round), tensors, facts | {"previous_line": previous_line})
 
     def read(self, number: int) -> Checkpoint:
         with reading(self.path(number), _WHAT):

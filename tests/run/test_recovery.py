@@ -146,7 +146,7 @@ def test_format_1_is_checked_as_far_as_it_can_be(tmp_path, caplog):
         listen="127.0.0.1:0",
     ):
         header = read_header(stored / "deployed")
-    assert (header.format, header.pin.survivors) == (2, ("ada",))
+    assert (header.format, header.fixed_cohort.clients) == (2, ("ada",))
 
 
 def test_a_callback_predicts_with_its_own_rounds_model(simulate, tmp_path):

@@ -199,6 +199,24 @@ def test_if_the_survivors_are_gone_the_round_is_given_up_and_they_sit_out_the_ne
     assert [read_checkpoint(run.folder, number).excluded for number in (1, 2)] == [("c0", "c1", "c2"), ()]
 
 
+@pytest.mark.parametrize("why", ["barred", "repeats"])
+def test_survivors_that_are_here_and_keep_failing_do_not_hold_up_the_others(serve, monkeypatch, why):
+    server = interrupted_unmasking(serve, SECURE | {"round.clients": 4, "rounds": 2}, restart=True)
+    survivors = [Masked(server, number) for number in range(3)]
+    play(survivors, PHASES[:2])
+    others = [Masked(server, number) for number in range(3, 7)]
+    if why == "barred":
+        survivors[2].fail()
+    else:
+        monkeypatch.setattr("fedort.server.secure._MOST_REPEATS", 1)
+        survivors[2].check_in()  # which abandons its keys, and is no failure
+    play(survivors[:2], ["vector"])
+    play(others, WHOLE)
+    leave(survivors + others)
+    assert_is_the_mean(run := server.wait(PATIENCE), others, others, number=2)
+    assert (run.metrics[0]["clients"], run.metrics[0]["attempts"]) == (0, 2)
+
+
 def test_a_restart_before_unmasking_leaves_the_cohort_free(serve):
     server = serve(overrides := SECURE | {"round.clients": 3})
     play([Masked(server, number) for number in range(3)], PHASES[:2])
