@@ -50,5 +50,9 @@ def test_the_walk_through_names_functions_that_exist():
     rows = re.findall(r"^\| \d+ \| `(\S+\.py)`: ([^|]+)", page, re.M)
     assert rows
     for path, names in rows:
-        defined = {node.name for _, node in nodes(path) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+        defined = {
+            node.name
+            for _, node in nodes(path)
+            if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        }
         assert set(re.findall(r"\w+", names)) <= defined, path
