@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.client.bundle_checks import check_size, vet
+from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
 from fedort.client.control import Control
 from fedort.core.errors import FedortError, InputError
@@ -28,7 +28,9 @@ CACHE = "cached-bundle"
 _REMEMBERED_INSTANCES = 8
 
 
-class Header(msgspec.Struct):
+class ClientHeader(msgspec.Struct):
+    """The content of client.json."""
+
     format: int = FORMAT
     instances: list[str] = []  # the latest, so that a restart need not wait for the server to miss the last
 
@@ -38,7 +40,7 @@ class CacheLost(Exception):
 
 
 class StateFolder:
-    """Without a path, a temporary folder serves until it is closed."""
+    """The client's state folder. Without a path, a temporary one is used until it is closed."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path(tempfile.mkdtemp(prefix="fedort-client-"))
@@ -54,7 +56,7 @@ class StateFolder:
 
     @contextmanager
     def locked(self, instance: str) -> Iterator[list[str]]:
-        """Yields the earlier instances, which must have ended since the lock was free."""
+        """Lock the folder, and yield its earlier instances, which have ended since the lock was free."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "lock").open("a") as lock:
             try:
@@ -64,8 +66,10 @@ class StateFolder:
                     f"{self.path}: another client uses this folder; give each its own --state-dir"
                 ) from None
             path = self.path / HEADER
-            earlier = read_document(path, Header, FORMAT, "client state").instances if path.exists() else []
-            write_document(path, Header(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))
+            earlier = (
+                read_document(path, ClientHeader, FORMAT, "client state").instances if path.exists() else []
+            )
+            write_document(path, ClientHeader(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))
             yield earlier
 
     @contextmanager
@@ -112,7 +116,7 @@ class StateFolder:
         check_size("files", sum(files[name].size for name in (*names, INDEX)), max_bytes)
         for name in names:
             fetch(name)
-        vet(bundle, names, max_bytes)
+        check_bundle(bundle, names, max_bytes)
         return bundle
 
 

@@ -14,7 +14,7 @@ from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.core.randomness import permutation
 from fedort.demo.digits import load_digits
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import OnRound
 from fedort.server.server import Server
 from fedort.store.run import Run
 

@@ -1,4 +1,4 @@
-"""The aggregation server."""
+"""`Server`, which runs an experiment with real devices over gRPC."""
 
 import asyncio
 import logging
@@ -19,16 +19,19 @@ from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.engine.compute import Compute
 from fedort.rounds.messages import Metrics
-from fedort.run.callbacks import Callback
-from fedort.run.host import Hooks, Host, open_host
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import Callback, OnRound
+from fedort.run.driver import Clients, Driver
+from fedort.run.plan import Hooks, Plan, make_plan
+from fedort.run.writer import Writer
 from fedort.server.admission import Admission
 from fedort.server.dispatcher import Dispatcher
 from fedort.server.monitor import Monitor
 from fedort.server.rpc import add_service, bound_server
+from fedort.server.secure import amend_task, check_settings
 from fedort.server.service import Service
 from fedort.server.status.facts import Facts, gather
 from fedort.server.status.server import StatusServer, status_address
+from fedort.store.journal import Journal, open_journal
 from fedort.store.run import Run, read_metrics
 from fedort.strategies import Strategy
 from fedort.wire.address import Address
@@ -39,6 +42,9 @@ log = logging.getLogger(__name__)
 
 _WIND_DOWN_SECONDS = 5.0
 _OWN_FILES = 32  # that the server has open without any client
+# A server ignores the first two, and an operator may need to tune the others between restarts.
+_FREE_KEYS = ("fleet", "data.partition", "round.min_clients", "round.over_select", "round.deadline")
+_DRIVER = Driver("server", check_settings, amend_task, _FREE_KEYS)
 
 
 @checked
@@ -78,7 +84,7 @@ class Server:
         self._credential = None if credential is None else Credential.load(Path(credential)).check_dates()
         self._address = Address.parse(listen, anywhere=insecure or credential is not None)
         self._status = None if status in (None, "off") else status_address(str(status), insecure)
-        self._gate = Admission(self._credential, self._experiment.server.max_calls)
+        self._admission = Admission(self._credential, self._experiment.server.max_calls)
         self._on_round = on_round
         self._hooks = Hooks(strategy, tuple(callbacks), self._call_back, Compute(engine))
         self._listening: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
@@ -88,10 +94,12 @@ class Server:
 
     @property
     def address(self) -> str:
+        """The HOST:PORT that the server listens on."""
         return str(self._address)
 
     @property
     def status_url(self) -> str | None:
+        """The address of the status page, if one is served."""
         return f"http://{self._status}/" if self._status else None
 
     def run(self) -> Run:
@@ -105,16 +113,18 @@ class Server:
             raise FedortError("a Server starts only once; make another to resume the run")
         _allow_many_files()
         _check_open_files(self._experiment.data.clients or self._experiment.round.clients or 0)
-        stack = ExitStack()
-        host = stack.enter_context(open_host(self._experiment, self._output, "server", self._hooks))
-        self._thread = threading.Thread(
-            target=self._main, args=(host, stack), name="fedort-server", daemon=True
-        )
+        clients = Clients(self._experiment.data.clients, {}, None)
+        with ExitStack() as stack:
+            journal = stack.enter_context(open_journal(self._output))
+            plan, _ = make_plan(self._experiment, journal, _DRIVER, self._hooks, lambda *_: clients)
+            self._thread = threading.Thread(
+                target=self._main, args=(plan, journal, stack.pop_all()), name="fedort-server", daemon=True
+            )
         self._thread.start()
         self._listening.result()
 
     def wait(self, timeout: float | None = None) -> Run:
-        """The run, once it is complete or stopped. Raises whatever ended it, or TimeoutError."""
+        """Wait until the run is complete or stopped, and return it. Raises what ended it, or TimeoutError."""
         if self._thread is None:
             raise FedortError("the Server has not started; call run, or start before wait")
         self._outcome.result(timeout)
@@ -144,10 +154,10 @@ class Server:
         if self._on_round:
             self._on_round(metrics)
 
-    def _main(self, host: Host, stack: ExitStack) -> None:
+    def _main(self, plan: Plan, journal: Journal, stack: ExitStack) -> None:
         try:
             with stack, suppress(asyncio.CancelledError):
-                asyncio.run(self._serve(host))
+                asyncio.run(self._serve(plan, journal))
         except BaseException as error:  # even SystemExit from `on_round`, or `wait` would never return
             if not self._listening.done():
                 self._listening.set_exception(error)
@@ -155,20 +165,20 @@ class Server:
         else:
             self._outcome.set_result(None)
 
-    async def _serve(self, host: Host) -> None:
+    async def _serve(self, plan: Plan, journal: Journal) -> None:
         loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             # Both ports are bound first, so that one in use leaves no run behind.
             server, self._address = bound_server(self._address, self._credential)
             stack.push_async_callback(_wind_down, server, checker := health.aio.HealthServicer())
             page = stack.enter_context(closing(StatusServer(self._status))) if self._status else None
-            host.start(self._experiment.data.clients, {})
-            self._monitor = Monitor(read_metrics(host.folder))
-            dispatcher = Dispatcher(host, self._monitor)
-            stack.callback(dispatcher.desk.close)
+            writer = stack.enter_context(closing(Writer(plan, journal)))
+            self._monitor = Monitor(read_metrics(journal.folder))
+            dispatcher = Dispatcher(writer, self._monitor)
+            stack.callback(dispatcher.manager.close)
             await dispatcher.start()
-            service = Service(dispatcher.desk)
-            add_service(server, service, self._gate, self._monitor)
+            service = Service(dispatcher.manager)
+            add_service(server, service, self._admission, self._monitor)
             health_pb2_grpc.add_HealthServicer_to_server(checker, server)
             await checker.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
 
@@ -180,19 +190,21 @@ class Server:
                 self._status = page.address
                 page.start(lambda: asyncio.run_coroutine_threadsafe(look(), loop).result(_WIND_DOWN_SECONDS))
                 log.info("the status page is at %s", self.status_url)
-            log.info("listening on %s for %d clients a round", self.address, host.coordinator.schedule.goal)
-            task = asyncio.create_task(_conduct(dispatcher))  # `stop` cancels this alone
+            log.info(
+                "listening on %s for %d clients a round", self.address, dispatcher.collector.schedule.goal
+            )
+            task = asyncio.create_task(_run_to_the_end(dispatcher))  # `stop` cancels this alone
             self._listening.set_result((loop, task))
             await task
 
 
-async def _conduct(dispatcher: Dispatcher) -> None:
+async def _run_to_the_end(dispatcher: Dispatcher) -> None:
     try:
         await dispatcher.run()
     except InputError as error:  # a restart would not help, so clients should not wait for one
-        await dispatcher.desk.farewell(str(error))
+        await dispatcher.manager.farewell(str(error))
         raise
-    await dispatcher.desk.farewell()
+    await dispatcher.manager.farewell()
 
 
 async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:
@@ -204,13 +216,13 @@ async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:
 
 
 def _check_open_files(clients: int) -> None:
-    """Warn ahead, since gRPC says nothing when it cannot accept a connection."""
+    """Warn if the limit on open files is too low, since gRPC would drop connections silently."""
     if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
         log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())
 
 
 def _allow_many_files() -> None:
-    """Each device takes a socket, and a file while it uploads. The usual limit is 1,024."""
+    """Raise the limit on open files: each device takes a socket, and a file while it uploads."""
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,4 +1,4 @@
-"""The Ray backend, for those who outgrow one machine.
+"""The Ray backend, for simulations that outgrow one machine.
 
 Each block is a Ray task with no state of its own, so Ray repeats it elsewhere when a worker or a node is
 lost. Nodes share no files: the bundle, the data and the clients' states all pass through the driver.
@@ -23,7 +23,7 @@ from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.engine.compute import Compute
 from fedort.rounds.messages import Broadcast, State, Update
-from fedort.run.host import Host
+from fedort.run.writer import Writer
 from fedort.simulation.blocks import Block, ClientDiverged
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import INDEX, Bundle
@@ -42,6 +42,8 @@ class _Setup:
 
 
 class _CarriedStates:
+    """Clients' states that travel with a Ray task, in place of the run's folder."""
+
     def __init__(self, given: dict[str, State]) -> None:
         self.given, self.kept = given, dict[str, State]()
 
@@ -78,21 +80,24 @@ def _worker_for(setup: _Setup, block: Block) -> Worker:
 
 
 class Cluster:
-    """Joins the cluster at `address`, or the one that the program has joined. Otherwise it starts one."""
+    """Runs blocks on the Ray cluster at `address`, or the one that the program has joined, or a new one."""
 
-    def __init__(self, address: str | None, workers: int | None, host: Host, population: Population) -> None:
+    def __init__(
+        self, address: str | None, workers: int | None, writer: Writer, population: Population
+    ) -> None:
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             _connect(address, workers)
         self._workers = workers
         self._population = population
-        self._states = ClientStates(host.folder / CLIENTS)
-        compute, gpus = host.compute, int(host.compute.gpu is not None)
+        self._states = ClientStates(writer.journal.folder / CLIENTS)
+        plan, compute = writer.plan, writer.plan.hooks.compute
+        gpus = int(compute.gpu is not None)
         if gpus:
             compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
-        names = (*host.bundle.files_for(compute.engine), INDEX)
-        files = {name: (host.bundle.folder / name).read_bytes() for name in names}
-        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, host.experiment.fleet.faulty)
+        names = (*plan.bundle.files_for(compute.engine), INDEX)
+        files = {name: (plan.bundle.folder / name).read_bytes() for name in names}
+        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, plan.experiment.fleet.faulty)
         # Without max_calls, Ray would start a new process for each task that has a GPU.
         self._task: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=_RETRIES)(_perform)
         self._data: dict[str, Any] = {}
@@ -131,7 +136,7 @@ class Cluster:
         return self._task.remote(self._setup, block, given, states, *map(self._data_of, block.clients))
 
     def _data_of(self, client: str) -> Any:
-        """Data in memory goes into Ray's store once, and nodes then keep their own copies."""
+        """A client's data for a task. Data in memory goes into Ray's store once, and nodes cache it."""
         if client not in self._data:
             data = self._population.data_of(client)
             if data.stream or not isinstance(self._population, Stored):

@@ -13,17 +13,17 @@ from fedort.reporting import events
 from fedort.reporting.figures import Group
 from fedort.reporting.trials import NOTE, Note, Trial, read_note
 from fedort.rounds.messages import Metrics
-from fedort.run.recorder import OnRound
+from fedort.run.callbacks import OnRound
 from fedort.simulation.simulate import simulate
 from fedort.store.documents import write_document
 from fedort.store.run import is_run, read_metrics
-from fedort.sweeping.dry_run import rehearse
+from fedort.sweeping.dry_run import dry_run
 from fedort.sweeping.grid import Point, describe, expand
 from fedort.sweeping.results import RUNS, SUMMARY, Results, write_csv
 
 log = logging.getLogger(__name__)
 
-Watch = Callable[[Experiment, Path], AbstractContextManager[OnRound | None]]
+RunWatcher = Callable[[Experiment, Path], AbstractContextManager[OnRound | None]]
 
 
 @checked
@@ -35,7 +35,7 @@ def sweep(
     seeds: Iterable[int] | None = None,
     overrides: Mapping[str, Any] | None = None,
     tensorboard: PathLike | None = None,
-    watch: Watch | None = None,
+    watch: RunWatcher | None = None,
     **options: Any,
 ) -> Results:
     """Run each combination of the grid's values with each seed into the folder `output`, or resume there.
@@ -51,7 +51,7 @@ def sweep(
         [known.get(point.fingerprint(e), folder / point.name / f"seed-{e.seed}") for e in point.experiments]
         for point in points
     ]
-    rehearse([p for p, row in zip(points, places, strict=True) if not any(map(is_run, row))], options)
+    dry_run([p for p, row in zip(points, places, strict=True) if not any(map(is_run, row))], options)
     jobs = [
         (point, settings, place)
         for point, row in zip(points, places, strict=True)
@@ -88,7 +88,7 @@ def _known_runs(folder: Path) -> dict[str, Path]:
 def _run(
     point: Point, settings: Experiment, folder: Path, listeners: list[OnRound | None], options: dict[str, Any]
 ) -> None:
-    """A finished run is resumed too: that trains nothing, and refuses a changed model or data."""
+    """Simulate or resume one run. A finished one is resumed too, which refuses a changed model or data."""
 
     def on_round(metrics: Metrics) -> None:
         for listener in filter(None, listeners):

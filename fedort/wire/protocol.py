@@ -19,12 +19,20 @@ MAX_MESSAGE_BYTES = 8 * 2**20
 RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
+NO_EXCHANGE = "the task has no secure aggregation"  # the refusal of an Exchange call in a plain run
+# How the server's log words each failure that a device can report.
+FAILURES: dict[int, str] = {
+    pb.FAILURE_DIVERGED: "diverged",
+    pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
+    pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
+}
 
-# It guards against accidents, since TLS does against attacks. SHA-256 would take a third of a round's time.
+# This digest catches accidents, and TLS catches attacks. SHA-256 would take a third of a round's time.
 VectorDigest = xxhash.xxh3_128
 
 
 def describe(content: memoryview) -> pb.Blob:
+    """The digest and size by which a vector is named on the wire."""
     return pb.Blob(digest=VectorDigest(content).hexdigest(), size=len(content))
 
 
@@ -63,7 +71,7 @@ def decode_schema(text: str) -> Schema:
 
 
 def check_id(client_id: str) -> str:
-    """Ids appear in logs and messages, so they are short and printable."""
+    """Return a valid client id, or raise. Ids appear in logs, so they are short and printable."""
     if not (0 < len(client_id) <= MAX_ID_LENGTH and client_id.isprintable()):
         raise InputError(f"a client id is 1 to {MAX_ID_LENGTH} printable characters, not {client_id[:200]!r}")
     return client_id
