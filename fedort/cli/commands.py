@@ -8,7 +8,7 @@ import click
 
 import fedort as api
 from fedort.cli import flags
-from fedort.cli.output import round_progress, summary, watching
+from fedort.cli.progress import round_progress, summary, watching
 from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 
@@ -88,6 +88,9 @@ def server(
 @click.option(
     "--data", required=True, type=flags.PATH, help="This client's file, or folder of pictures or arrays."
 )
+@click.option("--encoding", metavar="NAME", help="Of a text table, such as gbk. Default: detected.")
+@click.option("--separator", metavar=",|;|tab", help="Between a text table's cells. Default: detected.")
+@click.option("--decimal", metavar=".|,", help="A text table's decimal mark. Default: detected.")
 @click.option(
     "--check", is_flag=True, help="Only test the data against the server's model, and say what was read."
 )

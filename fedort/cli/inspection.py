@@ -7,7 +7,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from fedort.cli.output import scores
+from fedort.cli.progress import scores
 from fedort.cli.terminal import say
 from fedort.config.validation import flatten
 from fedort.core.errors import InputError, listing, shape_text

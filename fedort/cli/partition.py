@@ -11,7 +11,7 @@ from fedort.cli.terminal import say
 from fedort.core.text import escaped
 
 if TYPE_CHECKING:
-    from fedort.data.partition.site_files import Distribution
+    from fedort.data.partition.site_files import PartitionSummary
 
 _MOST_CLASSES = 20  # side by side
 
@@ -49,15 +49,15 @@ def partition(source: str, output: Path, overrides: dict[str, Any], **options: A
     say(*_tabulate(write_shares(experiment.data, experiment.seed, output)))
 
 
-def _tabulate(distribution: "Distribution") -> list[str]:
-    classes, counts = distribution.classes, distribution.counts
+def _tabulate(summary: "PartitionSummary") -> list[str]:
+    classes, counts = summary.classes, summary.counts
     if len(classes) > _MOST_CLASSES:
         header = ["labels", "commonest", "its examples"]
         cells = {c: [sum(map(bool, n)), classes[n.index(max(n))], max(n)] for c, n in counts.items()}
     else:
         header, cells = classes, {client: [*row] for client, row in counts.items()}
     rows = [["client", "examples", *header]]
-    rows += [[client, str(size), *map(str, cells[client])] for client, size in distribution.sizes.items()]
+    rows += [[client, str(size), *map(str, cells[client])] for client, size in summary.sizes.items()]
     rows = [list(map(escaped, row)) for row in rows]  # before they are measured
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

@@ -15,6 +15,8 @@ from fedort.client.local_data import LocalData
 from fedort.client.sending import Terms
 from fedort.client.session import Session
 from fedort.client.state import CacheLost, StateFolder
+from fedort.config.settings import TextFormat
+from fedort.config.validation import convert
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.data.formats.folders import client_id
@@ -60,10 +62,14 @@ class Client:
         min_cohort: int | None = None,
         eligible: Callable[[], bool] | None = None,
         on_progress: Callable[[Activity], object] | None = None,
+        encoding: str | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
     ) -> None:
         self._address = Address.parse(server, anywhere=insecure or credential is not None)
         self._credential = None if credential is None else _load(Path(credential))
-        self._data = LocalData(data)
+        stated = {"encoding": encoding, "separator": separator, "decimal": decimal}
+        self._data = LocalData(data, convert(stated, TextFormat))
         if self._credential:
             if id not in (None, self._credential.name):
                 log.warning("the id is %s, as in the credential, and not %s", self._credential.name, id)

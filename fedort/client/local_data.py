@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from fedort.client.control import Unavailable
-from fedort.config.settings import Schema
+from fedort.config.settings import Schema, TextFormat
 from fedort.config.user_code import users_code
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.loading import DEVICE_BYTES, gather
-from fedort.data.report import describe
 from fedort.data.schema.preprocessing import preprocess
 from fedort.data.schema.statistics import measure
 from fedort.data.sources import Source, read
+from fedort.data.summary import describe
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.store.bundle import Bundle
@@ -26,8 +26,8 @@ from fedort.wire import federation_pb2 as pb
 class LocalData:
     """A function is asked for fresh data once for each round in which the client trains."""
 
-    def __init__(self, source: Source | Callable[[], Source | None]) -> None:
-        self._source = source
+    def __init__(self, source: Source | Callable[[], Source | None], text_format: TextFormat) -> None:
+        self._source, self._text_format = source, text_format
         self._is_function = callable(source) and not hasattr(source, "__getitem__")
         self._gathered: tuple[Schema, Signature, Dataset] | None = None
         self._ran_dry = False
@@ -83,7 +83,7 @@ class LocalData:
             self._ran_dry = source is None
             if self._ran_dry:
                 raise Unavailable("the client's data function has no data just now")
-        return read(source)
+        return read(source, text_format=self._text_format)
 
     def _raw(self, schema: Schema, signature: Signature) -> Dataset:
         unmeasured = schema.unmeasured()

@@ -1,8 +1,6 @@
 """A client's own folder: the bundle that the server sent, and what the client keeps between rounds."""
 
-import fcntl
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ from fedort.client.bundle_checks import check_size, vet
 from fedort.client.connection import Connection
 from fedort.client.control import Control
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import file_digest, replacing
+from fedort.core.files import file_digest, lock, replacing, state_folder
 from fedort.store.bundle import ENGINE_FILES, EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
@@ -45,8 +43,7 @@ class StateFolder:
         self._is_temporary = path is None
         self._fetched: list[Path] = []
         # Unlike the bundle, a strategy's state cannot be fetched again, so its folder is never temporary.
-        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-        self.kept = ClientStates((path or Path(home, "fedort")) / "kept")
+        self.kept = ClientStates((path or state_folder()) / "kept")
 
     def close(self) -> None:
         if self._is_temporary:
@@ -56,13 +53,8 @@ class StateFolder:
     def locked(self, instance: str) -> Iterator[list[str]]:
         """Yields the earlier instances, which must have ended since the lock was free."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / "lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"{self.path}: another client uses this folder; give each its own --state-dir"
-                ) from None
+        busy = f"{self.path}: another client uses this folder; give each its own --state-dir"
+        with lock(self.path / "lock", if_busy=busy):
             path = self.path / HEADER
             earlier = read_document(path, Header, FORMAT, "client state").instances if path.exists() else []
             write_document(path, Header(instances=[instance, *earlier][:_REMEMBERED_INSTANCES]))

@@ -28,6 +28,7 @@ from fedort.config.settings import (
     Stopping,
     StrategySettings,
 )
+from fedort.config.toml_files import read_toml
 from fedort.config.user_code import is_reference, locate_reference
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
@@ -75,7 +76,7 @@ class Experiment(Section, frozen=True, kw_only=True):
     @classmethod
     def load(cls, path: PathLike, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read an experiment file. Its paths are relative to its folder."""
-        table = validation.read_toml(Path(path))
+        table = read_toml(Path(path))
         try:
             return cls._parse(table, overrides or {}, Path(path).parent)
         except InputError as error:

@@ -1,12 +1,8 @@
 """Turn what users type into typed settings, or say which key is wrong and why."""
 
-import codecs
 import os
 import re
-import tomllib
-import unicodedata
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,22 +10,12 @@ import numpy as np
 from msgspec import inspect
 
 from fedort.config.settings.base import Section
+from fedort.config.toml_files import BACKSLASH
 from fedort.core.errors import InputError, suggestion
 
 T = TypeVar("T")
 
-MAX_FILE_BYTES = 2**20
 _NUMERAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
-_BACKSLASH = "a backslash in double quotes starts an escape, so write paths with /"
-_SLIPS = {
-    r"^\s*```": "remove the code fence",
-    r'=.*"[^"]*\\': _BACKSLASH,
-    r"=\s*-?\d+,\d": "write numbers with a decimal point and without commas",
-    r"=\s*(-?\.\d|-?\d+\.\s*$)": "write a digit on each side of the point, as in 0.5",
-    r"=\s*(True|False|TRUE|FALSE)\b": "write true and false in lower case",
-    r"=\s*(?!true|false)\[?\s*[^\W\d]": "put text in double quotes",
-    r"^\s*[\w.]+\s*:": "write key = value",
-}
 _PLAIN_WORDS = {
     " | null": "",
     "`int`": "a whole number",
@@ -40,40 +26,6 @@ _PLAIN_WORDS = {
     "`object`": "a table",
     "Expected": "expected",
 }
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file, in whichever encoding an editor saved it."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: an experiment file is TOML text of at most 1 MiB")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    text = re.sub(r"\r\n?", "\n", text)
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}{_culprit(text, str(error))}") from None
-
-
-def _culprit(text: str, error: str) -> str:
-    """The likely slip on the line where the parser stopped."""
-    if not (at := re.search(r"line (\d+), column (\d+)", error)):
-        return ""
-    line = text.split("\n")[int(at[1]) - 1]
-    character = line[int(at[2]) - 1 :][:1]
-    if not character.isascii() and (
-        name := unicodedata.name(character, "")
-    ):  # it may pass for a space or a quote
-        return f"; the character there is a {name.lower()}"
-    return next((f"; {advice}" for pattern, advice in _SLIPS.items() if re.search(pattern, line)), "")
 
 
 def convert(table: Mapping[str, Any], kind: type[T], place: str = "") -> T:
@@ -105,8 +57,9 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
         value = value.tolist()
     if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
         raise InputError(f"{place}: {value!r} holds a character that is not text")
-    if isinstance(value, str) and re.search("[\b\t\n\f\r]", value):  # "data\train.npz" holds a tab
-        raise InputError(f"{place}: {value!r} holds a control character; {_BACKSLASH}")
+    if isinstance(value, str) and re.search("[\b\t\n\f\r]", value) and not place.endswith("separator"):
+        # The usual cause is a Windows path: "data\train.npz" holds a tab.
+        raise InputError(f"{place}: {value!r} holds a control character; {BACKSLASH}")
     match info:
         case inspect.UnionType(types=(required, inspect.NoneType())) if value is not None:
             return None if value == "" else _tidy(value, required, place, known)  # TOML has no null

@@ -1,5 +1,6 @@
-"""Digests, and writes that a crash cannot leave half done."""
+"""File helpers: the user's folders, locks, digests, and atomic, durable writes."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -13,7 +14,35 @@ PARTIAL = ".partial"  # the suffix of anything still being written
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fedort")  # noqa: PTH111
+    """Where fedort keeps what it can make or fetch again."""
+    return _user_folder("XDG_CACHE_HOME", "~/.cache")
+
+
+def state_folder() -> Path:
+    """Where a client without a folder of its own keeps its state between rounds."""
+    return _user_folder("XDG_STATE_HOME", "~/.local/state")
+
+
+def _user_folder(variable: str, default: str) -> Path:
+    # Not platformdirs, which would leave existing state behind: it has other folders on macOS, ignores a
+    # relative XDG path, and raises for an account without a home, as Path.expanduser does.
+    return Path(os.environ.get(variable) or os.path.expanduser(default), "fedort")  # noqa: PTH111
+
+
+def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
+    """Take an exclusive lock, which lasts until the returned file is closed or the process ends.
+
+    If another holds it, this waits, or raises InputError with the message `if_busy`.
+    """
+    # Every release must take the same kind of lock to exclude the others. filelock would make this same
+    # call, but switches to marker files where it fails, and an earlier release would not see those.
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
+    except BlockingIOError:
+        file.close()
+        raise InputError(if_busy) from None
+    return file
 
 
 def file_digest(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 
-from fedort.config.settings import PLAIN, Schema
+from fedort.config.settings import DETECTED, PLAIN, Schema, TextFormat
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
@@ -33,8 +33,11 @@ def load(
     root: str | None = None,
     schema: Schema = PLAIN,
     budget: float = DEVICE_BYTES,
+    text_format: TextFormat = DETECTED,
 ) -> Dataset:
-    return preprocess(read(source, split, root).gather(schema, signature).cached(budget), schema, signature)
+    """Read, gather and preprocess a source whose schema is complete."""
+    examples = read(source, split, root, text_format=text_format)
+    return preprocess(examples.gather(schema, signature).cached(budget), schema, signature)
 
 
 class Loader:

@@ -13,12 +13,12 @@ from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import raw_input
-from fedort.data.formats.frames import from_columns, is_frame
 from fedort.data.formats.indexable import is_row
-from fedort.data.formats.lazy import to_numpy
 from fedort.data.formats.pictures import has_picture_suffix
 from fedort.data.formats.pixels import Pixels, is_picture
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables.frames import from_columns, is_frame
+from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.lazy import to_numpy
 from fedort.data.schema.conform import conform
 from fedort.data.schema.preprocessing import preprocess
 from fedort.data.sources import IN_MEMORY, read

@@ -6,17 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from fedort.config.settings import BUILTIN_DATA
+from fedort.config.settings import BUILTIN_DATA, DETECTED, DataSettings, TextFormat
 from fedort.core.errors import InputError, listing
 from fedort.data.examples import Examples
-from fedort.data.formats import folders, frames, indexable
+from fedort.data.formats import folders, indexable
 from fedort.data.formats.arrays import ArrayExamples
-from fedort.data.formats.delimited import read_columns
 from fedort.data.formats.fashion_mnist import read_fashion_mnist
 from fedort.data.formats.mapped import is_idx, read_idx, read_npy
 from fedort.data.formats.npz import Npz
 from fedort.data.formats.pictures import PictureExamples, has_picture_suffix
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables import frames
+from fedort.data.formats.tables.delimited import read_columns
+from fedort.data.formats.tables.parquet import read_parquet
+from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.formats.unpacking import open_unpacked
 
 
@@ -35,19 +37,35 @@ _PARTNERS = {"x": "y", "X": "y", "images": "labels", "features": "labels", "inpu
 _INPUT_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_PARTNERS)})(?![A-Za-z])")
 
 
-def read(source: Source, split: Split = "train", root: str | None = None, name: str = IN_MEMORY) -> Examples:
-    """`split` chooses within built-in data and a folder of IDX files, and `root` is where built-in data lies.
+def read(
+    source: Source,
+    split: Split = "train",
+    root: str | None = None,
+    name: str = IN_MEMORY,
+    text_format: TextFormat = DETECTED,
+) -> Examples:
+    """Open any source of data as examples.
 
+    `split` chooses within built-in data and a folder of IDX files, and `root` is where built-in data lies.
     `name` is what messages call data that is not in a file.
     """
     if isinstance(source, str) and source in BUILTIN_DATA:
         return ArrayExamples(read_fashion_mnist(split, root), source, "built-in data", grey=True)
     if isinstance(source, str | os.PathLike):
-        return _read_folder(Path(source), split) if Path(source).is_dir() else _read_file(Path(source))
+        path = Path(source)
+        return _read_folder(path, split) if path.is_dir() else _read_file(path, text_format)
     return _read_object(source, name)
 
 
-def _read_file(path: Path) -> Examples:
+def read_test(settings: DataSettings) -> Examples | None:
+    """An experiment's test data, if it has any."""
+    if not settings.test:
+        return None
+    return read(settings.test, "test", settings.root, text_format=settings.text_format)
+
+
+def _read_file(path: Path, text_format: TextFormat = DETECTED) -> Examples:
+    """Choose a reader by the file's suffix and first bytes. Anything unrecognised is a text table."""
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return ArrayExamples(Npz(path), str(path), "an .npz archive")
@@ -57,7 +75,7 @@ def _read_file(path: Path) -> Examples:
         arrays = {"x": read_npy(path), "y": read_npy(_partner(path))}
         return ArrayExamples(arrays, str(path), ".npy arrays")
     if suffix in (".parquet", ".pq") or start.startswith(b"PAR1\x15"):
-        return TableExamples(frames.read_parquet(path))
+        return TableExamples(read_parquet(path))
     if is_idx(start):
         arrays = {"x": read_idx(path), "y": read_idx(_partner(path))}
         return ArrayExamples(arrays, str(path), "IDX arrays", grey=start[3] == 3)
@@ -69,7 +87,7 @@ def _read_file(path: Path) -> Examples:
         raise InputError(f"{path}: {suffix} files are not read; save the data as CSV, Parquet or .npz")
     if has_picture_suffix(path.name):
         raise InputError(f"{path}: this is one picture; name a folder with a subfolder for each class")
-    return TableExamples(read_columns(path))
+    return TableExamples(read_columns(path, text_format))
 
 
 def _partner(inputs: Path) -> Path:

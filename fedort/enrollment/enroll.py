@@ -1,17 +1,15 @@
 """`fedort enroll`: a folder with an authority, and the credentials that it has issued and revoked."""
 
-import fcntl
 import ipaddress
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
 
 from fedort.core.errors import InputError, suggestion
-from fedort.core.files import replacing
+from fedort.core.files import lock, replacing
 from fedort.enrollment.certificates import Authority, hosts_of
 from fedort.wire.credentials import PEM, key_pem, name_of, read_certificates, read_key
 from fedort.wire.revocations import Revocations
@@ -48,7 +46,7 @@ def enroll(
             raise InputError(f"{folder}: fedort enroll did not make this folder: it has no {_CA}")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    with _locked(folder):
+    with lock(folder / "lock"):  # or two commands at once could lose a revocation
         if not (folder / _CA).exists():
             yield _found(folder, given)
         office = _Office(folder, given, days)
@@ -166,14 +164,6 @@ def _checked_host(text: str) -> str:
                 f"--host {text}: give a name in ASCII or an IP address, without a port"
             ) from None
         return text.lower()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Or two commands at once could lose one's revocation."""
-    with (folder / "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def _write(path: Path, content: bytes, mode: int = 0o644) -> None:

@@ -16,7 +16,7 @@ from fedort.data.examples import Examples
 from fedort.data.partition.population import Population, load_population
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.statistics import standardized
-from fedort.data.sources import read
+from fedort.data.sources import read_test
 from fedort.flower.bundles import bundle_for
 from fedort.flower.matching import Match, Matcher, Names
 from fedort.flower.records import Arrays, to_arrays
@@ -65,8 +65,7 @@ class Model:
 
     @cached_property
     def test(self) -> Examples | None:
-        data = self.experiment.data
-        return read(data.test, "test", data.root) if data.test else None
+        return read_test(self.experiment.data)
 
     @cached_property
     def population(self) -> Population:

@@ -13,7 +13,7 @@ from fedort.config.experiment import Experiment
 from fedort.config.user_code import users_code
 from fedort.core.errors import InputError
 from fedort.data.dataset import Dataset
-from fedort.data.loading import DEVICE_BYTES, load
+from fedort.data.loading import load
 from fedort.data.partition.schemes import hold_out
 from fedort.data.partition.shares import Numbered
 from fedort.data.sources import Source
@@ -114,7 +114,8 @@ class Node:
             check_population(self.experiment, count)
             with users_code("the node's data function"):
                 source = self.data(self.context)
-            data = load(source, model.bundle.signature, schema=model.stated_schema, budget=DEVICE_BYTES)
+            text_format = self.experiment.data.text_format
+            data = load(source, model.bundle.signature, schema=model.stated_schema, text_format=text_format)
             if part is None:
                 return f"node-{self.context.node_id}", data
             return Numbered(max(count or 0, part + 1))[part], data

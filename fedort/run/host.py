@@ -24,7 +24,7 @@ from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.preprocessing import preprocess
 from fedort.data.schema.statistics import Moments, standardized
-from fedort.data.sources import read
+from fedort.data.sources import read_test
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.wheels import WHEELS
 from fedort.preparation.prepare import build_bundle, model_identity
@@ -120,8 +120,7 @@ class Host:
         self._split = ParameterSplit(manifest, personal_names(manifest, experiment.strategy.personal))
         protection.check_statistics(experiment, self._split)
 
-        data = experiment.data
-        self.test_examples = read(data.test, "test", data.root) if data.test else None
+        self.test_examples = read_test(experiment.data)
 
     def start(
         self, population: int | None, digests: Mapping[str, str | None], schema: Schema | None = None

@@ -21,6 +21,7 @@ _FREE = (
     "server",
     "model",
     "fleet.trace",
+    *(f"{table}.{key}" for table in ("data", "fleet") for key in ("encoding", "separator", "decimal")),
     "privacy.epsilon",
     "privacy.noise_multiplier",
     "privacy.range",

@@ -25,9 +25,7 @@ class Fleet:
         self._population = population
         self._seed = seed
         self._ranks: dict[str, Array] = {}
-        self._trace = (
-            FleetTrace(Path(settings.trace), population, settings.period) if settings.trace else None
-        )
+        self._trace = FleetTrace(Path(settings.trace), population, settings) if settings.trace else None
         self.digest = self._trace.digest if self._trace else None
         self.period = settings.period or (self._trace.length if self._trace else 0) or _DAY
         self.always_online = not (settings.availability or (self._trace and self._trace.has_absences))

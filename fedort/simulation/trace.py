@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedort.config.settings.fleet import CHANCES, RATES
+from fedort.config.settings.fleet import CHANCES, RATES, FleetSettings
 from fedort.core.errors import InputError, listing, suggestion
-from fedort.data.formats.delimited import read_columns
-from fedort.data.formats.table import Table
+from fedort.data.formats.tables.delimited import read_columns
+from fedort.data.formats.tables.table import Table
 from fedort.data.partition.population import Population
 
 Windows = list[tuple[float, float]]
@@ -26,14 +26,14 @@ class Device:
 class FleetTrace:
     """Rows that name a `client` describe that client. Other devices are dealt to the clients in turn."""
 
-    def __init__(self, path: Path, population: Population, period: float | None) -> None:
-        table = read_columns(path)
+    def __init__(self, path: Path, population: Population, settings: FleetSettings) -> None:
+        table = read_columns(path, settings)
         _check_columns(table)
         self._population = population
         self._by_client = "client" in table
         key = "client" if self._by_client else "device"
         names = table.text(key) if key in table else [str(row) for row in range(len(table))]
-        self._named = _devices(table, names, key, period or math.inf)
+        self._named = _devices(table, names, key, settings.period or math.inf)
         self._devices = list(self._named.values())
         if self._by_client and (missing := [c for c in population.clients if c not in self._named]):
             raise InputError(

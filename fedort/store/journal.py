@@ -5,18 +5,17 @@ appended). A crash between the two leaves a checkpoint that the next process rec
 """
 
 import copy
-import fcntl
 import logging
-import os
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from msgspec.structs import replace
 
 from fedort.core.errors import InputError
-from fedort.core.files import PARTIAL, sync
+from fedort.core.files import PARTIAL, lock, sync
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.store.bundle import Bundle
 from fedort.store.checkpoints import Checkpoints
@@ -64,7 +63,7 @@ class Journal:
                 raise InputError(f"{folder}: {HEADER} is missing, so the run cannot go on; restore it")
             shutil.rmtree(self.staged_bundle, ignore_errors=True)
         except BaseException:
-            os.close(self._lock)
+            self._lock.close()
             raise
 
     @property
@@ -166,7 +165,7 @@ class Journal:
             with suppress(OSError):  # someone else has put files there meanwhile
                 for path in self._made:
                     path.rmdir()
-        os.close(self._lock)
+        self._lock.close()
 
     def _read_header(self) -> Header | None:
         if not is_run(self.folder):
@@ -180,7 +179,7 @@ class Journal:
         write_document(self.folder / HEADER, header)
         self.header = header
 
-    def _claim(self) -> int:
+    def _claim(self) -> IO[bytes]:
         folder = self.folder
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder}: this is a file, and a run needs a folder")
@@ -192,10 +191,4 @@ class Journal:
             ):
                 raise InputError(f"{folder}: the folder holds other files and is not a run; name another")
         folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder / LOCK, os.O_CREAT | os.O_RDWR, 0o644)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(lock)
-            raise InputError(f"{folder}: another fedort process is writing this run") from None
-        return lock
+        return lock(folder / LOCK, if_busy=f"{folder}: another fedort process is writing this run")

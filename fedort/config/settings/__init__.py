@@ -9,10 +9,12 @@ from fedort.config.settings.privacy import Clip, PrivacySettings
 from fedort.config.settings.schema import PLAIN, Schema
 from fedort.config.settings.server import ServerSettings
 from fedort.config.settings.strategy import StrategySettings
+from fedort.config.settings.text_format import DETECTED, TextFormat
 from fedort.config.settings.training import LocalSettings, LrSchedule, RoundSettings, Stopping
 
 __all__ = [
     "BUILTIN_DATA",
+    "DETECTED",
     "LOSS_KINDS",
     "PLAIN",
     "UNCOMPRESSED",
@@ -40,4 +42,5 @@ __all__ = [
     "ServerSettings",
     "Stopping",
     "StrategySettings",
+    "TextFormat",
 ]

@@ -13,7 +13,7 @@ Number = Annotated[float, Meta(ge=-3e38, le=3e38)]  # the bounds keep NaN and in
 Amount = Annotated[float, Meta(ge=0, le=3e38)]
 Positive = Annotated[float, Meta(gt=0, le=3e38)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Proportion = Annotated[float, Meta(ge=0, le=1)]
 Names = tuple[str, ...]
 
 REQUIRED = object()

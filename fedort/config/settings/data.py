@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from fedort.config.settings.base import REQUIRED, Choice, Count, Fraction, Positive
 from fedort.config.settings.schema import Schema
+from fedort.config.settings.text_format import DecimalMark, Separator, TextFormat
 
 BUILTIN_DATA = ("fashion-mnist",)
 
@@ -34,15 +35,23 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
     clients: Count | None = None
     partition: Partition = Partition()
     holdout: Fraction = 0.0
+    encoding: str | None = None
+    separator: Separator | None = None
+    decimal: DecimalMark | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _ = self.text_format  # which checks the encoding's name
         if self.standardize and (self.mean or self.std):
             raise ValueError("standardize measures mean and std, so give either it or them")
 
     @classmethod
     def bare_key(cls, value: object) -> str:
         return "train"
+
+    @property
+    def text_format(self) -> TextFormat:
+        return TextFormat(encoding=self.encoding, separator=self.separator, decimal=self.decimal)
 
     @property
     def schema(self) -> Schema:

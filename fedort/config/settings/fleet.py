@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fedort.config.settings.base import Amount, Positive, Section, Share
+from fedort.config.settings.base import Amount, Positive, Proportion, Section
+from fedort.config.settings.text_format import TextFormat
 
 RATES = ("speed", "download", "upload")
 CHANCES = ("availability", "dropout")
@@ -22,7 +23,7 @@ class Distribution(Section, frozen=True, kw_only=True):
     low: Amount | None = None
     high: Amount | None = None
     values: tuple[Amount, ...] | None = None
-    shares: tuple[Share, ...] | None = None
+    shares: tuple[Proportion, ...] | None = None
 
     def __post_init__(self) -> None:
         given = {key for key in self.__struct_fields__ if getattr(self, key) not in (None, ())}
@@ -51,7 +52,7 @@ class Distribution(Section, frozen=True, kw_only=True):
 
 class Faulty(Section, frozen=True, kw_only=True):
     kind: Literal["label-flip", "sign-flip", "noise"]
-    fraction: Share = 0.2
+    fraction: Proportion = 0.2
     scale: Amount = 1.0
 
     def __post_init__(self) -> None:
@@ -59,7 +60,9 @@ class Faulty(Section, frozen=True, kw_only=True):
             raise ValueError("scale belongs to sign-flip or noise, not to label-flip")
 
 
-class FleetSettings(Section, frozen=True, kw_only=True):
+class FleetSettings(TextFormat, frozen=True, kw_only=True):
+    """The simulated devices' speeds, availability and faults. The inherited keys describe the trace file."""
+
     speed: Distribution | None = None
     download: Distribution | None = None
     upload: Distribution | None = None
@@ -70,12 +73,17 @@ class FleetSettings(Section, frozen=True, kw_only=True):
     faulty: Faulty | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for key in (*RATES, *CHANCES):
             values = trait.landmarks if (trait := getattr(self, key)) else []
             if key in RATES and 0 in values:
                 raise ValueError(f"{key} must be above 0")
             if key in CHANCES and any(value > 1 for value in values):
                 raise ValueError(f"{key} is a share, from 0 to 1")
+
+    @classmethod
+    def bare_key(cls, value: object) -> str:
+        return "speed"
 
     @property
     def models_time(self) -> bool:

@@ -13,8 +13,8 @@ from fedort.config.settings.base import (
     Fraction,
     Number,
     Positive,
+    Proportion,
     Section,
-    Share,
     Whole,
 )
 
@@ -41,7 +41,7 @@ class LrSchedule(Choice, frozen=True, kw_only=True):
 
     kind: str = "constant"
     warmup: Whole = 0
-    final: Share | None = None
+    final: Proportion | None = None
     rounds: Count | None = None
     factor: Annotated[float, Meta(gt=0, le=1)] | None = None
     every: Count | None = None

@@ -15,9 +15,9 @@ from fedort.core.errors import InputError, suggestion
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset, Stream
 from fedort.data.examples import Examples, raw_input
-from fedort.data.formats.frames import as_text, from_columns
-from fedort.data.formats.lazy import Lazy, to_numpy
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables.frames import as_text, from_columns
+from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.lazy import Lazy, to_numpy
 from fedort.data.schema.conform import array_key, conform, names_for
 from fedort.data.schema.labels import Labels, class_count, number_of
 

@@ -12,9 +12,9 @@ from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset, Stream
 from fedort.data.examples import Examples, raw_input
 from fedort.data.formats.arrays import are_class_numbers
-from fedort.data.formats.frames import as_text
-from fedort.data.formats.lazy import to_numpy
 from fedort.data.formats.pixels import Pixels, is_picture
+from fedort.data.formats.tables.frames import as_text
+from fedort.data.lazy import to_numpy
 from fedort.data.schema.conform import conform_array, names_for
 from fedort.data.schema.labels import Labels, class_count
 

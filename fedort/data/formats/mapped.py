@@ -9,8 +9,8 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.data.formats.lazy import Lazy
 from fedort.data.formats.unpacking import open_unpacked
+from fedort.data.lazy import Lazy
 
 PICKLED = "it holds pickled Python objects, not numbers"
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -15,8 +15,8 @@ from fedort.core.errors import InputError, listing
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples, raw_input
-from fedort.data.formats.lazy import Lazy
 from fedort.data.formats.pixels import Pixels
+from fedort.data.lazy import Lazy
 from fedort.data.schema.conform import conform
 from fedort.data.schema.labels import Labels, class_count
 

@@ -14,17 +14,10 @@ from fedort.core.errors import InputError, shape_text
 from fedort.core.extras import require
 from fedort.core.signature import Field
 from fedort.data.formats.unpacking import check_expansion
+from fedort.data.schema.preprocessing import channel_axis
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # not those that run other programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-
-
-def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
-    """Within one example: 0, or the last. A picture's shape usually shows which."""
-    if schema.layout:
-        return 0 if schema.layout == "channels-first" else len(shape) - 1
-    likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
-    return 0 if len(shape) > 2 and likeness.get(shape[0], 0) >= likeness.get(shape[-1], 0) else len(shape) - 1
 
 
 def is_picture(value: object) -> bool:

@@ -104,6 +104,7 @@ class Virtual(Population):
         self, make: MakeData, settings: DataSettings, signature: Signature, test: Examples | None
     ) -> None:
         self._make, self.signature, self._finished = make, signature, False
+        self._text_format = settings.text_format
         self.clients = Numbered(settings.clients or DEFAULT_CLIENTS)
         self.schema = infer(settings.schema, signature, [self._examples(self.clients[0])], test)
         self.digest = self.data_of(self.clients[0]).digest()
@@ -125,7 +126,7 @@ class Virtual(Population):
     def _examples(self, client: str) -> Examples:
         with users_code(f"data.train: making the data of {client}"):
             source = self._make(self.position(client))
-        return read(source, name=f"the data of {client}")
+        return read(source, name=f"the data of {client}", text_format=self._text_format)
 
 
 class ReadAhead:
@@ -142,8 +143,8 @@ class ReadAhead:
 
     def _read(self, settings: DataSettings) -> None:
         try:
-            if _is_one_file(settings.train or ""):
-                self._outcome.put(read(settings.train or "", "train", settings.root))
+            if _is_one_file(source := settings.train or ""):
+                self._outcome.put(read(source, "train", settings.root, text_format=settings.text_format))
         except Exception as error:
             self._outcome.put(error)
 
@@ -213,7 +214,7 @@ def _from_folder(settings: DataSettings, signature: Signature, test: Examples | 
         raise InputError(
             f"{settings.train}: the folder holds {len(files)} clients, but data.clients is {settings.clients}"
         )
-    sites = {client: read(path) for client, path in files.items()}
+    sites = {client: read(path, text_format=settings.text_format) for client, path in files.items()}
     schema = infer(settings.schema, signature, list(sites.values()), test)
     shares: dict[str, tuple[Dataset, Array | slice]] = {}
     room = HOST_BYTES

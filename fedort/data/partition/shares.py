@@ -10,7 +10,7 @@ from fedort.config.settings import DataSettings, Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.data.examples import Examples
-from fedort.data.formats.table import normalise, tidy
+from fedort.data.names import normalise, tidy
 from fedort.data.partition.schemes import BY_LABEL, group, partition
 from fedort.data.schema.labels import Labels
 

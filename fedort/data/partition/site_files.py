@@ -17,26 +17,26 @@ from fedort.data.partition.schemes import BY_LABEL
 from fedort.data.partition.shares import deal
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.labels import in_order, key_of, number_of
-from fedort.data.sources import read
+from fedort.data.sources import read, read_test
 
 
 @dataclass(frozen=True)
-class Distribution:
+class PartitionSummary:
     classes: list[str]  # none, unless the examples have one each
     sizes: dict[str, int]
     counts: dict[str, list[int]]  # each client's examples of each class
 
 
-def write_shares(settings: DataSettings, seed: int, folder: Path) -> Distribution:
+def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSummary:
     """The same split as a simulation's. No model is needed, and no value is preprocessed."""
     if settings.train is None or is_reference(settings.train) or holds_clients(Path(settings.train)):
         raise InputError("data.train must name one file, or one folder of pictures or arrays, to split")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: it exists and is not an empty folder; name another, or remove it")
-    examples = read(settings.train, "train", settings.root)
+    examples = read(settings.train, "train", settings.root, text_format=settings.text_format)
     schema = settings.schema
     # Only the rows to drop depend on the test data, whose columns a simulation would take.
-    test = read(settings.test, "test", settings.root) if settings.test and schema.missing == "drop" else None
+    test = read_test(settings) if schema.missing == "drop" else None
     schema = infer(schema, (), [examples], test)
     count = examples.count(schema)
     classes, numbers = _classes(examples, schema, settings.partition.kind in BY_LABEL)
@@ -57,7 +57,7 @@ def write_shares(settings: DataSettings, seed: int, folder: Path) -> Distributio
         client: [] if numbers is None else np.bincount(numbers[rows], minlength=len(classes)).tolist()
         for client, rows in shares.items()
     }
-    return Distribution(classes, {client: len(rows) for client, rows in shares.items()}, counts)
+    return PartitionSummary(classes, {client: len(rows) for client, rows in shares.items()}, counts)
 
 
 def _classes(examples: Examples, schema: Schema, needed: bool) -> tuple[list[str], Array | None]:

@@ -13,7 +13,7 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset, Stream
-from fedort.data.formats.lazy import Lazy, to_numpy
+from fedort.data.lazy import Lazy, to_numpy
 
 
 def conform(arrays: Mapping[str, Any], signature: Signature, source: str, raw: str | None = None) -> Dataset:

@@ -13,11 +13,12 @@ from fedort.core.errors import InputError, listing
 from fedort.core.signature import Field, Signature
 from fedort.data.examples import Examples
 from fedort.data.formats.arrays import ArrayExamples
-from fedort.data.formats.frames import APART
 from fedort.data.formats.indexable import USUAL_TARGETS
-from fedort.data.formats.numerals import is_number
-from fedort.data.formats.table import Table, normalise, quoted, tidy
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables.frames import APART
+from fedort.data.formats.tables.table import Table
+from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.names import normalise, quoted, tidy
+from fedort.data.numerals import is_number
 from fedort.data.schema.labels import Labels, class_count, in_order, is_missing, key_of, number_of
 from fedort.data.schema.statistics import feature_count
 

@@ -11,8 +11,8 @@ import numpy as np
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
 from fedort.core.signature import Field
-from fedort.data.formats import numerals
-from fedort.data.formats.table import normalise, quoted, tidy
+from fedort.data import numerals
+from fedort.data.names import normalise, quoted, tidy
 
 
 def class_count(field: Field) -> int | None:

@@ -9,9 +9,16 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
-from fedort.data.formats.pixels import channel_axis
 
 _CHUNK_VALUES = 2**18
+
+
+def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
+    """Within one example: 0, or the last. A picture's shape usually shows which."""
+    if schema.layout:
+        return 0 if schema.layout == "channels-first" else len(shape) - 1
+    likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
+    return 0 if len(shape) > 2 and likeness.get(shape[0], 0) >= likeness.get(shape[-1], 0) else len(shape) - 1
 
 
 def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:

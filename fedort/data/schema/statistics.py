@@ -13,7 +13,7 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
-from fedort.data.formats.pixels import channel_axis
+from fedort.data.schema.preprocessing import channel_axis
 
 MIN_VALUES = 5  # the sums of fewer examples would come too close to giving them away
 

@@ -1,41 +1,19 @@
-"""Working out how a text table was saved: its encoding, its separator and where its header is."""
+"""Detects a text table's separator and the row of its header.
 
-import codecs
+The standard library's C reader does the parsing. Its `csv.Sniffer` is not used: it finds no header below a
+title, and takes decimal commas for separators.
+"""
+
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from fedort.core.errors import InputError
-from fedort.data.formats.numerals import is_number
+from fedort.data.numerals import is_number
 
 # A tie goes to the earlier, since commas also appear inside numbers and text.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
-ENCODINGS = {"utf-8": "UTF-8", "utf-8-sig": "UTF-8", "cp1252": "Windows-1252", "utf-32": "UTF-32"}
-ENCODINGS |= dict.fromkeys(["utf-16", "utf-16-le", "utf-16-be"], "UTF-16")
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-def encodings(path: Path, start: bytes) -> list[str]:
-    """The encodings to try, given a file's first bytes."""
-    if start.startswith(_WORKBOOKS):
-        raise InputError(f"{path}: this is a workbook or an archive, not text; save the sheet as CSV")
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return [encoding]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4:
-        return ["utf-16-le" if odd > even else "utf-16-be"]
-    return ["utf-8", "cp1252"]
 
 
 def records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -50,12 +28,12 @@ def extent(row: Sequence[str]) -> int:
     return next((at for at in range(len(row), 0, -1) if row[at - 1].strip()), 0)
 
 
-def sniff(lines: Sequence[str]) -> tuple[str, int]:
-    """From a file's first lines, the separator and the number of rows above the header."""
-    if stated := re.fullmatch(r'"?sep=([\t;|,])"?\s*', lines[0], re.IGNORECASE):  # Excel's hint
-        return stated[1], 1 + _header(_sample(lines[1:], stated[1]))
-    samples = {separator: _sample(lines, separator) for separator in SEPARATORS}
-    best = max(SEPARATORS, key=lambda separator: _fit(samples[separator]))
+def sniff(lines: Sequence[str], stated: str | None) -> tuple[str, int]:
+    """From a file's first lines, the separator (unless it is `stated`) and the rows above the header."""
+    if hint := re.fullmatch(r'"?sep=([\t;|,])"?\s*', lines[0], re.IGNORECASE):  # as Excel reads it
+        return stated or hint[1], 1 + _header(_sample(lines[1:], stated or hint[1]))
+    samples = {separator: _sample(lines, separator) for separator in stated or SEPARATORS}
+    best = max(samples, key=lambda separator: _fit(samples[separator]))
     return best, _header(samples[best])
 
 

@@ -9,7 +9,7 @@ import click
 import fedort as api
 from fedort.cli import flags
 from fedort.cli.commands import fedort
-from fedort.cli.output import round_progress
+from fedort.cli.progress import round_progress
 from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 

@@ -12,35 +12,47 @@ from pathlib import Path
 
 import numpy as np
 
+from fedort.config.settings import DETECTED, TextFormat
 from fedort.core.arrays import Array
+from fedort.core.encodings import ENCODINGS, detect_encoding
 from fedort.core.errors import InputError
-from fedort.data.formats import dialect, numerals
-from fedort.data.formats.numerals import SEPARATOR
-from fedort.data.formats.table import Table, quoted
+from fedort.data import numerals
+from fedort.data.formats.tables import dialect
+from fedort.data.formats.tables.table import Table
 from fedort.data.formats.unpacking import open_unpacked
-
-__all__ = ["Table", "read_columns"]
+from fedort.data.names import quoted
+from fedort.data.numerals import SEPARATOR
 
 MAX_LINE = 2**24
 MAX_COLUMNS = 200_000
 _SAMPLE_LINES = 100
 _BLOCK_CELLS = 2**16
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ESCAPED = re.compile(r"'+[-=+@]")  # an apostrophe keeps a spreadsheet from running the cell as a formula
 
 
-def read_columns(path: Path) -> Table:
+def read_columns(path: Path, stated: TextFormat = DETECTED) -> Table:
+    """Read a text table. Whatever `stated` leaves unset is detected from the file."""
     with open_unpacked(path) as content:
-        for encoding in dialect.encodings(path, content.read(256)):
+        if content.read(4) in _WORKBOOKS:
+            raise InputError(f"{path}: this is a workbook or an archive, not text; save the sheet as CSV")
+        content.seek(0)
+        try:
+            encoding = stated.encoding or detect_encoding(content.read())
             content.seek(0)
-            text = io.TextIOWrapper(content, encoding, newline="")
-            try:
-                return _parse(path, _lines(path, text), encoding)
-            except UnicodeError:
-                continue
-            finally:
-                text.detach()
-    raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
+            with io.TextIOWrapper(content, encoding, newline="") as text:
+                return _parse(path, _lines(path, text), encoding, stated)
+        except UnicodeError:
+            tried = stated.encoding or "UTF-8, UTF-16 or Windows-1252"
+            raise InputError(
+                f"{path}: this is binary data, or text that is not in {tried}; save it as CSV in UTF-8, "
+                f"or set {_key('encoding')}"
+            ) from None
+
+
+def _key(name: str) -> str:
+    return f"the experiment's {name} key (on a device, --{name})"
 
 
 def escape(cell: str) -> str:
@@ -63,13 +75,13 @@ def _lines(path: Path, text: io.TextIOBase) -> Iterator[str]:
             yield line
 
 
-def _parse(path: Path, lines: Iterator[str], encoding: str) -> Table:
+def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) -> Table:
     sample: list[str] = []
     while len(sample) < _SAMPLE_LINES and sum(map(len, sample)) < MAX_LINE // 8 and (line := next(lines, "")):
         if max(map(line.count, dialect.SEPARATORS)) > MAX_COLUMNS:
             raise InputError(f"{path}: a line has more than the limit of {MAX_COLUMNS:,} columns")
-        sample.append(line)
-    separator, above = dialect.sniff(sample or [""])
+        sample.append(line if sample else line.removeprefix("\ufeff"))  # a stated codec may leave the BOM
+    separator, above = dialect.sniff(sample or [""], stated.delimiter)
     rows = _numbered(path, dialect.records(chain(sample, lines), separator))
     filled = ((number, row) for number, row in islice(rows, above, None) if any(map(str.strip, row)))
     header_row, header = next(filled, (0, []))
@@ -94,11 +106,10 @@ def _parse(path: Path, lines: Iterator[str], encoding: str) -> Table:
     if numbers and _is_total(columns[0]):
         raise InputError(f"{path}: row {numbers[-1]} looks like a total, and not like an example; remove it")
     header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
-    form = f"text in {dialect.ENCODINGS[encoding]}, separated by {dialect.SEPARATORS[separator]}"
+    form = f"text in {ENCODINGS.get(encoding, encoding)}, separated by {dialect.SEPARATORS[separator]}"
     names = [_unescape(cell) for cell in header[:width]]
-    return _Delimited(
-        str(path), names, f"{form}, with its header in row {header_row}", header_row, columns, numbers
-    )
+    form += f", with its header in row {header_row}"
+    return _Delimited(str(path), names, form, stated, header_row, columns, numbers)
 
 
 def _is_total(first_column: list[str]) -> bool:
@@ -128,11 +139,12 @@ class _Delimited(Table):
         source: str,
         header: list[str],
         form: str,
+        stated: TextFormat,
         header_row: int,
         columns: list[list[str]],
         numbers: "array[int]",
     ) -> None:
-        super().__init__(source, header, form)
+        super().__init__(source, header, form, stated)
         self._header_row, self._columns, self._row_numbers = header_row, columns, numbers
 
     def __len__(self) -> int:
@@ -160,6 +172,8 @@ class _Delimited(Table):
 
     def _plain(self, at: int) -> list[str]:
         cells = self._text(at)
+        if self.stated.decimal:  # the same key will say how to read the copy
+            return cells
         with suppress(InputError):  # then it is a column of text
             mark = self._decimal_mark(at)
             if (
@@ -179,7 +193,9 @@ class _Delimited(Table):
         return value
 
     def _decimal_mark(self, at: int) -> str:
-        """The column's own cells decide. If all are like 1,234, the other columns do."""
+        """The stated mark, or the one that the column's cells prove, or else the other columns' mark."""
+        if self.stated.decimal:
+            return self.stated.decimal
         blocks = self._columns[at]
         for mark in ".,":
             if numerals.proven_mark(blocks, mark):
@@ -194,7 +210,8 @@ class _Delimited(Table):
                     row,
                     at,
                     f"{quoted(cell)} could hold a decimal mark or a thousands separator, and the file does "
-                    "not show which; save it with decimal points and without thousands separators",
+                    "not show which; save it with decimal points and without thousands separators, "
+                    f"or set {_key('decimal')}",
                 )
         return "."
 

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from fedort.config.settings import Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
-from fedort.core.extras import require
 from fedort.core.signature import Field, Signature
+from fedort.data import numerals
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples, raw_input
-from fedort.data.formats import numerals
-from fedort.data.formats.delimited import escape
-from fedort.data.formats.frames import APART, open_parquet
-from fedort.data.formats.table import Table
+from fedort.data.formats.tables.delimited import escape
+from fedort.data.formats.tables.frames import APART
+from fedort.data.formats.tables.parquet import split_parquet
+from fedort.data.formats.tables.table import Table
 from fedort.data.schema.conform import conform_array, first_fault
 from fedort.data.schema.labels import Labels, class_count, is_missing
 
@@ -62,19 +62,14 @@ class TableExamples(Examples):
     def save(self, shares: Mapping[Path, Array], schema: Schema) -> None:
         kept = self._rows(schema)
         if "Parquet" in self.form:
-            whole, parquet = (
-                open_parquet(Path(self.source)).read(),
-                require("pyarrow.parquet", "parquet", f"{self.source}: reading this"),
-            )
-            for path, rows in shares.items():
-                parquet.write_table(whole.take(kept[rows]), f"{path}.parquet")
+            split_parquet(Path(self.source), {path: kept[rows] for path, rows in shares.items()})
             return
         headings, columns = zip(*self.table.cells(), strict=True)
+        stated = self.table.stated  # kept, so that the experiment's keys suit the new files too
+        encoding = stated.encoding or "utf-8-sig"  # Excel needs the BOM
         for path, rows in shares.items():
-            with Path(f"{path}.csv").open(
-                "w", encoding="utf-8-sig", newline=""
-            ) as file:  # the mark is for Excel
-                writer = csv.writer(file)
+            with Path(f"{path}.csv").open("w", encoding=encoding, newline="") as file:
+                writer = csv.writer(file, delimiter=stated.delimiter or ",")
                 writer.writerow(map(escape, headings))
                 writer.writerows([escape(column[row]) for column in columns] for row in kept[rows].tolist())
 

@@ -3,18 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.extras import require
-from fedort.data.formats import numerals
-from fedort.data.formats.lazy import to_numpy
-from fedort.data.formats.table import Table, quoted
-from fedort.data.formats.unpacking import check_expansion
+from fedort.data import numerals
+from fedort.data.formats.tables.table import Table
+from fedort.data.lazy import to_numpy
+from fedort.data.names import quoted
 
 APART = "(y)"  # the column of targets that came without a name, and so stands for any
 
@@ -102,48 +100,3 @@ def from_pair(x: Any, y: Any, source: str) -> Frame:
     if is_frame(y):
         return from_columns([*columns_of(x), *columns_of(y)], source)
     return from_columns([*columns_of(x), (APART, y)], source)
-
-
-def open_parquet(path: Path) -> Any:
-    parquet = require("pyarrow.parquet", "parquet", f"{path}: reading this")
-    try:
-        metadata = parquet.read_metadata(path)
-        leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
-        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-        parts = [group.column(at) for group in groups for at in range(group.num_columns)]
-        size = sum(max(part.total_uncompressed_size, 4 * part.num_values) for part in parts)
-        # Text stays in its dictionary, where one long value that is repeated takes its room only once.
-        file = parquet.ParquetFile(
-            path, metadata=metadata, read_dictionary=[n for n in leaves if "." not in n]
-        )
-    except Exception:  # Arrow's errors share no narrower base
-        raise InputError(f"{path}: not a Parquet file, or a damaged one") from None
-    check_expansion(path, path.stat().st_size, size)
-    return file
-
-
-def read_parquet(path: Path) -> Frame:
-    file = open_parquet(path)
-    names = file.schema_arrow.names
-
-    def fetch(at: int) -> Array:
-        try:
-            chunks = file.read([names[at]], use_threads=False).column(0).chunks
-            return np.concatenate([_from_arrow(chunk) for chunk in chunks]) if chunks else np.empty(0)
-        except MemoryError:
-            raise
-        except Exception:
-            raise InputError(f"{path}: column {names[at]} is damaged") from None
-
-    return Frame(str(path), names, "a Parquet table", file.metadata.num_rows, fetch)
-
-
-def _from_arrow(chunk: Any) -> Array:
-    """Not with `to_numpy`, which imports pandas wherever that is installed."""
-    if hasattr(chunk, "dictionary"):
-        words = np.fromiter([*chunk.dictionary.to_pylist(), None], object)
-        places: Array = np.nan_to_num(_from_arrow(chunk.indices).astype(float), nan=-1).astype(int)
-        return words[places]
-    if not chunk.null_count and str(chunk.type).startswith(("int", "uint", "float", "double")):
-        return np.from_dlpack(chunk)
-    return np.fromiter(chunk.to_pylist(), object, len(chunk))

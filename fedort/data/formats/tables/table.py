@@ -1,33 +1,18 @@
 """Columns with names, whichever format they came in."""
 
 import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fedort.config.settings import DETECTED, TextFormat
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, suggestion
+from fedort.data.names import normalise, quoted, tidy
 
 _PANDAS_INDEX = re.compile(r"^(Unnamed: \d+(\.\d+)?|__index_level_\d+__)$")
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\u00ad"))
-
-
-def tidy(text: str) -> str:
-    """Text without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
-
-
-def normalise(name: str) -> str:
-    """What is left of a name once spacing and letter case are set aside."""
-    return tidy(unicodedata.normalize("NFKC", name)).casefold()
-
-
-def quoted(cell: str) -> str:
-    """A cell for a message: short, and on one line."""
-    return repr(cell if len(cell) <= 40 else cell[:40] + "...")
 
 
 def _loosen(name: str) -> str:
@@ -40,9 +25,12 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, _loosen)  # the
 class Table(ABC):
     """Columns are asked for by name, in any spacing or letter case. Rows count from 0 in calls."""
 
-    def __init__(self, source: str, headings: Sequence[str], form: str) -> None:
+    def __init__(
+        self, source: str, headings: Sequence[str], form: str, stated: TextFormat = DETECTED
+    ) -> None:
         self.source = source
         self.form = form  # how it was stored, in words
+        self.stated = stated  # what the user said of its format
         self._headings = [_PANDAS_INDEX.sub("", tidy(heading)) for heading in headings]
         self._positions: dict[tuple[int, str], list[int]] = defaultdict(list)
         for at, heading in enumerate(self._headings):
