@@ -16,28 +16,35 @@ from fedort.reporting.grouping import differ, settings_of
 from fedort.reporting.text import counted, setting_text
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("drawing.js", "curves.js", "clients.js", "page.js")
+_CHARTS = Path(__file__).parents[1] / "charts"
+_LIBRARIES = (_CHARTS / "vendor/chart.umd.min.js", _CHARTS / "vendor/chartjs-plugin-zoom.min.js")
+_SCRIPTS = (
+    _CHARTS / "charts.js",
+    *(_ASSETS / f"{name}.js" for name in ("units", "curves", "clients", "page")),
+)
 
 
 def render(title: str, groups: Mapping[str, Group]) -> str:
-    script = "\n".join(map(_asset, _SCRIPTS))
+    """The whole report, with its styles, scripts and data inline."""
+    scripts = [*map(_text, _LIBRARIES), _text(*_SCRIPTS)]
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
     runs = sum(len(group.trials) for group in groups.values())
     data = json.dumps(chart_data(groups), separators=(",", ":"), allow_nan=False)
-    return Template(_asset("page.html")).substitute(
+    return Template(_text(_ASSETS / "page.html")).substitute(
         title=escape(title),
         count=counted(runs, "run") + (f" in {counted(len(groups), 'group')}" if runs > len(groups) else ""),
         summary=_summary(groups),
         settings=_settings(groups),
         runs=_runs(groups),
         data=data.replace("<", "\\u003c"),  # so that no name can close the element
-        style=_asset("page.css"),
-        script=script,
-        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style=_text(_CHARTS / "charts.css", _ASSETS / "page.css"),
+        scripts="\n".join(f"<script>{script}</script>" for script in scripts),
+        script_digests=" ".join(f"'sha256-{digest}'" for digest in digests),
     )
 
 
-def _asset(name: str) -> str:
-    return (_ASSETS / name).read_text(encoding="utf-8")
+def _text(*paths: Path) -> str:
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
 
 
 def _summary(groups: Mapping[str, Group]) -> str:

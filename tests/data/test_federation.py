@@ -15,6 +15,7 @@ from PIL import Image
 import fedort
 from fedort import InputError
 from fedort.data.partition import population
+from fedort.data.partition.site_files import write_shares
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.federation_pb2_grpc import FederationStub
@@ -96,6 +97,40 @@ def test_a_deployment_of_oddly_saved_files_reaches_the_same_weights(folder, clea
     assert schema_of(run.folder) == schema_of(clean.folder)
     assert_same_weights(run.weights(), clean.weights(), 1e-6)
     assert run.metrics[-1]["test_loss"] == pytest.approx(clean.metrics[-1]["test_loss"], abs=1e-6)
+
+
+def test_files_in_a_stated_format_are_simulated_split_and_deployed(folder, clean, tmp_path, cli):
+    """Read as Windows-1252, none of these files has a column of the schema."""
+    stated = {"encoding": "cp850", "separator": "|", "decimal": ","}
+    (tmp_path / "sites").mkdir()
+    for name, frame in (FRAMES | {"../test": TEST}).items():
+        frame.to_csv(tmp_path / "sites" / f"{name}.csv", index=False, encoding="cp850", sep="|", decimal=",")
+    keys = {"data.train": tmp_path / "sites", "data.test": tmp_path / "test.csv"}
+    keys |= SCHEMA | {f"data.{key}": value for key, value in stated.items()}
+    simulated = fedort.simulate(experiment(folder, **keys), tmp_path / "simulated", workers=1)
+    assert_same_weights(simulated.weights(), clean.weights(), 1e-6)
+
+    whole = experiment(folder, **keys | {"data.train": tmp_path / "test.csv"})
+    write_shares(whole.data, whole.seed, tmp_path / "shares")
+    unsplit = fedort.simulate(whole, tmp_path / "whole", workers=1)
+    split = fedort.simulate(
+        whole.override({"data.train": tmp_path / "shares"}), tmp_path / "split", workers=1
+    )
+    assert_same_weights(split.weights(), unsplit.weights(), 1e-6)
+
+    with fedort.Server(experiment(folder, **keys), tmp_path / "run", listen="127.0.0.1:0") as server:
+        flags = [f"--{key}={value}" for key, value in stated.items()]
+        ada = cli("client", "--server", server.address, "--data", tmp_path / "sites" / "ada.csv", *flags)
+        others = [
+            fedort.Client(server.address, tmp_path / "sites" / "bob.csv", **stated),
+            fedort.Client(server.address, folder / "clean" / "cyd.csv"),  # the server's keys are not its own
+        ]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(fedort.Client.run, others))
+        ada.exits(0)
+        run = server.wait(PATIENCE)
+    assert schema_of(run.folder).keys() == schema_of(clean.folder).keys()  # so release 1 can decode it
+    assert_same_weights(run.weights(), clean.weights(), 1e-6)
 
 
 class Caller:

@@ -143,7 +143,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike(write_run, report):
     for at in range(996, 20_000, 997):
         lines[at]["test_accuracy"] = at / 20_000
     page = report(write_run("run", lines))
-    assert len(page.source) < 80_000
+    assert len(page.source) - len(report(write_run("short", lines[:1])).source) < 40_000
     assert list(page.curve("run", "test_accuracy")) == list(range(997, 20_000, 997))
     losses = page.curve("run", "train_loss")
     assert (min(losses), max(losses), losses[12_345]) == (1, 20_000, 50)

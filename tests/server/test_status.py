@@ -95,7 +95,17 @@ def test_the_page_follows_a_run_and_text_stays_text(serve):
         good.send(good.delta(0.25))
         eventually(lambda: "1 of 3" in browser.texts("#figures dd"), "the first round")
         assert MARKUP in browser.texts("#devices td") and MARKUP in browser.texts("#failures td")
-        assert len(browser.all("polyline")) == 3
+        loss = json.loads(get(server, "status.json"))["curve"][0]["test_loss"]
+        accuracy_chart, loss_chart = (f"#charts > :nth-child({at}) canvas" for at in (1, 2))
+        labels = "chart.legend.legendItems.map(item => item.text)"
+        assert [browser.chart(c, labels) for c in (accuracy_chart, loss_chart)] == [
+            ["test"],
+            ["train", "test"],
+        ]
+        assert browser.chart(loss_chart, "chart.data.datasets[1].data") == [{"x": 1, "y": loss}]
+        browser.hover(*browser.spot(loss_chart, "chart.getDatasetMeta(1).data[0]"))
+        assert browser.tooltip(loss_chart)[0] == "Round 1"
+        assert all(request.startswith(server.status_url) for request in browser.requests())
         assert (browser.all("img"), browser.errors()) == ([], [])
         server.stop()
         eventually(lambda: browser.texts("#state") == ["the server does not answer"], "the last state")

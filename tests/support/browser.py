@@ -51,6 +51,35 @@ class Browser:
             element, right, down
         )
 
+    def chart(self, canvas, expression):
+        """A JavaScript expression's value, where `chart` is the Chart.js chart on that canvas."""
+        return self.run(f"const chart = Chart.getChart(arguments[0]); return {expression}", self.find(canvas))
+
+    def spot(self, canvas, expression):
+        """Scroll to the point `{x, y}` of a chart that the expression gives, and return its position."""
+        self.run("arguments[0].scrollIntoView({block: 'center'})", self.find(canvas))
+        x, y, box = self.chart(
+            canvas, f"[({expression}).x, ({expression}).y, chart.canvas.getBoundingClientRect()]"
+        )
+        return round(box["x"] + x), round(box["y"] + y)
+
+    def hover(self, x, y):
+        self.driver.execute_cdp_cmd("Input.dispatchMouseEvent", {"type": "mouseMoved", "x": x, "y": y})
+
+    def touch(self, *steps):
+        """One gesture. Each step lists where the fingers are, as (x, y)."""
+        for at, fingers in enumerate([*steps, []]):
+            kind = "touchStart" if at == 0 else "touchMove" if fingers else "touchEnd"
+            points = [{"x": x, "y": y, "id": id} for id, (x, y) in enumerate(fingers)]
+            self.driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    def tooltip(self, canvas):
+        """The lines of a chart's tooltip, once it shows."""
+        lines = "[...t.title, ...t.body.flatMap(part => part.lines), ...t.footer]"
+        return eventually(
+            lambda: self.chart(canvas, f"(t => t.opacity && {lines})(chart.tooltip)"), "a tooltip"
+        )
+
     def errors(self):
         """Failed scripts, loads and security checks since the last call."""
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["level"] == "SEVERE"]

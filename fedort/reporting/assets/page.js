@@ -1,21 +1,36 @@
-// The controls, and the view that they change.
+// The report's controls, and the view of the data that they change.
 
 const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const COLOURS = 7; // charts.css has this many; dashes tell their repeats apart
+const DASHES = [[], [7, 3], [2, 3], [9, 3, 2, 3], [14, 4]];
+data.groups.forEach((group, at) => {
+  group.colour = `series-${at % COLOURS}`;
+  group.dash = DASHES[Math.floor(at / COLOURS) % DASHES.length];
+});
+
 const view = {
   axis: data.axes[0],
   zoom: null,
   log: false,
   bands: data.groups.length <= COLOURS, // more would hide each other; pointing at a series shows its own
   hidden: new Set(),
+  highlighted: null,
   shown: () => data.groups.filter(group => !view.hidden.has(group)),
+  colourOf(group, opacity = 1) {
+    const dimmed = view.highlighted && view.highlighted !== group && !view.hidden.has(view.highlighted);
+    return colour(group.colour, dimmed ? 0.12 * opacity : opacity);
+  },
+  toggle(group) {
+    if (!view.hidden.delete(group)) view.hidden.add(group);
+    view.change();
+  },
   change(changes = {}) {
     Object.assign(view, changes);
-    hideTip();
     byId("reset").hidden = !view.zoom && !view.hidden.size;
-    document.body.classList.toggle("no-bands", !view.bands);
     keys.forEach((key, at) => key.setAttribute("aria-pressed", !view.hidden.has(data.groups[at])));
     rows.forEach(row => row.classList.toggle("off", view.hidden.has(data.groups[row.dataset.group])));
-    charts.forEach(paint => paint());
+    charts.forEach(draw => draw());
   },
 };
 
@@ -23,32 +38,29 @@ const charts = [
   ...(data.groups.some(group => group.spread) ? [spreadCard(view)] : []),
   ...data.charts.map((chart, metric) => curveCard(chart, metric, view)),
 ];
-const labelMaps = data.labels.map(labelCard);
+const labelCharts = data.labels.map(labelCard);
+const drawAll = () => [view.change, ...labelCharts].forEach(draw => draw());
 
-function highlight(group) {
-  for (const shape of document.querySelectorAll("g[data-group]")) {
-    const lit = Number(shape.dataset.group) === group?.at;
-    shape.classList.toggle("lit", lit);
-    shape.classList.toggle("dim", !lit && !!group && !view.hidden.has(group));
-  }
+function swatch(group) {
+  const sample = byId("swatch").content.firstChild.cloneNode(true);
+  Object.assign(sample.style, { stroke: `var(--${group.colour})`, strokeDasharray: group.dash.join(" ") });
+  return sample;
 }
 
 function highlighting(node, group) {
-  node.onpointerenter = () => highlight(group);
-  node.onpointerleave = () => highlight(null);
+  node.onpointerenter = () => view.change({ highlighted: group });
+  node.onpointerleave = () => view.change({ highlighted: null });
 }
 
 const keys = data.groups.map(group => {
   const key = html("button", {}, swatch(group), group.name);
-  key.onclick = () => {
-    if (!view.hidden.delete(group)) view.hidden.add(group);
-    view.change();
-  };
+  key.onclick = () => view.toggle(group);
   key.ondblclick = () => view.change({ hidden: new Set(data.groups.filter(other => other !== group)) });
   highlighting(key, group);
   return key;
 });
 byId("legend").append(...keys);
+byId("content").ondblclick = event => event.target.matches("canvas") && view.change({ zoom: null });
 byId("reset").onclick = () => view.change({ zoom: null, hidden: new Set() });
 
 for (const axis of data.axes) {
@@ -62,7 +74,10 @@ for (const option of ["bands", "log"]) {
   byId(option).onchange = event => view.change({ [option]: event.target.checked });
 }
 byId("dark").checked = matchMedia("(prefers-color-scheme: dark)").matches;
-byId("dark").onchange = event => { document.documentElement.style.colorScheme = event.target.checked ? "dark" : "light"; };
+byId("dark").onchange = event => {
+  document.documentElement.style.colorScheme = event.target.checked ? "dark" : "light";
+  drawAll();
+};
 
 const rows = [...document.querySelectorAll("tr[data-group]")];
 for (const row of rows) {
@@ -85,14 +100,4 @@ heads.forEach((head, column) => {
   };
 });
 
-let paintedWidth;
-function fit() {
-  const width = document.querySelector("main").clientWidth;
-  if (width === paintedWidth) return;
-  paintedWidth = width;
-  view.change();
-  labelMaps.forEach(paint => paint());
-}
-fit();
-new ResizeObserver(() => requestAnimationFrame(fit)).observe(document.querySelector("main"));
-addEventListener("beforeprint", fit);
+drawAll();

@@ -1,56 +1,49 @@
+// The status page, which asks the server for its state every second.
 // Ids and messages come from devices, so they only ever become text nodes.
 "use strict";
 
 const SOURCES = ["train", "test", "holdout"];
-const PLOT = { left: 48, right: 470, top: 10, bottom: 180 };
 const part = (id) => document.getElementById(id);
-
-function make(tag, attributes, ...children) {
-  const drawn = ["svg", "line", "polyline", "text"].includes(tag);
-  const element = document.createElementNS(`http://www.w3.org/${drawn ? "2000/svg" : "1999/xhtml"}`, tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
 
 function bytes(count) {
   const power = Math.min(4, Math.floor(Math.log10(count || 1) / 3));
   return `${+(count / 1000 ** power).toPrecision(3)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-function chart(title, curve) {
-  const points = (source) => curve.map((m) => [m.round, m[`${source}_${title.toLowerCase()}`]]);
-  const series = SOURCES.map((source) => [source, points(source).filter(([, y]) => y !== undefined)])
-    .filter(([, found]) => found.length);
-  if (!series.length) return "";
-  const values = series.flatMap(([, found]) => found.map(([, y]) => y));
-  const low = Math.min(...values), span = Math.max(...values) - low || Math.abs(low) || 1;
-  const last = curve.at(-1).round;
-  const x = (round) => PLOT.left + ((round - 1) / Math.max(1, last - 1)) * (PLOT.right - PLOT.left);
-  const y = (value) => PLOT.bottom - ((value - low) / span) * (PLOT.bottom - PLOT.top);
+let curve = [];
 
-  const drawing = make("svg", { viewBox: "0 0 480 200", role: "img", "aria-label": `${title} by round` });
-  for (const value of [0, 1, 2, 3, 4].map((step) => low + (span * step) / 4)) {
-    drawing.append(
-      make("line", { x1: PLOT.left, x2: PLOT.right, y1: y(value), y2: y(value) }),
-      make("text", { x: PLOT.left - 6, y: y(value) + 4, "text-anchor": "end" }, value.toPrecision(3)),
-    );
-  }
-  drawing.append(make("text", { x: PLOT.left, y: 196 }, "round 1"));
-  if (last > 1) drawing.append(make("text", { x: PLOT.right, y: 196, "text-anchor": "end" }, last));
-  for (const [source, found] of series) {
-    const path = [found[0], ...found].map(([round, value]) => `${x(round)},${y(value)}`); // one point shows too
-    drawing.append(make("polyline", { class: source, points: path.join(" ") }));
-  }
-  const legend = series.map(([source, found]) =>
-    make("span", { class: source }, `${source} ${found.at(-1)[1].toPrecision(4)}`));
-  return make("div", {}, make("h2", {}, title, ...legend), drawing);
+// A chart of one metric by round. It is hidden until there is a value.
+function metricCard(title) {
+  const holder = part("charts").appendChild(html("div", { hidden: "" }));
+  const hidden = new Set();
+  const draw = chartCard(holder, "line", title, () => {
+    const datasets = SOURCES.flatMap((label, at) => {
+      const key = `${label}_${title.toLowerCase()}`, ink = colour(`series-${at}`);
+      const data = curve.filter((metrics) => key in metrics).map((metrics) => ({ x: metrics.round, y: metrics[key] }));
+      const style = { borderColor: ink, backgroundColor: ink, pointRadius: data.length <= 12 ? 3 : 0 };
+      return data.length ? [{ label, data, hidden: hidden.has(label), ...style }] : [];
+    });
+    holder.hidden = !datasets.length;
+    const onClick = (_, { text }) => { hidden.delete(text) || hidden.add(text); draw(); };
+    return {
+      height: 260,
+      remark: datasets.map(({ label, data }) => `${label} ${data.at(-1).y.toPrecision(4)}`).join(", "),
+      data: { datasets },
+      options: {
+        interaction: { mode: "nearest", axis: "x", intersect: false },
+        scales: { x: { type: "linear", min: 0, title: { display: true, text: "Rounds" }, ticks: { precision: 0 } }, y: {} },
+        plugins: { legend: { onClick }, tooltip: { callbacks: { title: ([item]) => `Round ${item.raw.x}` } } },
+      },
+    };
+  });
+  return draw;
 }
+const charts = ["Accuracy", "Loss"].map(metricCard);
 
 function fill(id, rows) {
-  const cells = (row) => row.map((cell) => make("td", {}, cell));
-  const none = make("tr", {}, make("td", { colspan: 3 }, "None"));
-  part(id).replaceChildren(...(rows.length ? rows.map((row) => make("tr", {}, ...cells(row))) : [none]));
+  const cells = (row) => row.map((cell) => html("td", {}, cell));
+  const none = html("tr", {}, html("td", { colspan: 3 }, "None"));
+  part(id).replaceChildren(...(rows.length ? rows.map((row) => html("tr", {}, ...cells(row))) : [none]));
 }
 
 function show(facts) {
@@ -68,8 +61,11 @@ function show(facts) {
     ...(facts.latest.epsilon === undefined ? {} : { "Privacy spent": `ε = ${+facts.latest.epsilon.toPrecision(4)}` }),
   };
   part("figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
-    make("div", {}, make("dt", {}, name), make("dd", {}, value))));
-  part("charts").replaceChildren(chart("Accuracy", facts.curve), chart("Loss", facts.curve));
+    html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  if (JSON.stringify(facts.curve) !== JSON.stringify(curve)) {
+    curve = facts.curve;
+    charts.forEach((draw) => draw());
+  }
   part("shown").textContent = facts.devices.length < facts.connected ? `the first ${facts.devices.length}` : "";
   fill("devices", facts.devices.map((d) => [d.id, d.state, `${Math.round(d.silent_seconds)} s ago`]));
   fill("failures", facts.failures.map((f) =>

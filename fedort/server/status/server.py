@@ -16,9 +16,12 @@ from fedort.server.status.facts import Facts, exposition
 from fedort.wire.address import Address
 
 _FILES = {
-    "/": ("page.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
+    "/": ("server/status/page.html", "text/html"),
+    "/page.js": ("server/status/page.js", "text/javascript"),
+    "/page.css": ("server/status/page.css", "text/css"),
+    "/charts.css": ("charts/charts.css", "text/css"),
+    "/charts.js": ("charts/charts.js", "text/javascript"),
+    "/chart.umd.min.js": ("charts/vendor/chart.umd.min.js", "text/javascript"),
 }
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -79,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(HTTPStatus.MISDIRECTED_REQUEST)
         if path in _FILES:
             name, kind = _FILES[path]
-            return self._send(resources.files(__package__).joinpath(name).read_bytes(), kind)
+            return self._send(resources.files("fedort").joinpath(name).read_bytes(), kind)
         if path not in ("/status.json", "/metrics", "/healthz"):
             return self.send_error(HTTPStatus.NOT_FOUND)
         with suppress(TimeoutError, RuntimeError):  # the server is stuck, or has stopped

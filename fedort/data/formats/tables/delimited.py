@@ -96,6 +96,7 @@ def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) 
             if len(row) != width and not dialect.extent(row) <= width <= len(row):
                 cells = max(dialect.extent(row), min(len(row), width))
                 hint = f"; put quotes around a cell that holds {separator!r}" if cells > width else ""
+                hint += "; remove the code fence" * row[0].startswith("```")
                 raise InputError(
                     f"{path}: row {number} has {cells} cell{'s' * (cells > 1)}, "
                     f"but the header in row {header_row} has {width}{hint}"

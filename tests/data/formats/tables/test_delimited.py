@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedort.config.settings import TextFormat
 from fedort.core.errors import InputError
 from fedort.data.formats import unpacking
 from fedort.data.formats.tables.delimited import escape, read_columns
@@ -21,6 +22,7 @@ SAVED = {
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode("cp1252")),
+    "dos end-of-file mark": (CLEAN + "\x1a").encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "decimal commas": GERMAN,
@@ -46,10 +48,10 @@ SAVED = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, **stated):
         path = tmp_path / "t.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_columns(path)
+        return read_columns(path, TextFormat(**stated))
 
     return read
 
@@ -99,6 +101,8 @@ def test_the_rest_of_the_file_settles_what_a_cell_means(read, content, expected)
         ("1.5,2\n3,4\n", "needs a header"),
         ("a b\n1 2\n", "separate columns with commas"),
         ("aa,b\n1,2\n", "did you mean aa"),
+        ("```csv\na,b\n1,2\n3,4\n```\n", "remove the code fence"),
+        (b"a,b\n1,\x81\n", "set the experiment's encoding key (on a device, --encoding)"),
         ("\n\n", "the file is empty"),
         (b"PK\x03\x04....", "save the sheet as CSV"),
         (b"a,b\n1,2\0\n", "binary data"),
@@ -123,6 +127,40 @@ def test_rows_and_encoding_hold_far_into_a_file(read):
     assert table.text("b")[-1] == "é"
     with pytest.raises(InputError, match="row 40002, column a"):
         table.numbers("a")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n"])
+def test_a_short_file_with_one_accented_cell(read, encoding, end):
+    for word in ["é", "café", "Größe", "señor", "São", "€", "£5", "°C", "½", "œuf", "“x”", "Ærø", "Š"]:
+        assert read(f"BMI\tlabel\n0.61\t{word}{end}".encode(encoding)).text("label") == [word]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("gbk", "北京"), ("shift_jis", "東京"), ("cp1250", "Łódź"), ("cp1251", "Москва")]
+)
+def test_a_stated_encoding_is_used(read, encoding, word):
+    table = read(f"a,{word}\n1,{word}\n".encode(encoding), encoding=encoding)
+    assert table.text(word) == [word] and encoding in table.form
+
+
+def test_a_stated_encoding_allows_a_bom_and_no_other_text(read):
+    assert read('"a","b"\n1,2\n'.encode("utf-8-sig"), encoding="utf-8").headings == ["a", "b"]
+    with pytest.raises(InputError, match="text that is not in utf-8"):
+        read(CLEAN.encode("cp1252"), encoding="utf-8")
+
+
+def test_a_stated_decimal_mark_or_separator_settles_what_the_file_cannot(read):
+    assert read("a;b\n1,234;2\n", decimal=",").numbers("a").tolist() == [1.234]
+    assert read("a;b\n1,234;2\n", decimal=".").numbers("a").tolist() == [1234]
+    assert read("a;b\n1.234;2\n", decimal=",").numbers("a").tolist() == [1234]
+    with pytest.raises(
+        InputError, match=r"row 2, column a: '1\.5' is among numbers whose decimal mark is ','"
+    ):
+        read("a;b\n1.5;2\n", decimal=",").numbers("a")
+    assert read("a|b,c\n1|2,3\n").headings == ["a", "b,c"]
+    assert read("a|b,c\n1|2,3\n", separator=",").headings == ["a|b", "c"]
+    assert read("a\tb\n1\t2\n", separator="tab").headings == ["a", "b"]
 
 
 def test_a_gzip_bomb_is_refused(read):
