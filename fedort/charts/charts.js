@@ -18,6 +18,7 @@ function colour(name, opacity = 1) {
 Object.assign(Chart.defaults, { animation: false, maintainAspectRatio: false, devicePixelRatio: Math.max(2, devicePixelRatio) });
 Object.assign(Chart.defaults.plugins.legend.labels, { boxWidth: 22, boxHeight: 2 });
 Chart.defaults.plugins.legend.position = "bottom";
+Chart.defaults.plugins.tooltip.boxPadding = 4;
 Chart.defaults.font.family = "system-ui, sans-serif";
 Chart.defaults.elements.line.borderWidth = 2;
 Chart.register({

@@ -22,7 +22,7 @@ _BAD_PATH |= {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
 def main() -> NoReturn:
-    """Exit with 0 on success, 2 on bad input and 1 on any other failure, with one message."""
+    """Run the command line. It exits with 0 on success, 2 on bad input and 1 on any other failure."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     terminal.set_up()
     interrupts = Interrupts()
@@ -37,7 +37,7 @@ def main() -> NoReturn:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         _fail("stopped; the same command goes on from here", 128 + (interrupts.number or signal.SIGINT))
-    except BrokenPipeError:  # whoever was reading our output has seen enough, but the work is not done
+    except BrokenPipeError:  # the reader of our output has gone, and the work is not done
         os._exit(128 + signal.SIGPIPE)
     except Exception as error:
         _report(error)
@@ -55,7 +55,8 @@ def _invoke(interrupts: Interrupts) -> None:
 
 
 def _report(error: Exception) -> NoReturn:
-    if cause := open_files.exhaustion(error):  # first, since the file that came next may have been blamed
+    """Print one message for an error, and exit with its status."""
+    if cause := open_files.exhaustion(error):  # first, since the error may blame an innocent file
         _fail(f"error: {cause}; {open_files.advice()}", 1)
     if isinstance(error, FedortError):
         _fail(f"error: {error}", 2 if isinstance(error, InputError) else 1)
@@ -64,7 +65,7 @@ def _report(error: Exception) -> NoReturn:
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         _fail(f"error: {place}{error.strerror or error}", 2 if error.errno in _BAD_PATH else 1)
-    terminal.tell(*"".join(traceback.format_exception(error)).rstrip().split("\n"))  # a fault of ours
+    terminal.tell(*"".join(traceback.format_exception(error)).rstrip().split("\n"))  # a bug in fedort
     sys.exit(1)
 
 

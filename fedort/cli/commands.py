@@ -1,4 +1,4 @@
-"""Each command is a few lines over the Python API, imported late so that start-up stays quick."""
+"""The `fedort` group and its main commands. Each imports what it needs late, so that start-up stays quick."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`fedort enroll`."""
+"""`fedort enroll`, which issues and revokes credentials."""
 
 from pathlib import Path
 from typing import Any

@@ -15,6 +15,7 @@ ENGINES = click.Choice(["auto", "training", "portable"])
 
 
 def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """Parse `--set KEY=VALUE` options. A value is TOML, or else plain text."""
     parsed = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -29,6 +30,7 @@ def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...
 
 
 def output(metavar: str, help: str) -> Callable[[F], F]:
+    """The required -o option."""
     return click.option("-o", "--output", type=PATH, metavar=metavar, required=True, help=help)
 
 
@@ -55,6 +57,7 @@ tensorboard = click.option(
 
 
 def workers(command: F) -> F:
+    """Add the options that choose a simulation's workers."""
     for option in (
         click.option("--address", metavar="HOST:PORT", help="A Ray cluster. Default: start one here."),
         click.option(

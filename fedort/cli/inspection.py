@@ -18,7 +18,7 @@ from fedort.store.run import BUNDLE, Run, is_run, read_header
 
 Facts = dict[str, Any]
 
-# Programs read these, so they stay. The files' other keys are fedort's own.
+# The keys that --json promises to programs. The files' other keys are internal.
 _OF_A_RUN = ("format", "id", "driver", "experiment", "schema", "versions")
 _OF_A_BUNDLE = (
     "format",
@@ -34,6 +34,7 @@ _OF_A_BUNDLE = (
 
 
 def facts_of(folder: Path) -> Facts:
+    """Everything that `fedort inspect --json` prints about a bundle or a run."""
     if is_bundle(folder):
         return {"kind": "bundle", "folder": str(folder)} | _bundle_facts(Bundle.open(folder).verify())
     if not is_run(folder):
@@ -55,10 +56,12 @@ def facts_of(folder: Path) -> Facts:
 
 
 def bundle_summary(folder: Path) -> str:
+    """One line on a bundle's size."""
     return f"{folder}: {_size(_bundle_facts(Bundle.open(folder)))}"
 
 
 def show(facts: Facts) -> None:
+    """Print the facts as tables."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # never fold a line that a program may search

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, as an exception that cleans up on its way out and cannot get lost."""
+"""Turns Ctrl-C and SIGTERM into KeyboardInterrupt, so that clean-up code runs."""
 
 import signal
 import sys
@@ -7,10 +7,10 @@ _AGAIN_SECONDS = 0.5
 
 
 class Interrupts:
-    """A library may swallow the exception, above all while it is being imported. It is then raised again."""
+    """Handles the signals, and raises KeyboardInterrupt again if a library swallows it, as imports may."""
 
     def __init__(self) -> None:
-        self.number = 0  # of the signal, once one has come
+        self.number = 0  # the signal's number, once one has come
         signal.signal(signal.SIGALRM, self._insist)
         for number in signal.SIGINT, signal.SIGTERM:
             if signal.getsignal(number) is not signal.SIG_IGN:
@@ -28,5 +28,5 @@ class Interrupts:
         error = sys.exception()
         while error is not None and not isinstance(error, KeyboardInterrupt):
             error = error.__context__
-        if error is None:  # so this is no clean-up on its way out
+        if error is None:  # no KeyboardInterrupt is being handled, so it was swallowed
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""`fedort partition`: one source of data, written out for several clients."""
+"""`fedort partition`, which splits one source of data into a file for each client."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

@@ -15,18 +15,20 @@ _BY_INTEREST = ("test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss"
 
 
 def scores(metrics: Metrics) -> str:
+    """A round's main metrics, on one line."""
     return "  ".join(
         f"{key} {metrics[key]:#.4g}".rstrip(".") for key in _SHOWN if metrics.get(key) is not None
     )
 
 
 def summary(folder: Path, metrics: list[Metrics]) -> str:
+    """The line that a command prints when its run ends."""
     return f"{folder}: round {len(metrics)}  {scores(metrics[-1])}"
 
 
 @contextmanager
 def watching(rounds: int, tensorboard: Path | None) -> Iterator[Callable[[Metrics], object]]:
-    """Progress, and TensorBoard's log if one is asked for."""
+    """Yield an `on_round` function that shows progress, and logs to TensorBoard if that is asked for."""
     with (
         api.tensorboard(tensorboard) if tensorboard else nullcontext() as log,
         round_progress(rounds) as show,
@@ -36,7 +38,7 @@ def watching(rounds: int, tensorboard: Path | None) -> Iterator[Callable[[Metric
 
 @contextmanager
 def round_progress(rounds: int) -> Iterator[Callable[[Metrics], None]]:
-    """Yields the function to call after each round."""
+    """Yield an `on_round` function that shows progress."""
     if not sys.stderr.isatty():
         yield lambda m: tell(f"round {m['round']}/{rounds}  {scores(m)}  {m['seconds']:.2f} s")
         return

@@ -1,4 +1,4 @@
-"""The commands that compare experiments."""
+"""`fedort sweep` and `fedort report`, which compare experiments."""
 
 import tomllib
 from pathlib import Path
@@ -28,7 +28,7 @@ def _grid(context: click.Context, option: click.Parameter, axes: tuple[str, ...]
 
 
 def _split(text: str, axis: str) -> list[str]:
-    """At the commas that are outside any list, table or quotes."""
+    """Split a grid's values at the commas that are outside any list, table or quotes."""
     words, held = [], []
     for piece in text.split(","):
         held.append(piece)

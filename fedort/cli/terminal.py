@@ -1,4 +1,4 @@
-"""The one way from a command to the terminal. Whatever passes here is shown as text, and never obeyed."""
+"""All of the commands' output. Control characters are escaped, so that the terminal never acts on them."""
 
 import io
 import logging
@@ -9,12 +9,12 @@ from fedort.core.text import escaped
 
 
 def say(*lines: object) -> None:
-    """Write each as one line of results."""
+    """Print results on stdout, one line for each argument."""
     print(*(escaped(str(line)) for line in lines), sep="\n", flush=True)
 
 
 def tell(*lines: object) -> None:
-    """Write each as one line on stderr, which is looked up each time, since the progress bar redirects it."""
+    """Print messages on stderr. It is looked up each time, since the progress bar redirects it."""
     print(*(escaped(str(line)) for line in lines), sep="\n", file=sys.stderr, flush=True)
 
 

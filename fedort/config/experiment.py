@@ -1,4 +1,4 @@
-"""An experiment: everything that decides a run's result."""
+"""The Experiment class: all the settings that decide a run's result."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -84,7 +84,7 @@ class Experiment(Section, frozen=True, kw_only=True):
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
-        """An experiment from the tables of a file. Its paths are relative to the current folder."""
+        """Make an experiment from nested dicts, as in a file. Paths are relative to the current folder."""
         return cls._parse(table, {}, Path())
 
     def override(self, overrides: Mapping[str, Any]) -> Self:
@@ -92,7 +92,7 @@ class Experiment(Section, frozen=True, kw_only=True):
         return self._parse(self.to_dict(), overrides, Path())
 
     def to_dict(self) -> dict[str, Any]:
-        """Every key. Those whose default depends on other keys are None."""
+        """All the settings as nested dicts. A key whose default depends on other keys is None."""
         return validation.plain(self)
 
     @classmethod
@@ -119,6 +119,7 @@ class Experiment(Section, frozen=True, kw_only=True):
 
 
 def as_experiment(source: Experiment | PathLike) -> Experiment:
+    """The experiment itself, or the one in the file at that path."""
     return source if isinstance(source, Experiment) else Experiment.load(source)
 
 

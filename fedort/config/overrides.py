@@ -8,8 +8,8 @@ from fedort.config.settings import Clip, Compression, LrSchedule, Partition, Str
 from fedort.config.settings.base import Choice
 from fedort.core.errors import InputError
 
-# Setting one of these replaces the other, which an override could not otherwise remove.
-_RIVALS = {"local.epochs": "steps", "local.steps": "epochs", "model.path": "name", "model.name": "path"}
+# Mutually exclusive keys. Setting one removes the other, which an override could not otherwise do.
+_EXCLUDES = {"local.epochs": "steps", "local.steps": "epochs", "model.path": "name", "model.name": "path"}
 _CHOICES: dict[str, type[Choice]] = {
     "strategy": StrategySettings,
     "data.partition": Partition,
@@ -20,6 +20,7 @@ _CHOICES: dict[str, type[Choice]] = {
 
 
 def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of an experiment's tables with the overrides applied."""
     result = copy.deepcopy(dict(table))
     for dotted, value in overrides.items():
         *sections, key = dotted.split(".")
@@ -41,9 +42,9 @@ def overridden(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
 
 
 def _displaced(sections: list[str], key: str, value: Any) -> list[str]:
-    """The keys of the same table that no longer make sense."""
+    """The keys to remove because this override contradicts them, such as `epochs` when `steps` is set."""
     choice = _CHOICES.get(".".join(sections))
     if choice and key == choice.__struct_fields__[0] and isinstance(value, str):
         return [other for other in choice.__struct_fields__ if choice.other_owners(value, other)]
-    rival = _RIVALS.get(".".join([*sections, key]))
-    return [rival] if rival and value is not None else []
+    excluded = _EXCLUDES.get(".".join([*sections, key]))
+    return [excluded] if excluded and value is not None else []

@@ -1,4 +1,4 @@
-"""A user's Python, named in an experiment as `module:name` or `file.py:name`."""
+"""Imports the user's Python that an experiment names as `module:name` or `file.py:name`."""
 
 import hashlib
 import importlib
@@ -19,24 +19,25 @@ _REFERENCE = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+")
 
 
 def is_reference(text: str) -> bool:
+    """Whether the text has the form `module:name` or `file.py:name`."""
     return bool(_REFERENCE.fullmatch(text))
 
 
 def locate_reference(text: str, locate: Callable[[str], str]) -> str:
-    """With the file's full path, if it names a file or a module that `locate` finds."""
+    """Give a reference its file's full path, if it names a file or a module that `locate` finds."""
     module, _, name = text.rpartition(":")
     file = locate(module if module.endswith(".py") else module.replace(".", "/") + ".py")
     return f"{file}:{name}" if module.endswith(".py") or Path(file).is_file() else text
 
 
 def portable(text: str) -> str:
-    """Without the folder, which may move."""
+    """A reference without its folder, so that it compares equal after the folder has moved."""
     module, _, name = text.rpartition(":")
     return f"{Path(module).stem}:{name}" if module.endswith(".py") else text
 
 
 def resolve(text: str, key: str) -> Any:
-    """The object that the experiment's `key` refers to."""
+    """Import the object that a reference names. `key` is the experiment's key, for messages."""
     source, _, name = text.rpartition(":")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{key}: {source}: No such file or directory")
@@ -68,7 +69,7 @@ def users_code(doing: str) -> Iterator[None]:
 
 @cache
 def _run_file(path: Path, content: bytes) -> ModuleType:
-    """Once, as an import would, and again only if it has been edited."""
+    """Execute a file as a module. The cache makes that happen once for each version of its content."""
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # two folders may use one name
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

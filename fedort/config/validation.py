@@ -1,4 +1,4 @@
-"""Turn what users type into typed settings, or say which key is wrong and why."""
+"""Converts what users type into typed settings, or says which key is wrong and why."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _PLAIN_WORDS = {
 
 
 def convert(table: Mapping[str, Any], kind: type[T], place: str = "") -> T:
-    """Validate a table. `place` is its dotted name within the experiment, if it has one."""
+    """Validate a table, and return it as `kind`. `place` is its dotted name in the experiment, if any."""
     info = inspect.type_info(kind)
     tidied = _tidy(table, info, place, known=list(_keys(info, place)))
     try:
@@ -111,7 +111,7 @@ def _tidy_table(value: Any, info: inspect.StructType, place: str, known: list[st
 
 
 def flatten(table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
-    """A nested table under dotted keys."""
+    """Flatten nested tables into one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= flatten(value, f"{place}{key}.") if isinstance(value, dict) else {f"{place}{key}": value}
@@ -119,7 +119,7 @@ def flatten(table: Mapping[str, Any], place: str = "") -> dict[str, Any]:
 
 
 def plain(settings: msgspec.Struct) -> dict[str, Any]:
-    """Settings as JSON would give them back, with defaults filled in."""
+    """Convert settings to nested dicts and lists, with defaults filled in."""
 
     def expand(value: Any) -> Any:
         if isinstance(value, msgspec.Struct):

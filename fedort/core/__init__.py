@@ -1,1 +1,1 @@
-"""The vocabulary that every layer shares."""
+"""The types, errors and helpers that every layer shares."""

@@ -18,11 +18,11 @@ T = TypeVar("T", bound=Callable[..., Any])
 
 
 class _Kind(NamedTuple):
-    """A built-in type, as users think of it."""
+    """How to recognise a built-in type by its methods, and what to call it in a message."""
 
     words: str
     methods: tuple[str, ...]  # a value with any of these is of the kind
-    may_do: tuple[str, ...] = ()  # and one with any of these may work in its place
+    may_do: tuple[str, ...] = ()  # a value with any of these may work in its place
 
 
 _SEQUENCE = _Kind("a list", ("__iter__", "__getitem__"))
@@ -58,6 +58,7 @@ def check_options(function: Callable[..., Any], options: Mapping[str, Any]) -> N
 
 
 def refusal(place: str, name: str, annotation: Any, value: object) -> ArgumentError:
+    """The error for an argument whose value does not fit its annotation."""
     got = "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
     error = ArgumentError(f"{place}: {name} takes {_words(annotation)}, not {got}")
     error.value = value
@@ -92,7 +93,7 @@ def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
 def _refusals(
     place: str, annotations: Mapping[str, Any], given: Mapping[str, Any], leniently: bool
 ) -> Iterator[ArgumentError]:
-    """An error for each argument that is not of its type, or `leniently`, for each that cannot work."""
+    """Yield an error for each argument that is not of its type. With `leniently`, only if it cannot work."""
     for name, value in given.items():
         if name in annotations and not _fits(value, annotations[name], leniently):
             yield refusal(place, name, annotations[name], value)
@@ -130,7 +131,7 @@ def _fits_option(value: Any, option: Any, leniently: bool) -> bool:
 
 
 def _item_type(option: Any) -> Any:
-    """What iterating over such a value gives, or None if anything will do."""
+    """The annotated type of a collection's items, or None if any will do."""
     inner = get_args(option) if get_origin(option) in (Mapping, Iterable, tuple) else ()
     return inner[0] if inner and inner[0] is not Any else None
 
@@ -152,6 +153,7 @@ def _protocol_methods(kind: type) -> list[str]:
 
 
 def _words(annotation: Any) -> str:
+    """An annotation in plain words, such as "a path or None"."""
     *others, last = dict.fromkeys(map(_option_words, _options(annotation)))
     return f"{', '.join(others)} or {last}" if others else last
 

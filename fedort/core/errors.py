@@ -9,7 +9,7 @@ LOWER_RATE = "Try a new run with a lower local.lr, or with scaled data"  # the u
 
 
 class FedortError(Exception):
-    """Something stopped fedort, and the message says what."""
+    """The base class of fedort's errors. Control characters in the message are escaped."""
 
     def __str__(self) -> str:
         return escaped(super().__str__())  # it may quote a file, a model or a peer
@@ -26,7 +26,7 @@ class ArgumentError(InputError, TypeError):
 
 
 class DivergedError(InputError):
-    """Training produced NaN or infinity. If the place where that began is known, `cause` tells it."""
+    """Training produced NaN or infinity. `cause` says where that began, if it is known."""
 
     def __init__(self, message: str = "", cause: str = "") -> None:
         super().__init__(message)
@@ -48,4 +48,5 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 
 
 def shape_text(shape: Iterable[object]) -> str:
+    """A shape for a message, such as "(any, 28, 28)"."""
     return "(" + ", ".join("any" if size is None else str(size) for size in shape) + ")"

@@ -1,4 +1,4 @@
-"""Libraries that the base install leaves out."""
+"""Imports the optional libraries that the base install leaves out."""
 
 import importlib
 from typing import Any

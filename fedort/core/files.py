@@ -34,8 +34,8 @@ def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
 
     If another holds it, this waits, or raises InputError with the message `if_busy`.
     """
-    # Every release must take the same kind of lock to exclude the others. filelock would make this same
-    # call, but switches to marker files where it fails, and an earlier release would not see those.
+    # Every release must use flock on the same file to exclude the others. That is one call, which filelock
+    # would only wrap.
     file = path.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
@@ -46,6 +46,7 @@ def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
 
 
 def file_digest(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -64,7 +65,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole and durable, or not at all."""
+    """Write a file atomically: it appears whole and synced to disk, or not at all."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         partial.unlink(missing_ok=True)  # a leftover would keep its own mode

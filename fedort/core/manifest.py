@@ -12,11 +12,13 @@ import numpy as np
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, shape_text
 
-# A weight follows its gradient; a statistic (BatchNorm's mean or variance) follows the data.
+# A weight is trained by its gradient. A statistic (BatchNorm's mean or variance) is measured from the data.
 Role = Literal["weight", "statistic"]
 
 
 class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One tensor of a model, and its offset in the flat vector."""
+
     name: str
     shape: tuple[int, ...]
     offset: int
@@ -32,12 +34,13 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
 
 # Defaults are omitted, so that a later field leaves the digests of today's manifests as they are.
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Parameters in buffer order. Weights come before statistics, so each role is one slice."""
+    """A model's parameters, in the flat vector's order. Weights come first, so each role is one slice."""
 
     parameters: tuple[Parameter, ...]
 
     @classmethod
     def pack(cls, entries: Iterable[tuple[str, tuple[int, ...], Role]]) -> Self:
+        """Lay out (name, shape, role) entries one after another."""
         parameters, offset = [], 0
         for name, shape, role in sorted(entries, key=lambda entry: entry[2] != "weight"):
             parameters.append(Parameter(name, shape, offset, role))
@@ -77,7 +80,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
             )
 
     def check_same(self, theirs: "Manifest") -> None:
-        """Refuse a vector that was laid out for another model."""
+        """Raise InputError if `theirs` is the manifest of another model."""
         for at, (own, other) in enumerate(itertools.zip_longest(self.parameters, theirs.parameters)):
             if own != other:
                 raise InputError(

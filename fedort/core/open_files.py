@@ -5,16 +5,18 @@ import os
 import re
 import resource
 
-# Loaders and child processes pass on only the system's words. Those for the whole machine's limit go on.
+# Matched by its text, which is all that loaders and child processes pass on. The machine-wide limit's
+# message is the same, followed by "in system".
 _RAN_OUT = re.compile(os.strerror(errno.EMFILE) + "(?! in system)")
 
 
 def exhaustion(error: BaseException | None) -> BaseException | None:
-    """The error, or the one that led to it, which says that the limit was reached."""
+    """Find the "too many open files" error in a chain of exceptions, if there is one."""
     return error if error is None or _RAN_OUT.search(str(error)) else exhaustion(error.__context__)
 
 
 def limit() -> int:
+    """How many files this process may have open."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 

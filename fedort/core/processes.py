@@ -10,13 +10,14 @@ from typing import IO
 
 
 def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def spawn(
     module: str, arguments: Sequence[object], files: Sequence[int] = (), errors: IO[bytes] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Run a module that calls `follow_parent`.
+    """Start a module as a child process. The module must call `follow_parent`.
 
     Unlike multiprocessing, this neither forks a threaded process nor runs the user's script again.
     The child has its own process group, so Ctrl-C reaches the parent alone.
@@ -37,7 +38,7 @@ def spawn(
 
 
 def follow_parent() -> None:
-    """Exit as soon as the parent has gone, which closes our standard input."""
+    """Make this child process exit when its parent does, which closes the child's standard input."""
 
     def watch() -> None:
         os.read(0, 1)
@@ -47,6 +48,7 @@ def follow_parent() -> None:
 
 
 def reap(process: subprocess.Popen[bytes]) -> None:
+    """Kill a child process, and wait for it."""
     process.kill()
     process.wait()
     if process.stdin:
@@ -54,5 +56,6 @@ def reap(process: subprocess.Popen[bytes]) -> None:
 
 
 def cause_of_death(process: subprocess.Popen[bytes]) -> str:
+    """How a child process ended, for a message."""
     code = process.wait()
     return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

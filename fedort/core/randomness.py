@@ -11,17 +11,18 @@ from fedort.core.arrays import Array
 
 
 def derive(seed: int | str | None, *labels: str | int) -> int:
-    """A 64-bit seed of its own for each list of labels."""
+    """Derive an independent 64-bit seed from a seed and a list of labels."""
     text = json.dumps([seed, *labels], separators=(",", ":"), default=int)  # NumPy's integers
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
 def generator(seed: int, *labels: str | int) -> np.random.Generator:
+    """A NumPy generator seeded by `derive`."""
     return np.random.default_rng(derive(seed, *labels))
 
 
 def permutation(count: int, seed: int, *labels: str | int) -> Array:
-    """A shuffle that devices agree on: NumPy keeps only its raw streams fixed between versions."""
+    """A random permutation, made from raw bits, since only those stay the same between NumPy's versions."""
     return np.argsort(np.random.PCG64(derive(seed, *labels)).random_raw(count), kind="stable")
 
 
@@ -31,7 +32,7 @@ def chance(seed: int, *labels: str | int) -> float:
 
 
 def lazy_shuffle(count: int, seed: int, *labels: str | int) -> Iterator[int]:
-    """A Fisher-Yates shuffle whose cost is what is taken from it, whatever the count."""
+    """Yield a Fisher-Yates shuffle of range(count). Time and memory grow only with the items taken."""
     uniform, moved = random.Random(derive(seed, *labels)).random, dict[int, int]()
     for at in range(count):
         pick = at + int(uniform() * (count - at))

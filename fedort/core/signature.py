@@ -1,4 +1,4 @@
-"""What a prepared model needs from each example."""
+"""A model's signature: the arrays that it needs for each example."""
 
 import math
 
@@ -20,7 +20,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def most_values(self) -> int:
-        """A generous bound on one example's values, for judging what a device claims."""
+        """An upper bound on the number of values in one example, for checking what a device reports."""
         return math.prod(size or _LONGEST_AXIS for size in self.shape)
 
 

@@ -1,4 +1,4 @@
-"""Text from files, models and peers, made safe to show in a terminal or a log."""
+"""Escapes control characters in text from files, models and peers, for a terminal or a log."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ def escaped(text: str) -> str:
 
 
 def escape_log_records() -> None:
-    """Escape what fedort logs, whichever handlers a program has. A filter would miss the loggers below it."""
+    """Escape every message that fedort logs. A logging filter would miss the child loggers."""
     make_record = logging.getLogRecordFactory()
 
     def make_escaped_record(*arguments: Any, **options: Any) -> logging.LogRecord:

@@ -1,1 +1,1 @@
-"""Reading examples, checking them against a model, and sharing them out."""
+"""Reads examples, turns them into a model's input, and splits them among clients."""

@@ -1,4 +1,4 @@
-"""Examples that are known to suit a model."""
+"""The Dataset class: examples as arrays that have been checked against a model's signature."""
 
 import hashlib
 from collections import defaultdict
@@ -16,7 +16,7 @@ Read = Callable[[Array], Mapping[str, Array]]  # the arrays of some rows
 
 @dataclass(frozen=True)
 class Stream:
-    """Arrays that stay where they are, and are read and checked a batch at a time."""
+    """Arrays that are not held in memory, but read and checked a batch at a time."""
 
     read: Read
     rows: Array
@@ -38,17 +38,22 @@ class Dataset:
         return len(self.stream.rows if self.stream else next(iter(self.arrays.values())))
 
     def take(self, rows: Array | slice) -> "Dataset":
+        """The given rows, read into memory."""
         arrays = {name: array[rows] for name, array in self.arrays.items()}
         if self.stream:
             arrays.update(self.stream.read(self.stream.rows[rows]))
         return Dataset(arrays, self.source)
 
     def select(self, rows: Array | slice) -> "Dataset":
-        """Like `take`, but a stream stays one."""
+        """The given rows, without reading any streamed arrays."""
         stream = self.stream and Stream(self.stream.read, self.stream.rows[rows], self.stream.repeatable)
         return Dataset({name: array[rows] for name, array in self.arrays.items()}, self.source, stream)
 
     def map(self, name: str, change: Callable[[Array], Array]) -> "Dataset":
+        """A copy in which a function is applied to one array.
+
+        For a streamed array, that happens on reading.
+        """
         if name in self.arrays or (stream := self.stream) is None:
             return Dataset({**self.arrays, name: change(self.arrays[name])}, self.source, self.stream)
 
@@ -59,12 +64,12 @@ class Dataset:
         return Dataset(self.arrays, self.source, Stream(read, stream.rows, stream.repeatable))
 
     def chunks(self) -> Iterator["Dataset"]:
-        """Every example in order, a few megabytes at a time."""
+        """Yield every example in order, a few megabytes at a time."""
         size = max(1, _CHUNK_BYTES // self._example_bytes())
         return (self.take(slice(at, at + size)) for at in range(0, len(self), size))
 
     def cached(self, budget: float) -> "Dataset":
-        """All in memory, if that takes no more than `budget` bytes."""
+        """Read a stream into memory, if it is repeatable and takes no more than `budget` bytes."""
         if not (self.stream and self.stream.repeatable) or len(self) * self._example_bytes() > budget:
             return self
         arrays: dict[str, Array] = {}
@@ -78,7 +83,7 @@ class Dataset:
         return Dataset(arrays, self.source)
 
     def digest(self) -> str:
-        """Names the values, whichever file and number format they came in."""
+        """A hash of the values, which is the same whichever file and number format they came in."""
         digests: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
         for chunk in self.chunks():
             for name, array in chunk.arrays.items():

@@ -1,4 +1,4 @@
-"""What every kind of data offers, before it has met a model."""
+"""The interface that every data format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,23 +13,26 @@ from fedort.data.schema.labels import Labels
 
 
 class Examples(ABC):
+    """A source of data that has been opened, but not yet matched to a model."""
+
     source: str  # for messages
     form: str  # how they are stored, in words
-    keeps_order = True  # whether `save` does
+    keeps_order = True  # whether `save` keeps the rows' order
 
     @abstractmethod
     def gather(self, schema: Schema, signature: Signature) -> Dataset:
-        """The examples as the model's arrays. An input that the schema preprocesses is still raw."""
+        """Convert the examples to the model's arrays, without the schema's preprocessing."""
 
     @abstractmethod
     def labels(self, schema: Schema, signature: Signature) -> Labels | None:
-        """Each example's label as it is written, if there is just one."""
+        """Each example's label as it is written, or None unless each has exactly one."""
 
     def count(self, schema: Schema) -> int:
+        """The number of examples, without any that the schema drops."""
         raise InputError(f"{self.source}: only data in files can be split")
 
     def column(self, name: str, schema: Schema) -> Labels:
-        """Something else that is known of each example, such as where it came from."""
+        """Each example's value in a named column or array, such as the site that it came from."""
         raise InputError(f"{self.source}: no column named {name}; only tables and arrays have columns")
 
     def save(self, shares: Mapping[Path, Array], schema: Schema) -> None:
@@ -37,9 +40,10 @@ class Examples(ABC):
         raise InputError(f"{self.source}: only data in files can be split")
 
     def notes(self, schema: Schema, signature: Signature) -> list[str]:
-        """What was left out or filled in."""
+        """Notices for the user about what was left out or filled in."""
         return []
 
 
 def raw_input(schema: Schema, signature: Signature) -> str | None:
+    """The name of the input that the schema preprocesses, if it does."""
     return signature[0].name if schema.preprocesses else None

@@ -11,6 +11,8 @@ from fedort.core.arrays import Array
 
 @dataclass(frozen=True)
 class Lazy:
+    """An array that is read on demand. `fetch` takes row numbers, and returns those rows."""
+
     length: int
     fetch: Callable[[Array], Array]
 
@@ -18,11 +20,12 @@ class Lazy:
         return self.length
 
     def then(self, change: Callable[[Array], Array]) -> "Lazy":
+        """A lazy array that applies `change` to whatever is fetched."""
         return Lazy(self.length, lambda rows: change(self.fetch(rows)))
 
 
 def to_numpy(values: Any) -> Array:
-    """Any array, tensor or list, read in full."""
+    """Convert any array, tensor or list to a NumPy array in memory."""
     if isinstance(values, Lazy):
         return values.fetch(np.arange(len(values)))
     if hasattr(values, "detach"):  # PyTorch converts neither a gradient nor another device's memory

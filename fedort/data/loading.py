@@ -1,4 +1,4 @@
-"""From a source to a Dataset: read, gather, and preprocess."""
+"""Loads a source as a Dataset, in three steps: read, gather and preprocess."""
 
 import logging
 
@@ -19,7 +19,7 @@ HOST_BYTES = 2**30
 
 
 def gather(examples: Examples, schema: Schema, signature: Signature, budget: float) -> Dataset:
-    """The raw data, with a word about whatever was left out of it."""
+    """Gather the model's arrays before preprocessing, and log what was left out."""
     data = examples.gather(schema, signature).cached(budget)
     for note in examples.notes(schema, signature):
         log.info("note: %s: %s", examples.source, note)
@@ -41,7 +41,7 @@ def load(
 
 
 class Loader:
-    """For a device that trains alone, and so completes the schema from its own first data."""
+    """Loads data for a standalone Trainer, and completes the schema from the first data that it is given."""
 
     def __init__(self, schema: Schema, signature: Signature) -> None:
         self._given, self._signature = schema, signature

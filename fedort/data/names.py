@@ -6,15 +6,15 @@ _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\
 
 
 def tidy(text: str) -> str:
-    """Text without the differences that nobody can see."""
+    """Remove invisible differences: Unicode forms, zero-width characters and extra spaces."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def normalise(name: str) -> str:
-    """What is left of a name once spacing and letter case are set aside."""
+    """A name's key for comparisons that ignore spacing and letter case."""
     return tidy(unicodedata.normalize("NFKC", name)).casefold()
 
 
 def quoted(cell: str) -> str:
-    """A cell for a message: short, and on one line."""
+    """Quote a cell for a message, shortened and on one line."""
     return repr(cell if len(cell) <= 40 else cell[:40] + "...")

@@ -1,4 +1,8 @@
-"""Numbers as people write them: 1234.5, 1234,5, 1,234.5, 1.234,5 or 1 234,5."""
+"""Parses numbers as people write them: 1234.5, 1234,5, 1,234.5, 1.234,5 or 1 234,5.
+
+Babel, pandas and Arrow all need to be told the locale or the decimal mark. Here the cells show it, and a
+cell that could mean two numbers is refused.
+"""
 
 import math
 import re
@@ -8,14 +12,14 @@ import numpy as np
 
 from fedort.core.arrays import Array
 
-SEPARATOR = "\0"  # between the cells of a block, which is far smaller than a list of them
+SEPARATOR = "\0"  # joins cells into a block: one string, which is far smaller than a list of them
 MISSING = frozenset(["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "?", "\\n"])
 TRUTH = {"false": 0.0, "true": 1.0}
 
-_GAPS = " '\u2019\u00a0\u202f\u2009"  # what else stands between thousands
+_GAPS = " '\u2019\u00a0\u202f\u2009"  # other thousands separators
 _FULL_WIDTH = str.maketrans("\uff0b\uff0c\uff0d\uff0e", "+,-.")  # as East Asian keyboards type them
 _OTHER = {".": ",", ",": "."}
-_EITHER = r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 is a thousand or so, or one and a bit
+_EITHER = r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 could be 1234 or 1.234
 
 
 def _number(mark: str) -> str:
@@ -33,7 +37,7 @@ _UNCLEAR = re.compile(_EITHER)
 
 
 def parse(cell: str, mark: str = ".") -> float | None:
-    """NaN for a missing value, and None for anything else that is not a number."""
+    """Parse a cell with this decimal mark. A missing value gives NaN, and anything but a number None."""
     cell = cell.strip().translate(_FULL_WIDTH)
     if _NUMBER[mark].fullmatch(cell):
         return float(cell.translate(_PLAIN[mark]))
@@ -41,15 +45,17 @@ def parse(cell: str, mark: str = ".") -> float | None:
 
 
 def plain(cell: str, mark: str) -> str:
-    """A number with a decimal point and no groups. Any other cell stays as it is."""
+    """Rewrite a number with a decimal point and no thousands separators. Other cells stay as they are."""
     return cell.translate(_PLAIN[mark]) if _NUMBER[mark].fullmatch(cell) else cell
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell is a number with either decimal mark."""
     return any(pattern.fullmatch(cell.strip()) for pattern in _NUMBER.values())
 
 
 def is_unclear(cell: str) -> bool:
+    """Whether a cell is like 1,234, where the comma could be a decimal mark or a thousands separator."""
     return bool(_UNCLEAR.fullmatch(cell.strip()))
 
 
@@ -64,7 +70,7 @@ def proven_mark(blocks: Iterable[str], mark: str) -> bool:
 
 
 def parse_plain(block: str, mark: str) -> Array | None:
-    """The quick way, for a block of nothing but ungrouped finite numbers."""
+    """The fast path: parse a block of finite numbers without thousands separators, or return None."""
     if _OTHER[mark] in block or "_" in block:
         return None
     cells = block.replace(mark, ".").split(SEPARATOR)

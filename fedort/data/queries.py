@@ -1,4 +1,4 @@
-"""Data without labels, made ready for a trained model in the way that its training data was."""
+"""Prepares unlabelled data for prediction, in the way that the training data was prepared."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""From what a user names, or passes, to examples."""
+"""Chooses the reader for a path or a Python object."""
 
 import os
 import re
@@ -23,6 +23,8 @@ from fedort.data.formats.unpacking import open_unpacked
 
 
 class Indexable(Protocol):
+    """A data set with a length and numbered items, such as PyTorch's."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, at: Any, /) -> Any: ...
@@ -33,8 +35,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | tuple[Any, Any] | Indexabl
 Split = Literal["train", "test"]
 
 IN_MEMORY = "the data"
-_PARTNERS = {"x": "y", "X": "y", "images": "labels", "features": "labels", "inputs": "targets"}
-_INPUT_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_PARTNERS)})(?![A-Za-z])")
+_LABEL_WORDS = {"x": "y", "X": "y", "images": "labels", "features": "labels", "inputs": "targets"}
+_INPUT_WORD = re.compile(rf"(?<![A-Za-z])({'|'.join(_LABEL_WORDS)})(?![A-Za-z])")
 
 
 def read(
@@ -72,12 +74,12 @@ def _read_file(path: Path, text_format: TextFormat = DETECTED) -> Examples:
     with open_unpacked(path) as file:
         start = file.read(8)
     if suffix == ".npy" or start.startswith(b"\x93NUMPY"):
-        arrays = {"x": read_npy(path), "y": read_npy(_partner(path))}
+        arrays = {"x": read_npy(path), "y": read_npy(_labels_file(path))}
         return ArrayExamples(arrays, str(path), ".npy arrays")
     if suffix in (".parquet", ".pq") or start.startswith(b"PAR1\x15"):
         return TableExamples(read_parquet(path))
     if is_idx(start):
-        arrays = {"x": read_idx(path), "y": read_idx(_partner(path))}
+        arrays = {"x": read_idx(path), "y": read_idx(_labels_file(path))}
         return ArrayExamples(arrays, str(path), "IDX arrays", grey=start[3] == 3)
     if suffix in (".pkl", ".pickle", ".pt", ".pth") or re.match(rb"\x80[\x02-\x05]", start):
         raise InputError(
@@ -90,9 +92,9 @@ def _read_file(path: Path, text_format: TextFormat = DETECTED) -> Examples:
     return TableExamples(read_columns(path, text_format))
 
 
-def _partner(inputs: Path) -> Path:
-    """The labels that go with a file of inputs: train_x.npy has train_y.npy, and IDX's images have labels."""
-    name = _INPUT_WORD.sub(lambda word: _PARTNERS[word[1]], inputs.name)
+def _labels_file(inputs: Path) -> Path:
+    """Find the labels' file beside a file of inputs, such as train_y.npy for train_x.npy."""
+    name = _INPUT_WORD.sub(lambda word: _LABEL_WORDS[word[1]], inputs.name)
     if name == inputs.name:
         raise InputError(
             f"{inputs}: one array cannot hold both examples and labels; name a file such as train_x.npy that "
@@ -150,5 +152,5 @@ def _read_object(source: Any, name: str) -> Examples:
 
 
 def _is_item(first: object, pair: object) -> bool:
-    """Tells a list of two examples from the pair [x, y]."""
+    """Whether a two-item list or tuple holds two examples, and is not the pair (x, y)."""
     return isinstance(first, Mapping) or (isinstance(pair, list) and isinstance(first, tuple))

@@ -1,4 +1,4 @@
-"""What was read, in words, for the one person who can compare that with the data."""
+"""Describes what was read from a site's data, for `fedort client --check`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _MOST_LINES = 50
 
 
 def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signature) -> str:
-    """`data` is raw. This reads all of it, so whatever is wrong with any example comes out."""
+    """Summarise data that is not yet preprocessed. It reads every example, so any bad one raises an error."""
     names = {field.name: _column_names(field, schema, signature) for field in signature}
     ranges: dict[str, list[np.ndarray]] = {field.name: [] for field in signature}
     tally: Counter[tuple[str, int]] = Counter()
@@ -50,7 +50,7 @@ def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signa
 
 
 def _column_names(field: Field, schema: Schema, signature: Signature) -> Sequence[str]:
-    """A name for each of a flat field's values where the schema has them, and else one for them all."""
+    """The column name of each value in a flat field, or one name for all if the schema has none."""
     options = {name.casefold(): values for name, values in (schema.categories or {}).items()}
     names = [
         f"{name} = {option}" if name.casefold() in options else name

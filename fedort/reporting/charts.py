@@ -1,4 +1,4 @@
-"""What the page's script draws, as plain data."""
+"""Builds the JSON from which the report's script draws its charts."""
 
 import json
 from collections.abc import Mapping
@@ -33,6 +33,7 @@ _MOST_CLASSES = 50
 
 
 def chart_data(groups: Mapping[str, Group]) -> dict[str, Any]:
+    """The axes, charts, curves and label counts of a report."""
     points = min(max(_POINTS // len(groups), 100), 500)
     curves = [curves_of(group.drawn, points) for group in groups.values()]
     charts = _charts([curve["mean"] for curve in curves])
@@ -60,6 +61,7 @@ def chart_data(groups: Mapping[str, Group]) -> dict[str, Any]:
 
 
 def _charts(groups: list[dict[str, list[float | None]]]) -> list[dict[str, Any]]:
+    """Choose the metrics to chart, each with its title, unit and section."""
     values: dict[str, set[float | None]] = {}
     for means in groups:
         for key, column in means.items():
@@ -80,12 +82,13 @@ def _charts(groups: list[dict[str, list[float | None]]]) -> list[dict[str, Any]]
 
 
 def _spread(group: Group) -> list[float] | None:
+    """The five quantiles of accuracy across clients at the last evaluation, if the runs have them."""
     finals = [group.figures.get(f"final_{key}") for key in _QUANTILES]
     return [round(final[0], 4) for final in finals if final] if all(finals) else None
 
 
 def _label_maps(groups: Mapping[str, Group]) -> list[dict[str, Any]]:
-    """One for each distinct split of the data, among the groups' first seeds."""
+    """The label counts of each distinct partition, among the groups' first seeds."""
     splits: dict[str, Group] = {}
     for group in groups.values():
         if counts := group.trials[0].run.label_counts:
@@ -98,7 +101,7 @@ def _label_maps(groups: Mapping[str, Group]) -> list[dict[str, Any]]:
 
 
 def _label_map(counts: Mapping[str, list[int]]) -> dict[str, Any]:
-    """Neighbouring classes share a row when there are too many to see."""
+    """One partition's counts by client and class. Neighbouring classes are merged if there are too many."""
     classes = max(map(len, counts.values()))
     table = np.array([row + [0] * (classes - len(row)) for row in counts.values()])
     rows = np.array_split(np.arange(classes), min(classes, _MOST_CLASSES))

@@ -10,7 +10,7 @@ from fedort.reporting.trials import Trial, numbers
 
 
 def curves_of(trials: Sequence[Trial], points: int) -> dict[str, Any]:
-    """Columns of equal length, with None where a round has no value. Nothing is smoothed."""
+    """A group's curves, as columns of equal length with None for a missing value. Nothing is smoothed."""
     tables = _tables(trials)
     moments = {key: _moments(table) for key, table in tables.items()}
     kept = _thin([mean for mean, _, _ in moments.values()], points)
@@ -48,6 +48,7 @@ def _tables(trials: Sequence[Trial]) -> dict[str, Array]:
 
 
 def _moments(table: Array) -> tuple[Array, Array, Array]:
+    """The mean, sample deviation and count over seeds, for each round."""
     count = np.isfinite(table).sum(axis=0)
     with np.errstate(all="ignore"):
         mean = np.nansum(table, axis=0) / count
@@ -56,7 +57,7 @@ def _moments(table: Array) -> tuple[Array, Array, Array]:
 
 
 def _thin(columns: list[Array], points: int) -> Array:
-    """Rounds that show each column all along its length, with its ends and its extremes."""
+    """Choose about `points` rounds that cover each column's whole length, its ends and its extremes."""
     if not columns:
         return np.arange(0)
     length = len(columns[0])
@@ -74,4 +75,5 @@ def _thin(columns: list[Array], points: int) -> Array:
 
 
 def _brief(values: Array, digits: int) -> list[float | None]:
+    """Round values to significant digits for JSON, with None for NaN."""
     return [float(f"{value:.{digits}g}") if np.isfinite(value) else None for value in values]

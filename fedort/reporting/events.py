@@ -1,4 +1,4 @@
-"""Metrics as TensorBoard's event files."""
+"""Writes metrics as TensorBoard's event files."""
 
 import os
 import time
@@ -27,7 +27,7 @@ def tensorboard(folder: PathLike) -> Iterator[Callable[[Metrics], None]]:
 
 
 class EventLog:
-    """Writes at once, where SummaryWriter would queue for a thread, and a kill would lose rounds."""
+    """A TensorBoard event file that is flushed at once. SummaryWriter's queue would lose rounds on a kill."""
 
     def __init__(self, folder: Path) -> None:
         self._library = require("tensorboardX", "tensorboard", "TensorBoard logging")

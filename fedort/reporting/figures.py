@@ -1,4 +1,4 @@
-"""The figures that sum a run up, and their mean and deviation over seeds."""
+"""A run's summary figures, and their mean and deviation over seeds."""
 
 import statistics
 from collections import Counter
@@ -15,7 +15,7 @@ _LATEST = ("simulated_time", "epsilon")  # these are running totals already
 
 
 def figures_of(trial: Trial) -> dict[str, float]:
-    """A diverged run's last scores are an accident of when it overflowed, so it has none."""
+    """A run's scores and costs. A diverged run has only costs, since its last scores mean nothing."""
     series: dict[str, list[float]] = {}
     for line in trial.metrics:
         for key, value in numbers(line).items():
@@ -51,12 +51,12 @@ class Group:
 
     @property
     def drawn(self) -> Sequence[Trial]:
-        """The runs behind the curves. One that diverged would drown the others."""
+        """The runs to draw. Diverged ones would distort the mean, so they count only if all diverged."""
         return self._first_of(("finished", "stopped early", "unfinished"))
 
     @property
     def mishaps(self) -> str:
-        """Such as "1 diverged", or nothing if every run finished."""
+        """A count of the runs that did not finish, such as "1 diverged", or an empty string."""
         counts = Counter(trial.status for trial in self.trials if trial.status != "finished")
         return ", ".join(f"{count} {status}" for status, count in counts.items())
 
@@ -67,6 +67,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the summary table."""
+
     key: str
     title: str
     unit: str
@@ -76,7 +78,7 @@ class Column:
 
 
 def columns_for(groups: Sequence[Group]) -> list[Column]:
-    """The figures that a table has room for, among those that these runs have."""
+    """Choose the summary table's columns, from the figures that these runs have."""
     known = {key for group in groups for key in group.figures}
     scores: list[str] = []
     for data in ("test", "holdout"):

@@ -1,4 +1,4 @@
-"""Gather runs that differ only in their seed, and name each group by what sets it apart."""
+"""Groups runs that differ only in their seed, and names each group by the settings that set it apart."""
 
 import json
 import os
@@ -14,18 +14,18 @@ _WITHOUT_EFFECT = ("seed", "keep_rounds", "keep_best")
 
 
 def gather(trials: Sequence[Trial]) -> dict[str, Group]:
-    """The groups, by name."""
+    """Group runs, and return the groups by name."""
     alike: dict[tuple[str, int], list[Trial]] = {}
     for trial in trials:
         settings, repeat = json.dumps(_settings(trial), sort_keys=True), 0
         while any(t.seed == trial.seed for t in alike.get((settings, repeat), [])):
-            repeat += 1  # the same seed twice is no second sample
+            repeat += 1  # a repeated seed is not an independent sample, so it starts another group
         alike.setdefault((settings, repeat), []).append(trial)
     groups = [Group(sorted(members, key=lambda t: t.seed)) for members in alike.values()]
     if all(len(group.trials) == 1 and not group.trials[0].in_sweep for group in groups):
         return {group.trials[0].name: group for group in groups}  # their folders' names are the user's choice
 
-    keys = _telling_keys(groups)
+    keys = _distinguishing_keys(groups)
     groups.sort(key=lambda group: [_rank(group.trials[0].settings.get(key)) for key in keys])
     names = _names(groups, keys)
     return {
@@ -41,8 +41,8 @@ def settings_of(groups: Sequence[Group]) -> dict[str, list[Any]]:
 
 
 def names_by(groups: Sequence[Group], prefix: str) -> list[str]:
-    """What sets each group apart, among the keys that start with `prefix`."""
-    return _names(groups, _telling_keys(groups, prefix))
+    """Name each group by the settings that set it apart, among the keys that start with `prefix`."""
+    return _names(groups, _distinguishing_keys(groups, prefix))
 
 
 def differ(values: list[Any]) -> bool:
@@ -53,8 +53,8 @@ def _settings(trial: Trial) -> dict[str, Any]:
     return {k: v for k, v in trial.settings.items() if v is not None and k not in _WITHOUT_EFFECT}
 
 
-def _telling_keys(groups: Sequence[Group], prefix: str = "") -> list[str]:
-    """Few keys that still tell the groups apart: a strategy's name makes its defaults needless."""
+def _distinguishing_keys(groups: Sequence[Group], prefix: str = "") -> list[str]:
+    """Choose a few keys that tell the groups apart. Names come first, since they imply their defaults."""
     settings = settings_of(groups)
     keys: list[str] = []
     marks: list[tuple[str, ...]] = [() for _ in groups]
@@ -67,7 +67,7 @@ def _telling_keys(groups: Sequence[Group], prefix: str = "") -> list[str]:
 
 
 def _is_choice(key: str) -> bool:
-    """Whether its value speaks for itself, as "fedprox" does."""
+    """Whether a key's value, such as "fedprox", is clear without the key's name."""
     return key.rpartition(".")[2] in ("name", "kind", "optimizer")
 
 
@@ -89,7 +89,7 @@ def _short_paths(values: list[Any]) -> list[Any]:
 
 
 def _place(group: Group, groups: Sequence[Group]) -> str:
-    """For a group that its settings do not set apart."""
+    """Name a group by its folder, where its settings do not set it apart."""
     first = group.trials[0]
     if len(groups) == 1 and first.in_sweep:
         return first.run.folder.resolve().parent.name

@@ -99,7 +99,7 @@ def _runs(groups: Mapping[str, Group]) -> str:
 
 
 def _table(titles: Iterable[str], names: Iterable[tuple[int, str]], rows: list[str], id: str) -> str:
-    """Each row starts with a name, and belongs to the group with that number."""
+    """An HTML table. `names` gives each row's group number and heading, and `rows` its other cells."""
     head = "".join(f'<th scope="col">{escape(title)}</th>' for title in ["name", *titles])
     body = "".join(
         f'<tr data-group="{at}"><th scope="row">{escape(name)}</th>{row}</tr>\n'

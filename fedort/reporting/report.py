@@ -1,4 +1,4 @@
-"""Compare runs in one HTML file that needs nothing else."""
+"""Writes the report: one self-contained HTML file that compares runs."""
 
 import os
 import time
@@ -48,7 +48,7 @@ def report(
 
 
 def _wall_times(trial: Trial) -> list[float]:
-    """As if the run had just ended, so that TensorBoard's relative time is the run's own."""
+    """A timestamp for each round, as if the run had just ended, for TensorBoard's relative time."""
     elapsed = list(accumulate(line["seconds"] for line in trial.metrics))
     now = time.time()
     return [now - elapsed[-1] + seconds for seconds in elapsed]

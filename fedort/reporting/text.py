@@ -1,4 +1,4 @@
-"""Settings and figures, as people read them."""
+"""Formats settings and figures for people to read."""
 
 import json
 import math
@@ -9,7 +9,7 @@ _SECONDS = (("h", 3600), ("min", 60), ("s", 1))
 
 
 def setting_text(value: Any) -> str:
-    """Close to what a user types: TOML, without the quotes around plain text."""
+    """Format a setting much as a user types it: TOML, without the quotes around plain text."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{k}={setting_text(v)}" for k, v in value.items() if v is not None) + "}"
     if isinstance(value, list):
@@ -20,6 +20,7 @@ def setting_text(value: Any) -> str:
 
 
 def unit_of(key: str) -> str:
+    """A metric's unit: "percent", "bytes", "seconds" or an empty string."""
     if key.startswith(("test_accuracy", "holdout_accuracy")):
         return "percent"
     if key in ("bytes", "bytes_up", "bytes_down"):
@@ -28,7 +29,7 @@ def unit_of(key: str) -> str:
 
 
 def figure_text(mean: float, deviation: float | None, unit: str) -> str:
-    """The mean and the deviation, in one unit and to the same decimal place."""
+    """Format a mean and its deviation, in one unit and to the same decimal place."""
     suffix, scale, digits = "", 1.0, 4
     if unit == "percent":
         suffix, scale = "%", 0.01

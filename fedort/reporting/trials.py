@@ -1,4 +1,4 @@
-"""Runs as results: where they are, what they measured, and how they ended."""
+"""Finds runs on disk, and reads their settings, metrics and status."""
 
 import math
 import os
@@ -24,22 +24,23 @@ Status = Literal["finished", "stopped early", "unfinished", "diverged"]
 
 
 class Note(msgspec.Struct, frozen=True, kw_only=True):
-    """What a sweep leaves in the folder of a run that has ended."""
+    """The sweep.json file that a sweep writes in a run's folder when the run ends."""
 
     format: int = _NOTE_FORMAT
-    fingerprint: str  # of the settings, by which a sweep over another grid knows the run
+    fingerprint: str  # a digest of the settings, by which a sweep over another grid recognises the run
     rounds: int
     diverged: str | None = None
 
 
 def read_note(folder: Path) -> Note | None:
+    """A run's sweep.json, if it has one."""
     path = folder / NOTE
     return read_document(path, Note, _NOTE_FORMAT, "sweep") if path.is_file() else None
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A run, read once, so that a run which is still going on does not change under us."""
+    """A snapshot of a run's settings, metrics and status, which stays fixed even if the run goes on."""
 
     run: Run
     name: str
@@ -70,7 +71,7 @@ class Trial:
 
 
 def numbers(line: Metrics) -> dict[str, float]:
-    """The measurements in a line of metrics, to which a callback may have added anything."""
+    """The finite numbers in a line of metrics, to which a callback may have added anything."""
     return {
         key: value
         for key, value in line.items()
@@ -79,7 +80,7 @@ def numbers(line: Metrics) -> dict[str, float]:
 
 
 def find_trials(sources: Iterable[Path]) -> list[Trial]:
-    """Each run in or below the sources, once, under the shortest path that tells it from the others."""
+    """Read each run in or below the sources, once. Its name is its path below their common folder."""
     folders: dict[Path, Path] = {}
     for source in sources:
         if not (found := list(_runs_in(source, _DEPTH))):

@@ -45,6 +45,11 @@ def test_a_deadline_leaves_the_straggler_out(traced):
     assert_same_weights(run.weights(), papers.Paper("fedavg").run([["ada", "bob"]] * 3)[-1], 1e-6)
 
 
+def test_a_trace_s_format_can_be_stated(traced):
+    run = traced("client;speed\nada;1,000\nbob;1,000\ncyd;1,000\n", {"fleet.decimal": "."})
+    assert run.metrics[0]["simulated_seconds"] == pytest.approx(37 / 1000)  # ada has the most examples
+
+
 def test_over_selection_takes_the_quickest(traced):
     run = traced(SPEEDS, {"round.clients": 2, "round.over_select": 1.5})
     assert course(run) == [(2, "ada bob"), (4, "ada bob"), (6, "ada bob")]

@@ -1,4 +1,4 @@
-"""What the tables are made of."""
+"""The base classes and bounded number types of the experiment's tables."""
 
 from typing import Annotated, Any, ClassVar, Self
 
@@ -20,11 +20,11 @@ REQUIRED = object()
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A ValueError from `__post_init__` is reported against the table's place in the file."""
+    """One table of an experiment. A ValueError from `__post_init__` is reported with the table's name."""
 
     @classmethod
     def bare_key(cls, value: object) -> str:
-        """The key that a single value stands for, where the table was expected."""
+        """The key that is meant when a single value is given in place of this table."""
         return cls.__struct_fields__[0]
 
 
@@ -45,6 +45,7 @@ class Choice(Section, frozen=True, kw_only=True):
 
     @classmethod
     def keys_of(cls, kind: str) -> dict[str, Any] | None:
+        """A kind's keys with their defaults, or None if there is no such kind."""
         return cls.KINDS.get(kind)
 
     @classmethod
@@ -54,6 +55,7 @@ class Choice(Section, frozen=True, kw_only=True):
         return [] if key in (cls.keys_of(kind) or ()) else owners
 
     def resolved(self) -> Self:
+        """A copy with the chosen kind's defaults filled in."""
         defaults = self.keys_of(self._kind) or {}
         unset = {key: value for key, value in defaults.items() if getattr(self, key) is None}
         return msgspec.structs.replace(self, **unset)

@@ -8,6 +8,8 @@ from fedort.config.settings.base import Choice, Section
 
 
 class Compression(Choice, frozen=True, kw_only=True, omit_defaults=True):
+    """The codec for clients' updates."""
+
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "none": {},
         "fp16": {},
@@ -24,5 +26,7 @@ UNCOMPRESSED = Compression()
 
 
 class CompressionSettings(Section, frozen=True, kw_only=True):
+    """How updates and models are compressed for transfer."""
+
     upload: Compression = UNCOMPRESSED
     download: Literal["none", "fp16"] = "none"

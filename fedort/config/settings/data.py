@@ -10,6 +10,8 @@ BUILTIN_DATA = ("fashion-mnist",)
 
 
 class Partition(Choice, frozen=True, kw_only=True):
+    """How a simulation splits one data set among its clients."""
+
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "iid": {},
         "dirichlet": {"alpha": 0.5, "balance": False, "min_size": 1, "top_up": False},
@@ -29,6 +31,8 @@ class Partition(Choice, frozen=True, kw_only=True):
 
 
 class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
+    """Where the data is, how it was saved and how it is split, together with the schema."""
+
     train: str | None = None
     test: str | None = None
     root: str | None = None
@@ -55,4 +59,5 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
 
     @property
     def schema(self) -> Schema:
+        """The keys that devices are sent."""
         return Schema(**{key: getattr(self, key) for key in Schema.__struct_fields__})

@@ -36,12 +36,13 @@ class Distribution(Section, frozen=True, kw_only=True):
 
     @property
     def landmarks(self) -> list[float]:
+        """The values that the user stated, for checking their range."""
         return [
             value for value in (self.median, self.low, self.high, *(self.values or ())) if value is not None
         ]
 
     def quantile(self, rank: float) -> float:
-        """The value that this share of the clients lies below, or in `values` comes before."""
+        """The value of the client at `rank`, from 0 to 1. Listed `values` are taken in their order."""
         if self.values:
             shares = self.shares or [1 / len(self.values)] * len(self.values)
             return self.values[bisect(list(accumulate(shares))[:-1], rank)]
@@ -51,6 +52,8 @@ class Distribution(Section, frozen=True, kw_only=True):
 
 
 class Faulty(Section, frozen=True, kw_only=True):
+    """Simulated Byzantine clients: their attack, and their share of the population."""
+
     kind: Literal["label-flip", "sign-flip", "noise"]
     fraction: Proportion = 0.2
     scale: Amount = 1.0
@@ -87,4 +90,5 @@ class FleetSettings(TextFormat, frozen=True, kw_only=True):
 
     @property
     def models_time(self) -> bool:
+        """Whether the simulation needs a virtual clock."""
         return any(getattr(self, key) for key in (*RATES, *CHANCES, "trace"))

@@ -36,6 +36,8 @@ class Loss(Section, frozen=True, kw_only=True):
 
 
 class Head(Section, frozen=True, kw_only=True):
+    """A new classifier to put on a pretrained model."""
+
     classes: Count
     output: str | None = None
     pool: Literal["mean", "first", "none"] | None = None
@@ -47,13 +49,18 @@ class Head(Section, frozen=True, kw_only=True):
 
 
 class Lora(Section, frozen=True, kw_only=True):
+    """Low-rank adapters (LoRA), and the weights that get them."""
+
     rank: Count = 8
     alpha: Positive | None = None
     targets: Names = ("*",)
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):
-    """Unset keys stay None, so that a bundle can tell what contradicts it."""
+    """The model, its loss, and which weights train.
+
+    Unset keys stay None, so that only the stated ones are compared with a prepared bundle's.
+    """
 
     path: str | None = None
     name: Literal["mlp", "lenet", "cnn"] | None = None

@@ -14,6 +14,8 @@ _SECURE = ("max_dropout", "max_colluding", "range")
 
 
 class Clip(Choice, frozen=True, kw_only=True):
+    """The bound on an update's L2 norm: fixed, or adapted to a quantile of the norms."""
+
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "fixed": {"norm": None},
         "adaptive": {"norm": 0.1, "quantile": 0.5, "lr": 0.2, "count_noise": None},
@@ -36,6 +38,8 @@ class Clip(Choice, frozen=True, kw_only=True):
 
 
 class PrivacySettings(Section, frozen=True, kw_only=True):
+    """Differential privacy and secure aggregation."""
+
     clip: Clip | None = None
     noise_multiplier: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     epsilon: Annotated[float, Meta(ge=1e-3, le=1e6)] | None = None

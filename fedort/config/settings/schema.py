@@ -1,4 +1,4 @@
-"""How any site's data becomes the model's input. It is the part of [data] that devices are sent."""
+"""The schema: the part of [data] that devices are sent."""
 
 from typing import Annotated, Literal, Self
 
@@ -12,6 +12,11 @@ Pixels = Annotated[int, Meta(ge=1, le=2**14)]
 
 
 class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """How any site's data becomes the model's input: columns, classes and preprocessing.
+
+    Devices refuse a key that they do not know, and keys at their default are not sent.
+    """
+
     target: Names | None = None
     features: Names | None = None
     ignore: Names = ()
@@ -38,6 +43,7 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def awaits_statistics(self) -> bool:
+        """Whether `mean` and `std` have still to be measured across the clients."""
         return self.standardize and self.mean is None
 
     @property
@@ -45,11 +51,11 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.scale or self.mean or self.std or self.standardize)
 
     def unmeasured(self) -> Self:
-        """As it was before the federation's statistics came."""
+        """A copy without the measured `mean` and `std`."""
         return replace(self, mean=None, std=None) if self.standardize else self
 
     def provisional(self) -> Self:
-        """Fit for trying a model out, even while the statistics are still to come."""
+        """A copy with a placeholder mean, for trying a model before the statistics are known."""
         return replace(self, mean=(0.0,)) if self.awaits_statistics else self
 
 

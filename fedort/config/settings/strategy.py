@@ -13,6 +13,8 @@ _OWN = "module:function"
 
 
 class StrategySettings(Choice, frozen=True, kw_only=True):
+    """The federated algorithm and its hyperparameters."""
+
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "fedavg": _PLAIN,
         "fedprox": _PLAIN | {"mu": 0.01},

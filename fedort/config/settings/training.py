@@ -20,6 +20,8 @@ from fedort.config.settings.base import (
 
 
 class RoundSettings(Section, frozen=True, kw_only=True):
+    """A round's cohort size, quorum and deadline."""
+
     clients: Count | None = None
     min_clients: Count | None = None
     over_select: Annotated[float, Meta(ge=0, le=1000)] = 1.0
@@ -31,6 +33,8 @@ class RoundSettings(Section, frozen=True, kw_only=True):
 
 
 class LrSchedule(Choice, frozen=True, kw_only=True):
+    """How the clients' learning rate changes from round to round."""
+
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "constant": {},
         "cosine": {"final": 0.0, "rounds": None},
@@ -63,6 +67,8 @@ class LrSchedule(Choice, frozen=True, kw_only=True):
 
 
 class LocalSettings(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """A client's local training in one round: its length, batches and optimizer."""
+
     epochs: Count | None = None
     steps: Count | None = None
     batch_size: Count = 32
@@ -90,14 +96,18 @@ class LocalSettings(Section, frozen=True, kw_only=True, omit_defaults=True):
         return 0.01 if self.optimizer == "adamw" else 0.0
 
     def step_count(self, examples: int) -> int:
+        """The optimizer steps in a round, for a client with this many examples."""
         return self.steps or (self.epochs or 1) * math.ceil(examples / self.batch_size)
 
     def examples_seen(self, examples: int) -> int:
+        """The examples that those steps process, counting repeats."""
         epochs, batches = divmod(self.step_count(examples), math.ceil(examples / self.batch_size))
         return epochs * examples + batches * self.batch_size
 
 
 class Stopping(Section, frozen=True, kw_only=True):
+    """Early stopping: the metric to watch, and its patience or target."""
+
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     patience: Count | None = None

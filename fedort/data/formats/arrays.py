@@ -25,7 +25,7 @@ ANY_TARGET = Field("target", "int64", (), target=True)
 
 
 class ArrayExamples(Examples):
-    """With `grey`, `x` is known to hold pictures of one channel, so the order of its values is clear."""
+    """Examples in named arrays. With `grey`, `x` holds greyscale pictures, which may be reshaped to fit."""
 
     def __init__(self, arrays: Mapping[str, Any], source: str, form: str, grey: bool = False) -> None:
         self._arrays, self.source, self.form, self._grey = arrays, source, form, grey
@@ -99,7 +99,7 @@ class ArrayExamples(Examples):
 
 
 def as_labels(values: Any, place: str) -> Labels | None:
-    """None unless there is one value for each example."""
+    """An array as a column of labels, or None unless it has one value for each example."""
     try:
         first = values.fetch(np.zeros(1, int)) if isinstance(values, Lazy) else to_numpy(values)
     except ValueError:
@@ -118,7 +118,7 @@ def as_labels(values: Any, place: str) -> Labels | None:
 
 
 def are_class_numbers(labels: Array, schema: Schema) -> bool:
-    """Numbers in an array are class numbers already, unless the classes are themselves named by numbers."""
+    """Whether labels are class indices already: they are numbers, and no class is named by a number."""
     return labels.dtype.kind in "biuf" and all(number_of(name) is None for name in schema.classes or ())
 
 

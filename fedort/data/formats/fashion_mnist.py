@@ -31,6 +31,7 @@ SHA256 = {
 
 
 def read_fashion_mnist(split: Literal["train", "test"], root: str | None) -> dict[str, Array]:
+    """The pictures `x` and labels `y` of one split."""
     prefix = "train" if split == "train" else "t10k"
     images = np.frombuffer(_content(f"{prefix}-images-idx3-ubyte", root), np.uint8, offset=16)
     labels = np.frombuffer(_content(f"{prefix}-labels-idx1-ubyte", root), np.uint8, offset=8)
@@ -38,7 +39,7 @@ def read_fashion_mnist(split: Literal["train", "test"], root: str | None) -> dic
 
 
 def _content(name: str, root: str | None) -> bytes:
-    """From the user's folder if there is one; else from Debian's package, the cache or the web."""
+    """A file's verified bytes: from `root` if given, or else from Debian's package, the cache or the web."""
     cache = cache_folder() / "fashion-mnist"
     for folder in [Path(root)] if root else [DEBIAN_FOLDER, cache]:
         for path in (folder / name, folder / f"{name}.gz"):

@@ -1,4 +1,4 @@
-"""What a folder holds: one site's data, or an entry for each client."""
+"""Tells a folder of one site's data from a folder with an entry for each client."""
 
 import logging
 import re
@@ -15,6 +15,7 @@ _IDX = re.compile(r"[-.]idx\d(-ubyte)?(\.gz)?$|\.idx(\.gz)?$", re.IGNORECASE)
 
 
 def entries(folder: Path) -> list[Path]:
+    """A folder's entries in sorted order, without hidden ones."""
     return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
 
 
@@ -27,13 +28,14 @@ def idx_files(folder: Path) -> list[Path]:
 
 
 def client_id(path: Path) -> str:
-    """A file's name without its suffix, or a folder's whole name."""
+    """The id that a path gives its client: a file's name without its suffix, or a folder's name."""
     if path.is_dir():
         return path.resolve().name if path.name in ("", "..") else path.name
     return Path(re.sub(r"\.gz$", "", path.name, flags=re.IGNORECASE)).stem
 
 
 def holds_clients(path: Path) -> bool:
+    """Whether a path is a folder with an entry for each client."""
     if not path.is_dir():
         return False
     classes = sum(_is_class(entry) for entry in entries(path) if entry.is_dir())

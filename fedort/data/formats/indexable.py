@@ -22,19 +22,20 @@ USUAL_TARGETS = ("target", "label", "labels", "class", "y")
 
 
 def is_row(item: object) -> bool:
-    """Whether an item is a table's row: nothing but single values, by name."""
+    """Whether an item is a table's row, which is a mapping of names to scalars."""
     return isinstance(item, Mapping) and all(
         value is None or np.isscalar(value) or getattr(value, "ndim", None) == 0 for value in item.values()
     )
 
 
 def as_columns(items: Any) -> dict[str, list[Any]]:
+    """Transpose a sequence of rows into columns."""
     rows = [items[at] for at in range(len(items))]
     return {key: [_item(row.get(key)) for row in rows] for key in rows[0]}
 
 
 def own_classes(items: Any, key: Any) -> list[str]:
-    """What a dataset calls its class numbers, if it says."""
+    """A dataset's own class names, as PyTorch and Hugging Face provide them, or an empty list."""
     while hasattr(items, "dataset"):  # PyTorch's Subset
         items = items.dataset
     features, classes = getattr(items, "features", None), getattr(items, "classes", ())
@@ -43,7 +44,7 @@ def own_classes(items: Any, key: Any) -> list[str]:
 
 
 class IndexableExamples(Examples):
-    """Items are fetched anew for each batch, so random augmentation works as it does in PyTorch."""
+    """Examples from an indexable dataset. Items are fetched for each batch, so random augmentation works."""
 
     form = "a dataset in Python"
 
@@ -65,7 +66,7 @@ class IndexableExamples(Examples):
         return Dataset({}, self.source, Stream(read, np.arange(len(self._items)), repeatable=False))
 
     def labels(self, schema: Schema, signature: Signature) -> Labels | None:
-        """Only where they are words, since this takes a pass over every item."""
+        """The labels if they are text. Numbers give None, to save a pass over every item."""
         key = self._keys(schema, signature)[signature[-1]]
         if not isinstance(self._items[0][key], str):
             return None
@@ -73,7 +74,7 @@ class IndexableExamples(Examples):
         return self._words([self._items[row][key] for row in rows.tolist()], rows, key)
 
     def _keys(self, schema: Schema, signature: Signature) -> dict[Field, Any]:
-        """Where in an item each field is."""
+        """The key or position of each field within an item."""
         item = self._items[0]
         if isinstance(item, tuple | list) and len(item) == len(signature):
             return {field: at for at, field in enumerate(signature)}

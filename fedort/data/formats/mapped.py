@@ -18,6 +18,7 @@ _WINDOW_BYTES = 2**24
 
 
 def read_npy(path: Path) -> Lazy:
+    """Open an .npy file as a lazy array."""
     with open_unpacked(path) as file:
         try:
             major, _ = np.lib.format.read_magic(file)
@@ -34,11 +35,12 @@ def read_npy(path: Path) -> Lazy:
 
 
 def is_idx(start: bytes) -> bool:
+    """Whether a file's first bytes are an IDX header."""
     return len(start) >= 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES and 0 < start[3] <= 8
 
 
 def read_idx(path: Path) -> Lazy:
-    """The format of MNIST: a type, the sizes, and the values, all big-endian."""
+    """Open an IDX file, MNIST's format, as a lazy array. Its type, sizes and values are big-endian."""
     with open_unpacked(path) as file:
         start = file.read(4)
         if not is_idx(start) or len(sizes := file.read(4 * start[3])) < 4 * start[3]:

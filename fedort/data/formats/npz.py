@@ -1,4 +1,8 @@
-"""NumPy's .npz archives."""
+"""Reads NumPy's .npz archives.
+
+NumPy parses each array, but `numpy.load` is not used: it keeps the file open, which a folder of thousands of
+clients cannot afford, and it skips the checksum of an array whose damaged header makes it shorter.
+"""
 
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,7 +17,7 @@ from fedort.data.formats.unpacking import check_expansion
 
 
 class Npz(Mapping[str, Array]):
-    """Reads an array when it is asked for, so arrays that the model does not use can be anything."""
+    """An archive's arrays by name. Each is read on demand, so unused ones may hold anything."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

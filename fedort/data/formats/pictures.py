@@ -20,13 +20,13 @@ from fedort.data.lazy import Lazy
 from fedort.data.schema.conform import conform
 from fedort.data.schema.labels import Labels, class_count
 
-# The last few cannot be read, and are listed so that they are refused by name and not passed over.
+# HEIC, HEIF and DICOM cannot be read. They are listed so that they are refused by name, and not skipped.
 _SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[pgb]m|hei[cf]|dcm)$", re.IGNORECASE)
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__"}
 
 
 def is_hidden(name: str) -> bool:
-    """What systems and editors leave in a folder unasked."""
+    """Whether a name is that of a hidden file, or of one that a system or an editor leaves behind."""
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
@@ -35,6 +35,8 @@ def has_picture_suffix(name: str) -> bool:
 
 
 class PictureExamples(Examples):
+    """A folder of pictures, each labelled by its subfolder's name."""
+
     form = "pictures, in a subfolder for each class"
     keeps_order = False
 

@@ -1,4 +1,4 @@
-"""From a picture of any size, mode and rotation to the array that a model takes."""
+"""Converts a picture of any size, mode and rotation to the array that a model takes."""
 
 import math
 import warnings
@@ -21,12 +21,13 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def is_picture(value: object) -> bool:
+    """Whether a value is a Pillow image, without importing Pillow."""
     return hasattr(value, "getbands") and hasattr(value, "convert")
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """What a model wants of a picture."""
+    """The size, channels and layout of the pictures that a model takes."""
 
     height: int
     width: int
@@ -38,6 +39,7 @@ class Pixels:
 
     @classmethod
     def wanted(cls, schema: Schema, field: Field, source: str) -> Self:
+        """Work out the picture format from the model's input and the schema."""
         shape, given = field.shape, schema.image_size and (schema.image_size * 2)[:2]
         first = channel_axis(schema, shape) == 0 and (len(shape) > 1 or schema.layout != "channels-last")
         sizes: tuple[int | None, ...] = given or (None, None)
@@ -64,6 +66,7 @@ class Pixels:
         return cls(height, width, channels, result, first, unit, schema)
 
     def read(self, path: Path) -> Array:
+        """Decode a picture file, and convert it."""
         library = require("PIL.Image", "images", f"{path}: reading this")
         library.init()
         try:
@@ -91,6 +94,7 @@ class Pixels:
             ) from None
 
     def convert(self, picture: Any, place: object) -> Array:
+        """Convert a Pillow image. `place` names it in messages."""
         library, tools = (
             require("PIL.Image", "images", f"{place}: reading this"),
             require("PIL.ImageOps", "images", f"{place}: reading this"),

@@ -1,4 +1,4 @@
-"""Opening files that may be compressed, without falling for a decompression bomb."""
+"""Opens files that may be gzipped, and refuses decompression bombs."""
 
 import gzip
 import zlib
@@ -16,6 +16,7 @@ _DEFLATE_RATIO = 1032  # the most that the format allows
 
 
 def check_expansion(place: object, packed: int, unpacked: int) -> None:
+    """Raise InputError if data unpacks to a size and a ratio that only a decompression bomb has."""
     if unpacked > max(FREE_BYTES, MAX_RATIO * packed):
         raise InputError(
             f"{place}: it unpacks to over {FREE_BYTES // 2**20} MiB and over {MAX_RATIO} times its size, "
@@ -25,7 +26,7 @@ def check_expansion(place: object, packed: int, unpacked: int) -> None:
 
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[BinaryIO]:
-    """A file's content, gzipped or not. Failures to read it become messages."""
+    """Open a file's content, gzipped or not. A failure to read it raises InputError."""
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{path}: not a regular file; save the data to one first")

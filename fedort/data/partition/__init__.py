@@ -1,1 +1,1 @@
-"""Sharing examples out between clients."""
+"""Splits examples among clients."""

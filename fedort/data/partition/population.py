@@ -26,13 +26,13 @@ from fedort.data.schema.statistics import Moments, measure
 from fedort.data.sources import Source, read
 
 _LABEL_SAMPLE = 100  # clients
-_VIRTUAL_SAMPLE = 1000  # whose statistics stand for all
+_VIRTUAL_SAMPLE = 1000  # clients whose statistics stand for a whole virtual population
 
 MakeData = Callable[[int], Source]
 
 
 class Population(ABC):
-    """Its data is raw until `finish` is given the schema with its statistics."""
+    """A simulation's clients and their data, which is not preprocessed until `finish` is called."""
 
     clients: Sequence[str]  # sorted
     digest: str
@@ -40,19 +40,22 @@ class Population(ABC):
     signature: Signature
 
     @abstractmethod
-    def position(self, client: str) -> int: ...
+    def position(self, client: str) -> int:
+        """A client's index in `clients`."""
 
     @abstractmethod
-    def data_of(self, client: str) -> Dataset: ...
+    def data_of(self, client: str) -> Dataset:
+        """A client's examples."""
 
     @abstractmethod
-    def finish(self, schema: Schema) -> None: ...
+    def finish(self, schema: Schema) -> None:
+        """Start preprocessing the data by the final schema, which has any measured statistics."""
 
     def size_of(self, client: str) -> int:
         return len(self.data_of(client))
 
     def sample(self, most: int) -> list[str]:
-        """Clients spread evenly through the population."""
+        """Up to `most` clients, spread evenly through the population."""
         total = len(self.clients)
         return [
             self.clients[at]
@@ -60,12 +63,13 @@ class Population(ABC):
         ]
 
     def statistics(self) -> dict[str, Moments]:
+        """Each client's feature statistics. For a virtual population, those of a sample."""
         clients = self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
         return {client: measure(self.data_of(client), self.schema, self.signature) for client in clients}
 
 
 class Stored(Population):
-    """For each client, a dataset and the rows of it that are the client's."""
+    """A population whose data is in files. Each client has some rows of a dataset."""
 
     def __init__(
         self,
@@ -98,7 +102,7 @@ class Stored(Population):
 
 
 class Virtual(Population):
-    """Clients whose data a function makes from their number, whenever they take part."""
+    """A population whose data a function makes from each client's number, whenever that client takes part."""
 
     def __init__(
         self, make: MakeData, settings: DataSettings, signature: Signature, test: Examples | None
@@ -130,13 +134,14 @@ class Virtual(Population):
 
 
 class ReadAhead:
-    """Reads the one file of a population in the background, which needs no model yet."""
+    """Reads the training file on a background thread, while the model is being prepared."""
 
     def __init__(self, settings: DataSettings) -> None:
         self._outcome = SimpleQueue[Examples | Exception]()
         threading.Thread(target=self._read, args=(settings,), name="fedort-reader", daemon=True).start()
 
     def take(self) -> Examples:
+        """Wait for the examples, or raise the error that reading them gave."""
         if isinstance(outcome := self._outcome.get(), Exception):
             raise outcome
         return outcome
@@ -157,6 +162,7 @@ def load_population(
     test: Examples | None = None,
     ahead: ReadAhead | None = None,
 ) -> Population:
+    """Make a simulation's clients from one file to split, a folder of clients, or a function."""
     source = settings.train or ""
     if make is None and is_reference(source):
         make = resolve(source, "data.train")
@@ -178,7 +184,7 @@ def class_target(signature: Signature) -> Field | None:
 
 
 def label_counts(population: Population, signature: Signature) -> dict[str, list[int]]:
-    """The examples of each class, for clients spread evenly through the population."""
+    """Count the examples of each class, for a sample of the clients."""
     if (target := class_target(signature)) is None:
         return {}
     counts, classes = {}, (target.high or 0) + 1

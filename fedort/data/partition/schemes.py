@@ -1,4 +1,4 @@
-"""Sharing examples out: between clients, and within a client between training and evaluation."""
+"""The partition schemes (IID, Dirichlet, shards and others), and each client's holdout split."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _MAX_DRAWN_SHARES = 2 * 10**7  # over all draws, so that giving up takes a secon
 
 
 def partition(settings: Partition, labels: Array, clients: int, seed: int) -> list[Array]:
-    """Each client's rows. Kinds that do not go by label use only the number of `labels`."""
+    """Split row numbers among clients. Schemes that ignore labels use only the length of `labels`."""
     keys, examples = settings.resolved(), len(labels)
     if clients * (keys.min_size or 1) > examples:
         each = f" with {keys.min_size} each" if (keys.min_size or 1) > 1 else ""
@@ -36,12 +36,12 @@ def partition(settings: Partition, labels: Array, clients: int, seed: int) -> li
 
 
 def group(owners: Array, rows: Array) -> list[Array]:
-    """The rows of owner 0, of owner 1 and so on."""
+    """Group rows by their owner's number, in the owners' order."""
     return np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
 
 
 def hold_out(data: Dataset, fraction: float, seed: int, client: str) -> tuple[Dataset, Dataset]:
-    """A client's training and held-out examples, the same in every round. One always stays to train on."""
+    """Split a client's data into training and held-out examples, the same in every round."""
     count = held_out_count(len(data), fraction)
     if not count:
         return data, data.select(slice(0))
@@ -50,6 +50,7 @@ def hold_out(data: Dataset, fraction: float, seed: int, client: str) -> tuple[Da
 
 
 def held_out_count(examples: int, fraction: float) -> int:
+    """How many examples a client holds out. At least one is left to train on."""
     return min(round(fraction * examples), examples - 1)
 
 
@@ -94,7 +95,7 @@ def _dirichlet(sizes: Array, clients: int, keys: Partition, random: np.random.Ge
 
 
 def _topped_up(counts: Array, least: int) -> Array:
-    """Those with too few take from the largest client's largest class."""
+    """Bring each client up to `least` examples, taken from the largest client's largest class."""
     held = counts.sum(axis=0)
     for client in np.flatnonzero(held < least):
         while held[client] < least:

@@ -1,4 +1,4 @@
-"""One source's rows, dealt out to clients. The simulator and `fedort partition` both do it this way."""
+"""Assigns one source's rows to named clients, for both the simulator and `fedort partition`."""
 
 import re
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _MAX_ID_BYTES = 128
 
 
 class Numbered(Sequence[str]):
-    """Ids that sort as their numbers do, and take no memory."""
+    """The ids client-0, client-1 and so on, made on demand, and padded so that they sort by number."""
 
     def __init__(self, count: int) -> None:
         self._numbers, self._digits = range(count), len(str(count - 1))
@@ -34,7 +34,7 @@ class Numbered(Sequence[str]):
 def deal(
     examples: Examples, schema: Schema, settings: DataSettings, count: int, classes: Array | None, seed: int
 ) -> dict[str, Array]:
-    """Each client's rows. Only the order of the numbers in `classes` matters."""
+    """Each client's row numbers, by its id. Only the order of the numbers in `classes` matters."""
     kind = settings.partition.kind
     if kind == "column":
         return _by_column(examples, schema, settings, count)
@@ -63,7 +63,10 @@ def _by_column(examples: Examples, schema: Schema, settings: DataSettings, count
 
 
 def _owners(column: Labels) -> tuple[list[str], Array]:
-    """Spellings that differ only in case are one client, as they would be one file on many systems."""
+    """The client ids in a column, and each row's index among them.
+
+    Ids that differ only in case are one client, as they would be one file on many systems.
+    """
     ids = [_as_id(name) for name in column.names]
     spelled = {normalise(name): name for name in sorted(ids, reverse=True)}
     clients = sorted(spelled.values())
@@ -73,6 +76,6 @@ def _owners(column: Labels) -> tuple[list[str], Array]:
 
 
 def _as_id(name: str) -> str:
-    """Safe as a file's name, so that a written share has the id that it had in a simulation."""
+    """Make a client id that is safe as a file's name, so that a written share keeps its simulated id."""
     name = re.sub(r"^(-?\d+)\.0+$", r"\1", tidy(name))
     return re.sub(r'^[.~=+@-]|[\0-\x1f\x7f%/\\:*?"<>|]|\.$', lambda unsafe: f"%{ord(unsafe[0]):02X}", name)

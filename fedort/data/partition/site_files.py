@@ -1,4 +1,4 @@
-"""Writing one source out as a file or a folder for each client."""
+"""Writes one source out as a file or a folder for each client."""
 
 import shutil
 from dataclasses import dataclass
@@ -22,13 +22,15 @@ from fedort.data.sources import read, read_test
 
 @dataclass(frozen=True)
 class PartitionSummary:
+    """How many examples each client was given, in all and by class."""
+
     classes: list[str]  # none, unless the examples have one each
     sizes: dict[str, int]
     counts: dict[str, list[int]]  # each client's examples of each class
 
 
 def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSummary:
-    """The same split as a simulation's. No model is needed, and no value is preprocessed."""
+    """Write each client's share, split as in a simulation. This needs no model, and preprocesses nothing."""
     if settings.train is None or is_reference(settings.train) or holds_clients(Path(settings.train)):
         raise InputError("data.train must name one file, or one folder of pictures or arrays, to split")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -61,7 +63,10 @@ def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSu
 
 
 def _classes(examples: Examples, schema: Schema, needed: bool) -> tuple[list[str], Array | None]:
-    """Without a model to ask, numbers are a quantity if some are fractions or if few of them repeat."""
+    """The class names and each row's class number, or neither for a regression target.
+
+    There is no model to ask, so numbers count as a quantity if some are fractions or if few of them repeat.
+    """
     labels = examples.labels(schema, ())
     if labels is None:
         return [], None

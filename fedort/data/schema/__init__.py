@@ -1,1 +1,1 @@
-"""Turning examples into a model's input in the same way at every site."""
+"""Infers and applies the schema, so that every site turns its examples into the same model input."""

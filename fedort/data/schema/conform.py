@@ -1,4 +1,4 @@
-"""The one gate that data passes before it reaches ONNX Runtime.
+"""Checks all data against the model's signature before it reaches ONNX Runtime.
 
 ORT answers a label outside the classes, an empty batch, a big-endian array or a target of another
 shape with a wrong number or a crash. So harmless differences are converted here, and the rest refused.
@@ -17,7 +17,7 @@ from fedort.data.lazy import Lazy, to_numpy
 
 
 def conform(arrays: Mapping[str, Any], signature: Signature, source: str, raw: str | None = None) -> Dataset:
-    """The field named `raw` keeps its number type, since it has yet to be preprocessed."""
+    """Check and convert named arrays. The field named `raw` keeps its number type, for preprocessing."""
     keys = {field: array_key(field, signature, arrays, source) for field in signature}
     values = {field: arrays[key] for field, key in keys.items()}
     lazy = {field: values.pop(field) for field in signature if isinstance(values[field], Lazy)}
@@ -40,7 +40,7 @@ def conform(arrays: Mapping[str, Any], signature: Signature, source: str, raw: s
 def conform_array(
     values: Any, field: Field, place: str, rows: Array | None = None, raw: bool = False
 ) -> Array:
-    """`rows` says where in the data these values are from, if they are a batch of it."""
+    """Check and convert one field's values. For a batch, `rows` gives its row numbers, for messages."""
     try:
         array = to_numpy(values)
     except ValueError:
@@ -59,6 +59,7 @@ def conform_array(
 
 
 def array_key(field: Field, signature: Signature, names: Collection[str], source: str) -> str:
+    """Which of `names` holds a field's array."""
     for key in (keys := names_for(field, signature)):
         if key in names:
             return key
@@ -66,7 +67,7 @@ def array_key(field: Field, signature: Signature, names: Collection[str], source
 
 
 def names_for(field: Field, signature: Signature) -> list[str]:
-    """A field's own name, and the general names that can only mean that field."""
+    """The names that a field's array may have: its own, and x, y or target where that is unambiguous."""
     aliases = ("target", "y") if field.target else ("x",)
     alone = sum(other.target == field.target for other in signature) == 1
     taken = {other.name for other in signature}
@@ -97,7 +98,7 @@ def _reshape(array: Array, field: Field, place: str, count: int | None) -> Array
 
 
 def first_fault(array: Array, field: Field) -> tuple[tuple[int, ...], str] | None:
-    """Where the first value is that the field cannot take, and why."""
+    """The index of the first value that a field cannot take, and the reason; or None."""
     for wrong, cause in _suspects(array, field):
         if wrong.any():
             return tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape))), cause

@@ -1,4 +1,4 @@
-"""Completing a schema from the data at hand, and checking it against the model."""
+"""Infers a schema's unset keys from the data, and checks the schema against the model."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from fedort.core.signature import Field, Signature
 from fedort.data.examples import Examples
 from fedort.data.formats.arrays import ArrayExamples
 from fedort.data.formats.indexable import USUAL_TARGETS
-from fedort.data.formats.tables.frames import APART
+from fedort.data.formats.tables.frames import SEPARATE_TARGET
 from fedort.data.formats.tables.table import Table
 from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.names import normalise, quoted, tidy
@@ -32,8 +32,9 @@ def infer(
     test: Examples | None,
     owner: str | None = None,
 ) -> Schema:
-    """Test data comes first, because a server has nothing else and must reach the same schema.
+    """Fill in the schema's target, features and classes where they are unset.
 
+    Test data takes precedence, because a server has nothing else and must reach the same schema.
     An empty signature means that there is no model to ask. The column `owner` names each row's client.
     """
     _check(given := schema, signature)
@@ -64,7 +65,7 @@ def _target(schema: Schema, signature: Signature, table: Table, spared: Sequence
         return [field.name for field in targets]
     taken = {table.heading(name) for name in (*(schema.features or ()), *spared) if name in table}
     spare = [heading for heading in table.headings if heading not in taken]
-    usual = [APART, *(field.name for field in targets), *USUAL_TARGETS]
+    usual = [SEPARATE_TARGET, *(field.name for field in targets), *USUAL_TARGETS]
     named = [table.heading(name) for name in usual if name in table and table.heading(name) in spare]
     if not spare:
         raise InputError(f"{table.source}: no column is left to be the target; set data.target")
@@ -84,8 +85,10 @@ def _features(
     inputs, first = [field for field in signature if not field.target], tables[0]
     if len(inputs) > 1:
         return [field.name for field in inputs]
-    taken = {first.heading(name) for name in schema.target or () if name in first or APART not in first}
-    taken |= {APART, *(first.heading(name) for name in spared if name in first)}
+    taken = {
+        first.heading(name) for name in schema.target or () if name in first or SEPARATE_TARGET not in first
+    }
+    taken |= {SEPARATE_TARGET, *(first.heading(name) for name in spared if name in first)}
     features = [name for name in first.headings if name not in taken and all(name in t for t in tables)]
     if not features:
         raise InputError(
@@ -98,7 +101,7 @@ def _features(
 def _classes(
     schema: Schema, signature: Signature, field: Field, sources: Sequence[Examples], complete: bool
 ) -> tuple[str, ...] | None:
-    """None where the labels are class numbers already."""
+    """The class names in order, or None if the labels are class numbers already."""
     count = class_count(field) or 0
     columns = [(examples, examples.labels(schema, signature)) for examples in sources]
     # A number in an array that is no class number is a mistake, and not a name.
@@ -141,7 +144,7 @@ def _is_ignored(name: str, field: Field) -> bool:
 
 
 def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> InputError:
-    """Points at the rarest label, which is the likeliest to be a slip."""
+    """The error for more labels than classes. It points at the rarest, which is likeliest to be a typo."""
     sizes: Counter[str] = Counter()
     for labels in columns:
         for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""From labels as they are written to class numbers that are the same at every site."""
+"""Maps labels as they are written to class numbers that are the same at every site."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -22,6 +22,7 @@ def class_count(field: Field) -> int | None:
 
 
 def number_of(label: object) -> float | None:
+    """The finite number that a label spells, or None."""
     for mark in ".,":
         if (value := numerals.parse(str(label), mark)) is not None and math.isfinite(value):
             return int(value) if value.is_integer() else value
@@ -30,23 +31,24 @@ def number_of(label: object) -> float | None:
 
 @lru_cache(2**16, typed=True)  # a streamed batch asks for every class again
 def key_of(label: object) -> str:
-    """What is left of a label once spacing, letter case and the spelling of a number are set aside."""
+    """A label's key for comparisons that ignore spacing, letter case and the spelling of a number."""
     number = number_of(label)
     return normalise(str(label)) if number is None else str(number)
 
 
 def is_missing(label: str) -> bool:
+    """Whether a label is empty, or a mark such as NA."""
     return label.lower() in numerals.MISSING
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
-    """Numbers by value, and then words."""
+    """Sort labels: numbers by value first, and then words."""
     return sorted(labels, key=lambda label: ((n := number_of(label)) is None, n or 0, key_of(label), label))
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A column of labels: the distinct ones, and which of them each row has."""
+    """A dictionary-encoded column: its distinct `names`, and each row's index among them in `codes`."""
 
     names: list[str]
     codes: Array
@@ -63,7 +65,7 @@ class Labels:
         return Labels([self.names[at] for at in present], codes, lambda row, why: self.error(rows[row], why))
 
     def named(self, own: list[str], classes: Sequence[object] | None) -> "Labels":
-        """With a dataset's `own` names for its class numbers, if the federation goes by such names too.
+        """Replace class numbers by a dataset's `own` class names, if `classes` uses such names too.
 
         A dataset numbers only the classes that it has, so its numbers may mean nothing elsewhere.
         """
@@ -75,7 +77,7 @@ class Labels:
         )
 
     def find(self, classes: Sequence[object]) -> list[int | None]:
-        """The place among the classes of each distinct label. The closest spelling wins."""
+        """Each distinct label's index in `classes`, or None. The closest spelling wins."""
         exact = {tidy(str(name)): at for at, name in enumerate(classes)}
         keys = [key_of(name) for name in classes]
         loose = {key: at for at, key in enumerate(keys)}
@@ -98,6 +100,7 @@ class Labels:
         return self.require(found, advice)
 
     def require(self, found: Sequence[int | None], advice: str) -> Array:
+        """Map each row through `found`. The first label without a match raises an error with `advice`."""
         if unknown := [code for code, place in enumerate(found) if place is None]:
             row = int(np.isin(self.codes, unknown).argmax())
             name = self.names[self.codes[row]]

@@ -1,4 +1,4 @@
-"""The schema's arithmetic on the model's first input: (x · scale − mean) / std."""
+"""Scales and standardizes the model's first input: (x · scale − mean) / std."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ _CHUNK_VALUES = 2**18
 
 
 def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
-    """Within one example: 0, or the last. A picture's shape usually shows which."""
+    """The axis of one example that holds its channels or features: 0 or the last, usually by its shape."""
     if schema.layout:
         return 0 if schema.layout == "channels-first" else len(shape) - 1
     likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
@@ -22,6 +22,7 @@ def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
 
 
 def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:
+    """Apply the schema's scale, mean and std to a dataset."""
     assert not schema.awaits_statistics
     if not schema.preprocesses:
         return data
@@ -29,7 +30,10 @@ def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:
 
 
 def apply(raw: Array, schema: Schema, field: Field, source: str) -> Array:
-    """In float64, so that a feature far from zero keeps its digits until it has been centred."""
+    """Preprocess one array.
+
+    It works in float64, so a feature far from zero keeps its digits until centred.
+    """
     along = (-1, *(1,) * (len(field.shape) - 1 - channel_axis(schema, field.shape))) if field.shape else (-1,)
     mean, std = np.reshape(schema.mean or 0, along), np.reshape(schema.std or 1, along)
     result = np.empty(raw.shape, field.dtype)

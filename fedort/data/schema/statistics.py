@@ -1,4 +1,4 @@
-"""Means and deviations of the whole federation's features, from sums that each site makes of its own."""
+"""Federated statistics: each feature's pooled mean and deviation, from sums that each site computes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.schema.preprocessing import channel_axis
 
-MIN_VALUES = 5  # the sums of fewer examples would come too close to giving them away
+MIN_VALUES = 5  # sums over fewer examples would reveal too much about each
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def feature_count(schema: Schema, signature: Signature) -> int:
 
 
 def measure(data: Dataset, schema: Schema, signature: Signature) -> Moments:
-    """Of a site's raw input, after `scale`. Missing values are not counted."""
+    """Compute a site's moments of the first input, after `scale`. Missing values are not counted."""
     field, width = signature[0], feature_count(schema, signature)
     total, examples = Moments(*np.zeros((3, width))), np.zeros(width)
     for chunk in data.chunks():
@@ -66,7 +66,7 @@ def measure(data: Dataset, schema: Schema, signature: Signature) -> Moments:
 
 
 def standardized(schema: Schema, sites: Mapping[str, Moments]) -> Schema:
-    """The schema with the pooled mean and deviation. Sites are added in order, so arrival changes no bit."""
+    """The schema with the pooled mean and deviation. Sites are added in sorted order, to be repeatable."""
     total = reduce(add, (sites[client] for client in sorted(sites)))
     if not total.counts.all():
         at, names = int(total.counts.argmin()), schema.features or ()

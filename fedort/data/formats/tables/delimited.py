@@ -1,4 +1,4 @@
-"""CSV and TSV files, gzipped or not, as spreadsheets and scripts save them."""
+"""Reads CSV and TSV files, gzipped or not, as spreadsheets and scripts save them."""
 
 import csv
 import io
@@ -56,7 +56,7 @@ def _key(name: str) -> str:
 
 
 def escape(cell: str) -> str:
-    """Text that a spreadsheet will not run, and that `read_columns` gives back as it was."""
+    """Escape a cell that a spreadsheet would run as a formula. `read_columns` undoes this."""
     return f"'{cell}" if _ESCAPED.match(f"'{cell}") and not numerals.is_number(cell) else cell
 
 
@@ -120,7 +120,7 @@ def _is_total(first_column: list[str]) -> bool:
 
 
 def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
-    """Rows with the numbers that a spreadsheet shows."""
+    """Number the rows as a spreadsheet does, and turn the parser's errors into InputError."""
     number = 0
     try:
         for number, row in enumerate(rows, 1):
@@ -133,7 +133,10 @@ def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list
 
 
 class _Delimited(Table):
-    """Each column is a few long strings, so the table takes about as much memory as its file."""
+    """A text table.
+
+    Cells are joined into a few long strings, so it takes about as much memory as its file.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 
 
 def records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
-    """Strict, because a quote left open would otherwise swallow the rows after it in silence."""
+    """Parse lines into rows. This is strict, or a quote left open would silently swallow later rows."""
     padding = re.compile(rf'" +(?=[{separator}\r\n]|$)')
     trimmed = (padding.sub('"', line) if '" ' in line else line for line in lines)
     return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
@@ -45,7 +45,7 @@ def _sample(lines: Sequence[str], separator: str) -> list[list[str]]:
 
 
 def _fit(rows: list[list[str]]) -> tuple[bool, int]:
-    """Whether a separator gives a header of words, and how many rows it splits into that many cells."""
+    """Score a separator: whether it gives a header of words, and how many rows have the header's width."""
     header = rows[_header(rows)] if rows else []
     if len(header) < 2:  # right only for one column of numbers, whose commas are then decimal marks
         cells = ["".join(row) for row in rows if extent(row)] or [""]
@@ -56,7 +56,7 @@ def _fit(rows: list[list[str]]) -> tuple[bool, int]:
 
 
 def _header(rows: list[list[str]]) -> int:
-    """The first row that spans the table. Titles and notes above it are narrower."""
+    """The header's index. It is the first row that spans the table, since titles and notes are narrower."""
     filled = [at for at, row in enumerate(rows) if extent(row)]
     if not filled:
         return 0

@@ -1,4 +1,4 @@
-"""Tables whose columns have types: data frames, Parquet files, and dicts of columns."""
+"""Tables whose columns have types: data frames and dicts of columns."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +14,11 @@ from fedort.data.formats.tables.table import Table
 from fedort.data.lazy import to_numpy
 from fedort.data.names import quoted
 
-APART = "(y)"  # the column of targets that came without a name, and so stands for any
+SEPARATE_TARGET = "(y)"  # the column for targets that were passed separately; it matches any data.target
 
 
 class Frame(Table):
-    """A column is fetched only when it is asked for."""
+    """A table of typed columns, each of which is fetched on demand."""
 
     def __init__(
         self, source: str, headings: Sequence[object], form: str, length: int, fetch: Callable[[int], Array]
@@ -60,6 +60,7 @@ class Frame(Table):
 
 
 def as_text(cell: Any) -> str:
+    """A cell as text. None and NaN give an empty string."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
@@ -70,17 +71,19 @@ def _nested(cell: Any) -> bool:
 
 
 def is_frame(value: object) -> bool:
-    """Whether this is a frame of pandas, Polars or Arrow, none of which we import to find out."""
+    """Whether a value is a pandas, Polars or Arrow frame, without importing any of them."""
     return hasattr(value, "columns") and any(hasattr(value, name) for name in ("iloc", "to_series", "column"))
 
 
 def columns_of(frame: Any) -> list[tuple[object, Any]]:
+    """A frame's (name, column) pairs."""
     if hasattr(frame, "iloc"):
         return list(frame.items())
     return [(name, frame[name]) for name in getattr(frame, "column_names", None) or frame.columns]
 
 
 def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], source: str) -> Frame:
+    """Make a table from named columns."""
     pairs = list(columns.items() if isinstance(columns, Mapping) else columns)
     length = len(pairs[0][1]) if pairs else 0
 
@@ -96,7 +99,7 @@ def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], sour
 
 
 def from_pair(x: Any, y: Any, source: str) -> Frame:
-    """A frame of features with its targets apart, as scikit-learn has them."""
+    """Make a table from a frame of features and separate targets, as scikit-learn has them."""
     if is_frame(y):
         return from_columns([*columns_of(x), *columns_of(y)], source)
-    return from_columns([*columns_of(x), (APART, y)], source)
+    return from_columns([*columns_of(x), (SEPARATE_TARGET, y)], source)

@@ -60,7 +60,7 @@ def split_parquet(source: Path, shares: Mapping[Path, Array]) -> None:
 
 
 def _from_arrow(chunk: Any) -> Array:
-    """Not with `to_numpy`, which imports pandas wherever that is installed."""
+    """Convert an Arrow array to NumPy. Its own `to_numpy` would import pandas wherever that is installed."""
     if hasattr(chunk, "dictionary"):
         words = np.fromiter([*chunk.dictionary.to_pylist(), None], object)
         places: Array = np.nan_to_num(_from_arrow(chunk.indices).astype(float), nan=-1).astype(int)

@@ -1,4 +1,4 @@
-"""Columns with names, whichever format they came in."""
+"""The interface of a table with named columns, whichever format it came in."""
 
 import re
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, _loosen)  # the
 
 
 class Table(ABC):
-    """Columns are asked for by name, in any spacing or letter case. Rows count from 0 in calls."""
+    """A table whose columns are looked up by name, in any spacing or letter case. Rows count from 0."""
 
     def __init__(
         self, source: str, headings: Sequence[str], form: str, stated: TextFormat = DETECTED
@@ -81,11 +81,11 @@ class Table(ABC):
         return [(heading, self._plain(at)) for at, heading in enumerate(self._headings) if heading]
 
     def error(self, row: int, name: str, cause: str) -> InputError:
-        """An error that names a cell as its owner would look for it."""
+        """An error that names a cell by its file, row and column."""
         return self._error(row, self._position(name), cause)
 
     def row_number(self, row: int) -> int:
-        """What the table's owner calls this row."""
+        """A row's number in messages, which for a text table is the one that a spreadsheet shows."""
         return row
 
     @abstractmethod
@@ -96,7 +96,7 @@ class Table(ABC):
 
     @abstractmethod
     def _numbers(self, at: int) -> Array:
-        """NaN for a missing value. Anything else that is not a number is refused."""
+        """Parse a column, with NaN for a missing value. Anything else that is not a number raises."""
 
     def _plain(self, at: int) -> list[str]:
         return self._text(at)

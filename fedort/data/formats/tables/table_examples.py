@@ -16,7 +16,7 @@ from fedort.data import numerals
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples, raw_input
 from fedort.data.formats.tables.delimited import escape
-from fedort.data.formats.tables.frames import APART
+from fedort.data.formats.tables.frames import SEPARATE_TARGET
 from fedort.data.formats.tables.parquet import split_parquet
 from fedort.data.formats.tables.table import Table
 from fedort.data.schema.conform import conform_array, first_fault
@@ -24,6 +24,8 @@ from fedort.data.schema.labels import Labels, class_count, is_missing
 
 
 class TableExamples(Examples):
+    """Examples from a table. `own_classes` has a dataset's names for the class numbers in a column."""
+
     def __init__(self, table: Table, own_classes: Mapping[str, list[str]] | None = None) -> None:
         self._own_classes = {table.heading(name): own for name, own in (own_classes or {}).items() if own}
         self.table, self.source, self.form = table, table.source, table.form
@@ -87,12 +89,13 @@ class TableExamples(Examples):
         return [note for note, applies in notes.items() if applies]
 
     def _own(self, schema: Schema) -> Schema:
-        return replace(schema, target=(APART,)) if APART in self.table else schema
+        """The schema with this table's target column, if the targets were passed separately."""
+        return replace(schema, target=(SEPARATE_TARGET,)) if SEPARATE_TARGET in self.table else schema
 
     def _share_out(
         self, fields: list[Field], key: str, names: Sequence[str]
     ) -> list[tuple[Field, Sequence[str]]]:
-        """One field takes all the columns, and several take one each."""
+        """Assign columns to fields: a single field takes them all, and several take one each."""
         if len(fields) <= 1:
             return [(field, names) for field in fields]
         if len(names) != len(fields):
