@@ -52,7 +52,7 @@ function chartCard(parent, type, title, configure) {
   // The picture has its own title and legend, and the same width on every screen.
   button.onclick = () => {
     const { plugins } = chart.options;
-    Object.assign(plugins.title, { display: true, text: `${title}  ${note.textContent}`.trim(), color: colour("ink") });
+    Object.assign(plugins.title, { display: true, text: [title, note.textContent].filter(Boolean), color: colour("ink") });
     const entries = plugins.legend ? chart.legend.legendItems.length : 0;
     if (entries) plugins.legend.display = true;
     chart.resize(900, Math.max(450, chart.height) + 8 * entries);

@@ -80,9 +80,8 @@ class PictureExamples(Examples):
                 shutil.copyfile(self._folder / name, path / name)
 
     def notes(self, schema: Schema, signature: Signature) -> list[str]:
-        return [f"files that are not pictures in a class: {listing(sorted(self._strays))}"] * bool(
-            self._strays
-        )
+        strays = sorted(self._strays)
+        return [f"files that are not pictures in a class: {listing(strays)}"] if strays else []
 
     def _scan(self, prefix: str, above: set[Path]) -> None:
         with os.scandir(self._folder / prefix) as entries:

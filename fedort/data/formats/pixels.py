@@ -75,9 +75,8 @@ class Pixels:
                 with library.open(path, formats=formats) as picture:
                     size = picture.width * picture.height * len(picture.getbands())
                     check_expansion(path, path.stat().st_size, size)
-                    picture.draft(
-                        None, (4 * max(self.height, self.width),) * 2
-                    )  # a large JPEG decodes smaller
+                    # A large JPEG decodes faster at a reduced size.
+                    picture.draft(None, (4 * max(self.height, self.width),) * 2)
                     return self.convert(picture, path)
         except (InputError, MemoryError):
             raise
@@ -95,10 +94,8 @@ class Pixels:
 
     def convert(self, picture: Any, place: object) -> Array:
         """Convert a Pillow image. `place` names it in messages."""
-        library, tools = (
-            require("PIL.Image", "images", f"{place}: reading this"),
-            require("PIL.ImageOps", "images", f"{place}: reading this"),
-        )
+        library = require("PIL.Image", "images", f"{place}: reading this")
+        tools = require("PIL.ImageOps", "images", f"{place}: reading this")
         picture = tools.exif_transpose(picture)
         if picture.mode == "F" or picture.mode.startswith("I"):
             deep = np.asarray(picture)

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -110,10 +110,7 @@ def _classes(
         for examples, labels in columns
         if labels and not (isinstance(examples, ArrayExamples) and all(map(_is_numeral, labels.names)))
     ]
-    tally: Counter[str] = Counter()
-    for labels in named:
-        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
-            tally[tidy(name)] += rows
+    tally = _tally(named, tidy)
     spellings = [name for name, _ in tally.most_common() if name and not _is_ignored(name, field)]
     present = [name for name in spellings if not is_missing(name)]
     whole = field.dtype == "int64"
@@ -135,6 +132,15 @@ def _classes(
     return tuple(in_order(classes))
 
 
+def _tally(columns: Sequence[Labels], spelling: Callable[[str], str]) -> Counter[str]:
+    """How many rows have each label, counting together the labels that `spelling` makes equal."""
+    tally: Counter[str] = Counter()
+    for labels in columns:
+        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
+            tally[spelling(name)] += rows
+    return tally
+
+
 def _is_numeral(name: str) -> bool:
     return not name or number_of(name) is not None or name.endswith("inf")
 
@@ -145,10 +151,7 @@ def _is_ignored(name: str, field: Field) -> bool:
 
 def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> InputError:
     """The error for more labels than classes. It points at the rarest, which is likeliest to be a typo."""
-    sizes: Counter[str] = Counter()
-    for labels in columns:
-        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
-            sizes[key_of(name)] += rows
+    sizes = _tally(columns, key_of)
     rarest = min(map(key_of, classes), key=lambda key: (sizes[key], key))
     labels, code = next((c, at) for c in columns for at, name in enumerate(c.names) if key_of(name) == rarest)
     measured = len(classes) > 10 * count and all(map(_is_numeral, classes))

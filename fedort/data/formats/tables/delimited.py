@@ -14,7 +14,7 @@ import numpy as np
 
 from fedort.config.settings import DETECTED, TextFormat
 from fedort.core.arrays import Array
-from fedort.core.encodings import ENCODINGS, detect_encoding
+from fedort.core.encodings import detect_encoding
 from fedort.core.errors import InputError
 from fedort.data import numerals
 from fedort.data.formats.tables import dialect
@@ -26,7 +26,7 @@ from fedort.data.numerals import SEPARATOR
 MAX_LINE = 2**24
 MAX_COLUMNS = 200_000
 _SAMPLE_LINES = 100
-_BLOCK_CELLS = 2**16
+_BLOCK_ROWS, _BLOCK_CELLS = 256, 2**16  # larger blocks are slower: they leave the CPU's cache
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ESCAPED = re.compile(r"'+[-=+@]")  # an apostrophe keeps a spreadsheet from running the cell as a formula
@@ -91,7 +91,7 @@ def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) 
 
     columns: list[list[str]] = [[] for _ in range(width)]
     numbers = array("q")
-    while block := list(islice(filled, max(16, min(1024, _BLOCK_CELLS // width)))):
+    while block := list(islice(filled, max(16, min(_BLOCK_ROWS, _BLOCK_CELLS // width)))):
         for number, row in block:
             if len(row) != width and not dialect.extent(row) <= width <= len(row):
                 cells = max(dialect.extent(row), min(len(row), width))
@@ -107,9 +107,9 @@ def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) 
     if numbers and _is_total(columns[0]):
         raise InputError(f"{path}: row {numbers[-1]} looks like a total, and not like an example; remove it")
     header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
-    form = f"text in {ENCODINGS.get(encoding, encoding)}, separated by {dialect.SEPARATORS[separator]}"
     names = [_unescape(cell) for cell in header[:width]]
-    form += f", with its header in row {header_row}"
+    separators = dialect.SEPARATORS[separator]
+    form = f"text in {encoding}, separated by {separators}, with its header in row {header_row}"
     return _Delimited(str(path), names, form, stated, header_row, columns, numbers)
 
 
