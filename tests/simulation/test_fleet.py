@@ -47,7 +47,7 @@ def test_a_deadline_leaves_the_straggler_out(traced):
 
 def test_a_trace_s_format_can_be_stated(traced):
     run = traced("client;speed\nada;1,000\nbob;1,000\ncyd;1,000\n", {"fleet.decimal": "."})
-    assert run.metrics[0]["simulated_seconds"] == pytest.approx(37 / 1000)  # ada has the most examples
+    assert run.metrics[0]["simulated_seconds"] == pytest.approx(2 * 60 / 1000)  # cyd's two epochs
 
 
 def test_over_selection_takes_the_quickest(traced):

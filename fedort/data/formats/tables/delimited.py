@@ -81,6 +81,8 @@ def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) 
         if max(map(line.count, dialect.SEPARATORS)) > MAX_COLUMNS:
             raise InputError(f"{path}: a line has more than the limit of {MAX_COLUMNS:,} columns")
         sample.append(line if sample else line.removeprefix("\ufeff"))  # a stated codec may leave the BOM
+    if sample and sample[0].startswith("ï»¿"):  # UTF-8's BOM, in a file that is not valid UTF-8
+        raise UnicodeError
     separator, above = dialect.sniff(sample or [""], stated.delimiter)
     rows = _numbered(path, dialect.records(chain(sample, lines), separator))
     filled = ((number, row) for number, row in islice(rows, above, None) if any(map(str.strip, row)))

@@ -103,6 +103,7 @@ def test_the_rest_of_the_file_settles_what_a_cell_means(read, content, expected)
         ("aa,b\n1,2\n", "did you mean aa"),
         ("```csv\na,b\n1,2\n3,4\n```\n", "remove the code fence"),
         (b"a,b\n1,\x81\n", "set the experiment's encoding key (on a device, --encoding)"),
+        ("a,b\n1,é\n".encode("utf-8-sig") + b"2,\xe9\n", "text that is not in UTF-8"),
         ("\n\n", "the file is empty"),
         (b"PK\x03\x04....", "save the sheet as CSV"),
         (b"a,b\n1,2\0\n", "binary data"),
