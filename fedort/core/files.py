@@ -1,5 +1,6 @@
-"""Digests, and writes that a crash cannot leave half done."""
+"""File helpers: the user's folders, locks, digests, and atomic, durable writes."""
 
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
@@ -13,10 +14,39 @@ PARTIAL = ".partial"  # the suffix of anything still being written
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fedort")  # noqa: PTH111
+    """Where fedort keeps what it can make or fetch again."""
+    return _user_folder("XDG_CACHE_HOME", "~/.cache")
+
+
+def state_folder() -> Path:
+    """Where a client without a folder of its own keeps its state between rounds."""
+    return _user_folder("XDG_STATE_HOME", "~/.local/state")
+
+
+def _user_folder(variable: str, default: str) -> Path:
+    # Not platformdirs, which would leave existing state behind: it has other folders on macOS, ignores a
+    # relative XDG path, and raises for an account without a home, as Path.expanduser does.
+    return Path(os.environ.get(variable) or os.path.expanduser(default), "fedort")  # noqa: PTH111
+
+
+def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
+    """Take an exclusive lock, which lasts until the returned file is closed or the process ends.
+
+    If another holds it, this waits, or raises InputError with the message `if_busy`.
+    """
+    # Every release must use flock on the same file to exclude the others. That is one call, which filelock
+    # would only wrap.
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
+    except BlockingIOError:
+        file.close()
+        raise InputError(if_busy) from None
+    return file
 
 
 def file_digest(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -35,7 +65,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole and durable, or not at all."""
+    """Write a file atomically: it appears whole and synced to disk, or not at all."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         partial.unlink(missing_ok=True)  # a leftover would keep its own mode

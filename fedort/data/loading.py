@@ -1,8 +1,8 @@
-"""From a source to a Dataset: read, gather, and preprocess."""
+"""Loads a source as a Dataset, in three steps: read, gather and preprocess."""
 
 import logging
 
-from fedort.config.settings import PLAIN, Schema
+from fedort.config.settings import DETECTED, PLAIN, Schema, TextFormat
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
@@ -19,7 +19,7 @@ HOST_BYTES = 2**30
 
 
 def gather(examples: Examples, schema: Schema, signature: Signature, budget: float) -> Dataset:
-    """The raw data, with a word about whatever was left out of it."""
+    """Gather the model's arrays before preprocessing, and log what was left out."""
     data = examples.gather(schema, signature).cached(budget)
     for note in examples.notes(schema, signature):
         log.info("note: %s: %s", examples.source, note)
@@ -33,12 +33,15 @@ def load(
     root: str | None = None,
     schema: Schema = PLAIN,
     budget: float = DEVICE_BYTES,
+    text_format: TextFormat = DETECTED,
 ) -> Dataset:
-    return preprocess(read(source, split, root).gather(schema, signature).cached(budget), schema, signature)
+    """Read, gather and preprocess a source whose schema is complete."""
+    examples = read(source, split, root, text_format=text_format)
+    return preprocess(examples.gather(schema, signature).cached(budget), schema, signature)
 
 
 class Loader:
-    """For a device that trains alone, and so completes the schema from its own first data."""
+    """Loads data for a standalone Trainer, and completes the schema from the first data that it is given."""
 
     def __init__(self, schema: Schema, signature: Signature) -> None:
         self._given, self._signature = schema, signature

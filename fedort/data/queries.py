@@ -1,4 +1,4 @@
-"""Data without labels, made ready for a trained model in the way that its training data was."""
+"""Prepares unlabelled data for prediction, in the way that the training data was prepared."""
 
 import os
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import raw_input
-from fedort.data.formats.frames import from_columns, is_frame
 from fedort.data.formats.indexable import is_row
-from fedort.data.formats.lazy import to_numpy
 from fedort.data.formats.pictures import has_picture_suffix
 from fedort.data.formats.pixels import Pixels, is_picture
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables.frames import from_columns, is_frame
+from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.lazy import to_numpy
 from fedort.data.schema.conform import conform
 from fedort.data.schema.preprocessing import preprocess
 from fedort.data.sources import IN_MEMORY, read

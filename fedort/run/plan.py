@@ -15,7 +15,7 @@ from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.schema.infer_schema import infer
-from fedort.data.sources import read
+from fedort.data.sources import read_test
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.preparation.prepare import build_bundle, model_identity
 from fedort.privacy.mechanism import Mechanism
@@ -104,7 +104,7 @@ def make_plan(
     protection.check_statistics(experiment, split)
 
     data = experiment.data
-    examples = read(data.test, "test", data.root) if data.test else None
+    examples = read_test(data)
     clients = load_clients(experiment, bundle, examples)
     schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None

@@ -1,4 +1,4 @@
-"""From a picture of any size, mode and rotation to the array that a model takes."""
+"""Converts a picture of any size, mode and rotation to the array that a model takes."""
 
 import math
 import warnings
@@ -14,26 +14,20 @@ from fedort.core.errors import InputError, shape_text
 from fedort.core.extras import require
 from fedort.core.signature import Field
 from fedort.data.formats.unpacking import check_expansion
+from fedort.data.schema.preprocessing import channel_axis
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # not those that run other programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
-    """Within one example: 0, or the last. A picture's shape usually shows which."""
-    if schema.layout:
-        return 0 if schema.layout == "channels-first" else len(shape) - 1
-    likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
-    return 0 if len(shape) > 2 and likeness.get(shape[0], 0) >= likeness.get(shape[-1], 0) else len(shape) - 1
-
-
 def is_picture(value: object) -> bool:
+    """Whether a value is a Pillow image, without importing Pillow."""
     return hasattr(value, "getbands") and hasattr(value, "convert")
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """What a model wants of a picture."""
+    """The size, channels and layout of the pictures that a model takes."""
 
     height: int
     width: int
@@ -45,6 +39,7 @@ class Pixels:
 
     @classmethod
     def wanted(cls, schema: Schema, field: Field, source: str) -> Self:
+        """Work out the picture format from the model's input and the schema."""
         shape, given = field.shape, schema.image_size and (schema.image_size * 2)[:2]
         first = channel_axis(schema, shape) == 0 and (len(shape) > 1 or schema.layout != "channels-last")
         sizes: tuple[int | None, ...] = given or (None, None)
@@ -71,6 +66,7 @@ class Pixels:
         return cls(height, width, channels, result, first, unit, schema)
 
     def read(self, path: Path) -> Array:
+        """Decode a picture file, and convert it."""
         library = require("PIL.Image", "images", f"{path}: reading this")
         library.init()
         try:
@@ -79,9 +75,8 @@ class Pixels:
                 with library.open(path, formats=formats) as picture:
                     size = picture.width * picture.height * len(picture.getbands())
                     check_expansion(path, path.stat().st_size, size)
-                    picture.draft(
-                        None, (4 * max(self.height, self.width),) * 2
-                    )  # a large JPEG decodes smaller
+                    # A large JPEG decodes faster at a reduced size.
+                    picture.draft(None, (4 * max(self.height, self.width),) * 2)
                     return self.convert(picture, path)
         except (InputError, MemoryError):
             raise
@@ -98,10 +93,9 @@ class Pixels:
             ) from None
 
     def convert(self, picture: Any, place: object) -> Array:
-        library, tools = (
-            require("PIL.Image", "images", f"{place}: reading this"),
-            require("PIL.ImageOps", "images", f"{place}: reading this"),
-        )
+        """Convert a Pillow image. `place` names it in messages."""
+        library = require("PIL.Image", "images", f"{place}: reading this")
+        tools = require("PIL.ImageOps", "images", f"{place}: reading this")
         picture = tools.exif_transpose(picture)
         if picture.mode == "F" or picture.mode.startswith("I"):
             deep = np.asarray(picture)

@@ -1,9 +1,9 @@
-"""Completing a schema from the data at hand, and checking it against the model."""
+"""Infers a schema's unset keys from the data, and checks the schema against the model."""
 
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,11 +13,12 @@ from fedort.core.errors import InputError, listing
 from fedort.core.signature import Field, Signature
 from fedort.data.examples import Examples
 from fedort.data.formats.arrays import ArrayExamples
-from fedort.data.formats.frames import APART
 from fedort.data.formats.indexable import USUAL_TARGETS
-from fedort.data.formats.numerals import is_number
-from fedort.data.formats.table import Table, normalise, quoted, tidy
-from fedort.data.formats.tabular import TableExamples
+from fedort.data.formats.tables.frames import SEPARATE_TARGET
+from fedort.data.formats.tables.table import Table
+from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.names import normalise, quoted, tidy
+from fedort.data.numerals import is_number
 from fedort.data.schema.labels import Labels, class_count, in_order, is_missing, key_of, number_of
 from fedort.data.schema.statistics import feature_count
 
@@ -31,8 +32,9 @@ def infer(
     test: Examples | None,
     owner: str | None = None,
 ) -> Schema:
-    """Test data comes first, because a server has nothing else and must reach the same schema.
+    """Fill in the schema's target, features and classes where they are unset.
 
+    Test data takes precedence, because a server has nothing else and must reach the same schema.
     An empty signature means that there is no model to ask. The column `owner` names each row's client.
     """
     _check(given := schema, signature)
@@ -63,7 +65,7 @@ def _target(schema: Schema, signature: Signature, table: Table, spared: Sequence
         return [field.name for field in targets]
     taken = {table.heading(name) for name in (*(schema.features or ()), *spared) if name in table}
     spare = [heading for heading in table.headings if heading not in taken]
-    usual = [APART, *(field.name for field in targets), *USUAL_TARGETS]
+    usual = [SEPARATE_TARGET, *(field.name for field in targets), *USUAL_TARGETS]
     named = [table.heading(name) for name in usual if name in table and table.heading(name) in spare]
     if not spare:
         raise InputError(f"{table.source}: no column is left to be the target; set data.target")
@@ -83,8 +85,10 @@ def _features(
     inputs, first = [field for field in signature if not field.target], tables[0]
     if len(inputs) > 1:
         return [field.name for field in inputs]
-    taken = {first.heading(name) for name in schema.target or () if name in first or APART not in first}
-    taken |= {APART, *(first.heading(name) for name in spared if name in first)}
+    taken = {
+        first.heading(name) for name in schema.target or () if name in first or SEPARATE_TARGET not in first
+    }
+    taken |= {SEPARATE_TARGET, *(first.heading(name) for name in spared if name in first)}
     features = [name for name in first.headings if name not in taken and all(name in t for t in tables)]
     if not features:
         raise InputError(
@@ -97,7 +101,7 @@ def _features(
 def _classes(
     schema: Schema, signature: Signature, field: Field, sources: Sequence[Examples], complete: bool
 ) -> tuple[str, ...] | None:
-    """None where the labels are class numbers already."""
+    """The class names in order, or None if the labels are class numbers already."""
     count = class_count(field) or 0
     columns = [(examples, examples.labels(schema, signature)) for examples in sources]
     # A number in an array that is no class number is a mistake, and not a name.
@@ -106,10 +110,7 @@ def _classes(
         for examples, labels in columns
         if labels and not (isinstance(examples, ArrayExamples) and all(map(_is_numeral, labels.names)))
     ]
-    tally: Counter[str] = Counter()
-    for labels in named:
-        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
-            tally[tidy(name)] += rows
+    tally = _tally(named, tidy)
     spellings = [name for name, _ in tally.most_common() if name and not _is_ignored(name, field)]
     present = [name for name in spellings if not is_missing(name)]
     whole = field.dtype == "int64"
@@ -131,6 +132,15 @@ def _classes(
     return tuple(in_order(classes))
 
 
+def _tally(columns: Sequence[Labels], spelling: Callable[[str], str]) -> Counter[str]:
+    """How many rows have each label, counting together the labels that `spelling` makes equal."""
+    tally: Counter[str] = Counter()
+    for labels in columns:
+        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
+            tally[spelling(name)] += rows
+    return tally
+
+
 def _is_numeral(name: str) -> bool:
     return not name or number_of(name) is not None or name.endswith("inf")
 
@@ -140,11 +150,8 @@ def _is_ignored(name: str, field: Field) -> bool:
 
 
 def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> InputError:
-    """Points at the rarest label, which is the likeliest to be a slip."""
-    sizes: Counter[str] = Counter()
-    for labels in columns:
-        for name, rows in zip(labels.names, np.bincount(labels.codes).tolist(), strict=True):
-            sizes[key_of(name)] += rows
+    """The error for more labels than classes. It points at the rarest, which is likeliest to be a typo."""
+    sizes = _tally(columns, key_of)
     rarest = min(map(key_of, classes), key=lambda key: (sizes[key], key))
     labels, code = next((c, at) for c in columns for at, name in enumerate(c.names) if key_of(name) == rarest)
     measured = len(classes) > 10 * count and all(map(_is_numeral, classes))

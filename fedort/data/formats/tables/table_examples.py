@@ -11,19 +11,21 @@ from msgspec.structs import replace
 from fedort.config.settings import Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing
-from fedort.core.extras import require
 from fedort.core.signature import Field, Signature
+from fedort.data import numerals
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples, raw_input
-from fedort.data.formats import numerals
-from fedort.data.formats.delimited import escape
-from fedort.data.formats.frames import APART, open_parquet
-from fedort.data.formats.table import Table
+from fedort.data.formats.tables.delimited import escape
+from fedort.data.formats.tables.frames import SEPARATE_TARGET
+from fedort.data.formats.tables.parquet import split_parquet
+from fedort.data.formats.tables.table import Table
 from fedort.data.schema.conform import conform_array, first_fault
 from fedort.data.schema.labels import Labels, class_count, is_missing
 
 
 class TableExamples(Examples):
+    """Examples from a table. `own_classes` has a dataset's names for the class numbers in a column."""
+
     def __init__(self, table: Table, own_classes: Mapping[str, list[str]] | None = None) -> None:
         self._own_classes = {table.heading(name): own for name, own in (own_classes or {}).items() if own}
         self.table, self.source, self.form = table, table.source, table.form
@@ -62,19 +64,14 @@ class TableExamples(Examples):
     def save(self, shares: Mapping[Path, Array], schema: Schema) -> None:
         kept = self._rows(schema)
         if "Parquet" in self.form:
-            whole, parquet = (
-                open_parquet(Path(self.source)).read(),
-                require("pyarrow.parquet", "parquet", f"{self.source}: reading this"),
-            )
-            for path, rows in shares.items():
-                parquet.write_table(whole.take(kept[rows]), f"{path}.parquet")
+            split_parquet(Path(self.source), {path: kept[rows] for path, rows in shares.items()})
             return
         headings, columns = zip(*self.table.cells(), strict=True)
+        stated = self.table.stated  # kept, so that the experiment's keys suit the new files too
+        encoding = stated.encoding or "utf-8-sig"  # Excel needs the BOM
         for path, rows in shares.items():
-            with Path(f"{path}.csv").open(
-                "w", encoding="utf-8-sig", newline=""
-            ) as file:  # the mark is for Excel
-                writer = csv.writer(file)
+            with Path(f"{path}.csv").open("w", encoding=encoding, newline="") as file:
+                writer = csv.writer(file, delimiter=stated.delimiter or ",")
                 writer.writerow(map(escape, headings))
                 writer.writerows([escape(column[row]) for column in columns] for row in kept[rows].tolist())
 
@@ -92,12 +89,13 @@ class TableExamples(Examples):
         return [note for note, applies in notes.items() if applies]
 
     def _own(self, schema: Schema) -> Schema:
-        return replace(schema, target=(APART,)) if APART in self.table else schema
+        """The schema with this table's target column, if the targets were passed separately."""
+        return replace(schema, target=(SEPARATE_TARGET,)) if SEPARATE_TARGET in self.table else schema
 
     def _share_out(
         self, fields: list[Field], key: str, names: Sequence[str]
     ) -> list[tuple[Field, Sequence[str]]]:
-        """One field takes all the columns, and several take one each."""
+        """Assign columns to fields: a single field takes them all, and several take one each."""
         if len(fields) <= 1:
             return [(field, names) for field in fields]
         if len(names) != len(fields):

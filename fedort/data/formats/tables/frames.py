@@ -1,26 +1,24 @@
-"""Tables whose columns have types: data frames, Parquet files, and dicts of columns."""
+"""Tables whose columns have types: data frames and dicts of columns."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.extras import require
-from fedort.data.formats import numerals
-from fedort.data.formats.lazy import to_numpy
-from fedort.data.formats.table import Table, quoted
-from fedort.data.formats.unpacking import check_expansion
+from fedort.data import numerals
+from fedort.data.formats.tables.table import Table
+from fedort.data.lazy import to_numpy
+from fedort.data.names import quoted
 
-APART = "(y)"  # the column of targets that came without a name, and so stands for any
+SEPARATE_TARGET = "(y)"  # the column for targets that were passed separately; it matches any data.target
 
 
 class Frame(Table):
-    """A column is fetched only when it is asked for."""
+    """A table of typed columns, each of which is fetched on demand."""
 
     def __init__(
         self, source: str, headings: Sequence[object], form: str, length: int, fetch: Callable[[int], Array]
@@ -62,6 +60,7 @@ class Frame(Table):
 
 
 def as_text(cell: Any) -> str:
+    """A cell as text. None and NaN give an empty string."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
@@ -72,17 +71,19 @@ def _nested(cell: Any) -> bool:
 
 
 def is_frame(value: object) -> bool:
-    """Whether this is a frame of pandas, Polars or Arrow, none of which we import to find out."""
+    """Whether a value is a pandas, Polars or Arrow frame, without importing any of them."""
     return hasattr(value, "columns") and any(hasattr(value, name) for name in ("iloc", "to_series", "column"))
 
 
 def columns_of(frame: Any) -> list[tuple[object, Any]]:
+    """A frame's (name, column) pairs."""
     if hasattr(frame, "iloc"):
         return list(frame.items())
     return [(name, frame[name]) for name in getattr(frame, "column_names", None) or frame.columns]
 
 
 def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], source: str) -> Frame:
+    """Make a table from named columns."""
     pairs = list(columns.items() if isinstance(columns, Mapping) else columns)
     length = len(pairs[0][1]) if pairs else 0
 
@@ -98,52 +99,7 @@ def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], sour
 
 
 def from_pair(x: Any, y: Any, source: str) -> Frame:
-    """A frame of features with its targets apart, as scikit-learn has them."""
+    """Make a table from a frame of features and separate targets, as scikit-learn has them."""
     if is_frame(y):
         return from_columns([*columns_of(x), *columns_of(y)], source)
-    return from_columns([*columns_of(x), (APART, y)], source)
-
-
-def open_parquet(path: Path) -> Any:
-    parquet = require("pyarrow.parquet", "parquet", f"{path}: reading this")
-    try:
-        metadata = parquet.read_metadata(path)
-        leaves = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
-        groups = [metadata.row_group(at) for at in range(metadata.num_row_groups)]
-        parts = [group.column(at) for group in groups for at in range(group.num_columns)]
-        size = sum(max(part.total_uncompressed_size, 4 * part.num_values) for part in parts)
-        # Text stays in its dictionary, where one long value that is repeated takes its room only once.
-        file = parquet.ParquetFile(
-            path, metadata=metadata, read_dictionary=[n for n in leaves if "." not in n]
-        )
-    except Exception:  # Arrow's errors share no narrower base
-        raise InputError(f"{path}: not a Parquet file, or a damaged one") from None
-    check_expansion(path, path.stat().st_size, size)
-    return file
-
-
-def read_parquet(path: Path) -> Frame:
-    file = open_parquet(path)
-    names = file.schema_arrow.names
-
-    def fetch(at: int) -> Array:
-        try:
-            chunks = file.read([names[at]], use_threads=False).column(0).chunks
-            return np.concatenate([_from_arrow(chunk) for chunk in chunks]) if chunks else np.empty(0)
-        except MemoryError:
-            raise
-        except Exception:
-            raise InputError(f"{path}: column {names[at]} is damaged") from None
-
-    return Frame(str(path), names, "a Parquet table", file.metadata.num_rows, fetch)
-
-
-def _from_arrow(chunk: Any) -> Array:
-    """Not with `to_numpy`, which imports pandas wherever that is installed."""
-    if hasattr(chunk, "dictionary"):
-        words = np.fromiter([*chunk.dictionary.to_pylist(), None], object)
-        places: Array = np.nan_to_num(_from_arrow(chunk.indices).astype(float), nan=-1).astype(int)
-        return words[places]
-    if not chunk.null_count and str(chunk.type).startswith(("int", "uint", "float", "double")):
-        return np.from_dlpack(chunk)
-    return np.fromiter(chunk.to_pylist(), object, len(chunk))
+    return from_columns([*columns_of(x), (SEPARATE_TARGET, y)], source)

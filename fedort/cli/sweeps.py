@@ -1,4 +1,4 @@
-"""The commands that compare experiments."""
+"""`fedort sweep` and `fedort report`, which compare experiments."""
 
 import tomllib
 from pathlib import Path
@@ -9,7 +9,7 @@ import click
 import fedort as api
 from fedort.cli import flags
 from fedort.cli.commands import fedort
-from fedort.cli.output import round_progress
+from fedort.cli.progress import round_progress
 from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 
@@ -28,7 +28,7 @@ def _grid(context: click.Context, option: click.Parameter, axes: tuple[str, ...]
 
 
 def _split(text: str, axis: str) -> list[str]:
-    """At the commas that are outside any list, table or quotes."""
+    """Split a grid's values at the commas that are outside any list, table or quotes."""
     words, held = [], []
     for piece in text.split(","):
         held.append(piece)

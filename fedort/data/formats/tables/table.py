@@ -1,33 +1,18 @@
-"""Columns with names, whichever format they came in."""
+"""The interface of a table with named columns, whichever format it came in."""
 
 import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fedort.config.settings import DETECTED, TextFormat
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, suggestion
+from fedort.data.names import normalise, quoted, tidy
 
 _PANDAS_INDEX = re.compile(r"^(Unnamed: \d+(\.\d+)?|__index_level_\d+__)$")
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\u00ad"))
-
-
-def tidy(text: str) -> str:
-    """Text without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
-
-
-def normalise(name: str) -> str:
-    """What is left of a name once spacing and letter case are set aside."""
-    return tidy(unicodedata.normalize("NFKC", name)).casefold()
-
-
-def quoted(cell: str) -> str:
-    """A cell for a message: short, and on one line."""
-    return repr(cell if len(cell) <= 40 else cell[:40] + "...")
 
 
 def _loosen(name: str) -> str:
@@ -38,11 +23,14 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, _loosen)  # the
 
 
 class Table(ABC):
-    """Columns are asked for by name, in any spacing or letter case. Rows count from 0 in calls."""
+    """A table whose columns are looked up by name, in any spacing or letter case. Rows count from 0."""
 
-    def __init__(self, source: str, headings: Sequence[str], form: str) -> None:
+    def __init__(
+        self, source: str, headings: Sequence[str], form: str, stated: TextFormat = DETECTED
+    ) -> None:
         self.source = source
         self.form = form  # how it was stored, in words
+        self.stated = stated  # what the user said of its format
         self._headings = [_PANDAS_INDEX.sub("", tidy(heading)) for heading in headings]
         self._positions: dict[tuple[int, str], list[int]] = defaultdict(list)
         for at, heading in enumerate(self._headings):
@@ -93,11 +81,11 @@ class Table(ABC):
         return [(heading, self._plain(at)) for at, heading in enumerate(self._headings) if heading]
 
     def error(self, row: int, name: str, cause: str) -> InputError:
-        """An error that names a cell as its owner would look for it."""
+        """An error that names a cell by its file, row and column."""
         return self._error(row, self._position(name), cause)
 
     def row_number(self, row: int) -> int:
-        """What the table's owner calls this row."""
+        """A row's number in messages, which for a text table is the one that a spreadsheet shows."""
         return row
 
     @abstractmethod
@@ -108,7 +96,7 @@ class Table(ABC):
 
     @abstractmethod
     def _numbers(self, at: int) -> Array:
-        """NaN for a missing value. Anything else that is not a number is refused."""
+        """Parse a column, with NaN for a missing value. Anything else that is not a number raises."""
 
     def _plain(self, at: int) -> list[str]:
         return self._text(at)

@@ -1,4 +1,4 @@
-"""CSV and TSV files, gzipped or not, as spreadsheets and scripts save them."""
+"""Reads CSV and TSV files, gzipped or not, as spreadsheets and scripts save them."""
 
 import csv
 import io
@@ -12,39 +12,51 @@ from pathlib import Path
 
 import numpy as np
 
+from fedort.config.settings import DETECTED, TextFormat
 from fedort.core.arrays import Array
+from fedort.core.encodings import detect_encoding
 from fedort.core.errors import InputError
-from fedort.data.formats import dialect, numerals
-from fedort.data.formats.numerals import SEPARATOR
-from fedort.data.formats.table import Table, quoted
+from fedort.data import numerals
+from fedort.data.formats.tables import dialect
+from fedort.data.formats.tables.table import Table
 from fedort.data.formats.unpacking import open_unpacked
-
-__all__ = ["Table", "read_columns"]
+from fedort.data.names import quoted
+from fedort.data.numerals import SEPARATOR
 
 MAX_LINE = 2**24
 MAX_COLUMNS = 200_000
 _SAMPLE_LINES = 100
-_BLOCK_CELLS = 2**16
+_BLOCK_ROWS, _BLOCK_CELLS = 256, 2**16  # larger blocks are slower: they leave the CPU's cache
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ESCAPED = re.compile(r"'+[-=+@]")  # an apostrophe keeps a spreadsheet from running the cell as a formula
 
 
-def read_columns(path: Path) -> Table:
+def read_columns(path: Path, stated: TextFormat = DETECTED) -> Table:
+    """Read a text table. Whatever `stated` leaves unset is detected from the file."""
     with open_unpacked(path) as content:
-        for encoding in dialect.encodings(path, content.read(256)):
+        if content.read(4) in _WORKBOOKS:
+            raise InputError(f"{path}: this is a workbook or an archive, not text; save the sheet as CSV")
+        content.seek(0)
+        try:
+            encoding = stated.encoding or detect_encoding(content.read())
             content.seek(0)
-            text = io.TextIOWrapper(content, encoding, newline="")
-            try:
-                return _parse(path, _lines(path, text), encoding)
-            except UnicodeError:
-                continue
-            finally:
-                text.detach()
-    raise InputError(f"{path}: not text in UTF-8, UTF-16 or Windows-1252; save it as CSV in UTF-8")
+            with io.TextIOWrapper(content, encoding, newline="") as text:
+                return _parse(path, _lines(path, text), encoding, stated)
+        except UnicodeError:
+            tried = stated.encoding or "UTF-8, UTF-16 or Windows-1252"
+            raise InputError(
+                f"{path}: this is binary data, or text that is not in {tried}; save it as CSV in UTF-8, "
+                f"or set {_key('encoding')}"
+            ) from None
+
+
+def _key(name: str) -> str:
+    return f"the experiment's {name} key (on a device, --{name})"
 
 
 def escape(cell: str) -> str:
-    """Text that a spreadsheet will not run, and that `read_columns` gives back as it was."""
+    """Escape a cell that a spreadsheet would run as a formula. `read_columns` undoes this."""
     return f"'{cell}" if _ESCAPED.match(f"'{cell}") and not numerals.is_number(cell) else cell
 
 
@@ -63,13 +75,15 @@ def _lines(path: Path, text: io.TextIOBase) -> Iterator[str]:
             yield line
 
 
-def _parse(path: Path, lines: Iterator[str], encoding: str) -> Table:
+def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) -> Table:
     sample: list[str] = []
     while len(sample) < _SAMPLE_LINES and sum(map(len, sample)) < MAX_LINE // 8 and (line := next(lines, "")):
         if max(map(line.count, dialect.SEPARATORS)) > MAX_COLUMNS:
             raise InputError(f"{path}: a line has more than the limit of {MAX_COLUMNS:,} columns")
-        sample.append(line)
-    separator, above = dialect.sniff(sample or [""])
+        sample.append(line if sample else line.removeprefix("\ufeff"))  # a stated codec may leave the BOM
+    if sample and sample[0].startswith("ï»¿"):  # UTF-8's BOM, in a file that is not valid UTF-8
+        raise UnicodeError
+    separator, above = dialect.sniff(sample or [""], stated.delimiter)
     rows = _numbered(path, dialect.records(chain(sample, lines), separator))
     filled = ((number, row) for number, row in islice(rows, above, None) if any(map(str.strip, row)))
     header_row, header = next(filled, (0, []))
@@ -79,11 +93,12 @@ def _parse(path: Path, lines: Iterator[str], encoding: str) -> Table:
 
     columns: list[list[str]] = [[] for _ in range(width)]
     numbers = array("q")
-    while block := list(islice(filled, max(16, min(1024, _BLOCK_CELLS // width)))):
+    while block := list(islice(filled, max(16, min(_BLOCK_ROWS, _BLOCK_CELLS // width)))):
         for number, row in block:
             if len(row) != width and not dialect.extent(row) <= width <= len(row):
                 cells = max(dialect.extent(row), min(len(row), width))
                 hint = f"; put quotes around a cell that holds {separator!r}" if cells > width else ""
+                hint += "; remove the code fence" * row[0].startswith("```")
                 raise InputError(
                     f"{path}: row {number} has {cells} cell{'s' * (cells > 1)}, "
                     f"but the header in row {header_row} has {width}{hint}"
@@ -94,11 +109,10 @@ def _parse(path: Path, lines: Iterator[str], encoding: str) -> Table:
     if numbers and _is_total(columns[0]):
         raise InputError(f"{path}: row {numbers[-1]} looks like a total, and not like an example; remove it")
     header[0] = header[0].removeprefix("# ")  # as numpy.savetxt writes it
-    form = f"text in {dialect.ENCODINGS[encoding]}, separated by {dialect.SEPARATORS[separator]}"
     names = [_unescape(cell) for cell in header[:width]]
-    return _Delimited(
-        str(path), names, f"{form}, with its header in row {header_row}", header_row, columns, numbers
-    )
+    separators = dialect.SEPARATORS[separator]
+    form = f"text in {encoding}, separated by {separators}, with its header in row {header_row}"
+    return _Delimited(str(path), names, form, stated, header_row, columns, numbers)
 
 
 def _is_total(first_column: list[str]) -> bool:
@@ -108,7 +122,7 @@ def _is_total(first_column: list[str]) -> bool:
 
 
 def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
-    """Rows with the numbers that a spreadsheet shows."""
+    """Number the rows as a spreadsheet does, and turn the parser's errors into InputError."""
     number = 0
     try:
         for number, row in enumerate(rows, 1):
@@ -121,18 +135,22 @@ def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list
 
 
 class _Delimited(Table):
-    """Each column is a few long strings, so the table takes about as much memory as its file."""
+    """A text table.
+
+    Cells are joined into a few long strings, so it takes about as much memory as its file.
+    """
 
     def __init__(
         self,
         source: str,
         header: list[str],
         form: str,
+        stated: TextFormat,
         header_row: int,
         columns: list[list[str]],
         numbers: "array[int]",
     ) -> None:
-        super().__init__(source, header, form)
+        super().__init__(source, header, form, stated)
         self._header_row, self._columns, self._row_numbers = header_row, columns, numbers
 
     def __len__(self) -> int:
@@ -160,6 +178,8 @@ class _Delimited(Table):
 
     def _plain(self, at: int) -> list[str]:
         cells = self._text(at)
+        if self.stated.decimal:  # the same key will say how to read the copy
+            return cells
         with suppress(InputError):  # then it is a column of text
             mark = self._decimal_mark(at)
             if (
@@ -179,7 +199,9 @@ class _Delimited(Table):
         return value
 
     def _decimal_mark(self, at: int) -> str:
-        """The column's own cells decide. If all are like 1,234, the other columns do."""
+        """The stated mark, or the one that the column's cells prove, or else the other columns' mark."""
+        if self.stated.decimal:
+            return self.stated.decimal
         blocks = self._columns[at]
         for mark in ".,":
             if numerals.proven_mark(blocks, mark):
@@ -194,7 +216,8 @@ class _Delimited(Table):
                     row,
                     at,
                     f"{quoted(cell)} could hold a decimal mark or a thousands separator, and the file does "
-                    "not show which; save it with decimal points and without thousands separators",
+                    "not show which; save it with decimal points and without thousands separators, "
+                    f"or set {_key('decimal')}",
                 )
         return "."
 
