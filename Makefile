@@ -21,7 +21,7 @@ test-gpu:
 	bash .ci/test-gpu $(PYTHON)
 
 bench: $(VENV)/dev
-	$(BIN)/python -m simulations.bench $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check

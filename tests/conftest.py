@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import federation, prepared  # noqa: E402
 from tests.support.commands import Commands  # noqa: E402
 
-pytest_plugins = ["tests.support.engines"]
+pytest_plugins = ["tests.support.engines", "tests.support.skips"]
 
 hypothesis.settings.register_profile(
     "fedort", derandomize=True, database=None, deadline=None, suppress_health_check=["too_slow"]

@@ -7,22 +7,22 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.speed.contenders.architectures import BUILT_IN
+from benchmarks.speed.contenders.plain_onnx import plain_model
+from benchmarks.speed.plan import entries, order
+from benchmarks.speed.results import ratios, ratios_table, sum_up
+from benchmarks.speed.turn import Turn
+from benchmarks.speed.workloads import WORKLOADS, work
 from fedort.config.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
-from simulations.bench.contenders.architectures import BUILT_IN
-from simulations.bench.contenders.plain_onnx import plain_model
-from simulations.bench.plan import entries, order
-from simulations.bench.results import ratios, ratios_table, sum_up
-from simulations.bench.turn import Turn
-from simulations.bench.workloads import WORKLOADS, work
 
 ROOT = Path(__file__).parents[1]
 
 # In a process of its own, since a turn ends every process below the one that takes it.
 TAKE_A_TURN = """
 import os, pathlib, sys
-from simulations.bench.turn import Failed, Launch, take_turn
-from simulations.bench.usage import adopt_orphans
+from benchmarks.speed.turn import Failed, Launch, take_turn
+from benchmarks.speed.usage import adopt_orphans
 adopt_orphans()
 try:
     turn = take_turn(Launch([[sys.executable, "-uc", sys.argv[1]]]), 2, pathlib.Path(sys.argv[2]), os.environ)
@@ -118,14 +118,14 @@ def test_a_turn_that_fails_says_why(cli, tmp_path):
 def test_fedort_and_the_bare_loop_on_the_wire(cli, tmp_path):
     sizes = ["--set=megabytes=3", "--set=clients=2", "--set=rounds=2"]
     arguments = ["wire", "--only", "bare", "fedort", *sizes, "--json", tmp_path / "figures.json"]
-    assert "wire: time, bare" in cli.python("-m", "simulations.bench", *arguments, cwd=ROOT).exits(0).stdout
+    assert "wire: time, bare" in cli.python("-m", "benchmarks.speed", *arguments, cwd=ROOT).exits(0).stdout
     bare, ours = json.loads((tmp_path / "figures.json").read_text())["results"]
     assert [len(turn["ends"]) for turn in bare["turns"] + ours["turns"]] == [2, 2, 2]
 
 
 def test_no_peer_runs_without_isolation(cli, tmp_path):
-    shutil.copy(ROOT / "simulations/bench/requirements.txt", tmp_path)  # as if they were installed there
+    shutil.copy(ROOT / "benchmarks/speed/requirements.txt", tmp_path)  # as if they were installed there
     arguments = ["wire", "--only", "flower", "--peers", tmp_path]
-    command = cli.python("-m", "simulations.bench", *arguments, cwd=ROOT, environment={"PATH": str(tmp_path)})
+    command = cli.python("-m", "benchmarks.speed", *arguments, cwd=ROOT, environment={"PATH": str(tmp_path)})
     assert "NOT ISOLATED" in command.exits(1).stdout
     assert command.stderr == ""

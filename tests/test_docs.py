@@ -143,7 +143,12 @@ def test_the_service_units_commands(demo_folder, tmp_path, cli):
     ).read_bytes()
 
 
-EXPERIMENTS = sorted(path for path in (ROOT / "simulations").rglob("*.toml") if path.name != "pyproject.toml")
+EXPERIMENTS = sorted(
+    path
+    for folder in ("simulations", "examples")
+    for path in (ROOT / folder).rglob("*.toml")
+    if path.name != "pyproject.toml"
+)
 
 
 @pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.name)

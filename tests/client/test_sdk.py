@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 import fedort
+from benchmarks.deployment.proxy import Proxy
 from fedort.core.manifest import Manifest, Parameter
 from fedort.engine.compute import Compute
 from fedort.store.bundle import ENGINE_FILES, EVAL_GRAPH, INDEX, TEMPLATE, Bundle
-from simulations.deployment.proxy import Proxy
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import assert_only_counts, leased

@@ -8,7 +8,7 @@ PAGE = (ROOT / "docs" / "three-hospitals.md").read_text()
 
 
 def test_three_hospitals_come_close_to_pooling_their_data(tmp_path, cli):
-    folder = shutil.copytree(ROOT / "simulations" / "breast_cancer", tmp_path / "work")
+    folder = shutil.copytree(ROOT / "examples" / "breast_cancer", tmp_path / "work")
     make, (serve,), (check,), join, compare = (
         block.splitlines() for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
     )

@@ -17,7 +17,7 @@ from tests.support.commands import PATIENCE, eventually, has_ended
 from tests.support.isolation import isolated
 
 ROOT = Path(__file__).parents[2]
-APP = ROOT / "simulations" / "flower_app"
+APP = ROOT / "examples" / "flower_app"
 
 
 @pytest.fixture

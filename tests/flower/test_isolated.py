@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from fedort.engine.runtime import has_training
 from tests.support.commands import PATIENCE
 from tests.support.isolation import isolated
 
@@ -16,4 +15,3 @@ def test_in_a_namespace(path, cli, tmp_path):
     options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
     command = cli.python(*isolated("-m", "pytest", path, *options), cwd=HERE.parents[1])
     assert command.process.wait(3 * PATIENCE) == 0, command.stdout + command.stderr
-    assert "skipped" not in command.stdout or not has_training()  # without it, some must skip

@@ -1,10 +1,10 @@
-"""The long trials of simulations/deployment, in short forms. A wrong result is a failing exit status."""
+"""The long trials of benchmarks/deployment, in short forms. A wrong result is a failing exit status."""
 
 from pathlib import Path
 
 import pytest
 
-TRIALS = Path(__file__).parents[2] / "simulations" / "deployment"
+TRIALS = Path(__file__).parents[2] / "benchmarks" / "deployment"
 
 
 @pytest.mark.parametrize(

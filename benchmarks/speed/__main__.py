@@ -1,0 +1,112 @@
+"""Measure fedort, its peers and the bare loops, taking turns in one run."""
+
+import argparse
+import json
+import os
+import platform
+import signal
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+
+from benchmarks import isolation
+from benchmarks.speed import peers
+from benchmarks.speed.contenders.job import CORES
+from benchmarks.speed.plan import SETTINGS, Entry, entries, order
+from benchmarks.speed.results import Result, figures_table, growth_table, ratios, ratios_table, sum_up
+from benchmarks.speed.turn import Failed
+from benchmarks.speed.usage import adopt_orphans
+from benchmarks.speed.workloads import BY_DEFAULT, SCALE_BASE, WORKLOADS
+from benchmarks.speed.workspace import ROOT, Workspace
+from fedort.data.formats.fashion_mnist import DEBIAN_FOLDER, read_fashion_mnist
+
+
+def parse() -> tuple[argparse.Namespace, list[Entry]]:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    contenders = dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contenders)
+    add = parser.add_argument
+    add("workload", nargs="*", default=BY_DEFAULT, help=f"step, scale, {', '.join(WORKLOADS)}")
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="CONTENDER",
+        help=f"{', '.join(contenders)}; or one with its own settings, as in pfl:processes=1,threads=2",
+    )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help=f"for all: {', '.join(SETTINGS)}")
+    add("--repeats", type=int, default=1, metavar="N", help="turns for each contender")
+    add("--json", type=Path, metavar="FILE", help="write every figure there too")
+    add("--peers", type=Path, default=ROOT / ".venv-peers", metavar="FOLDER", help="the peers' environment")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats is at least 1")
+    try:
+        return options, entries(options.workload, options.only, options.set)
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def go_offline(chosen: list[Entry], venv: Path) -> list[Entry]:
+    """Download what is needed, and restart in a network namespace. Returns the entries that may run."""
+    has_peers = any(entry.contender.is_peer for entry in chosen)
+    if has_peers:
+        peers.install(venv)
+    if not DEBIAN_FOLDER.exists() and any(not WORKLOADS[entry.workload].has_server for entry in chosen):
+        for split in "train", "test":
+            read_fashion_mnist(split, None)
+    if isolation.is_isolated():
+        return chosen
+    if not (obstacle := isolation.obstacle()):
+        os.execv(sys.executable, [sys.executable, isolation.__file__, *sys.orig_argv[1:]])
+    print(f"NOT ISOLATED from the network ({obstacle}), so no peer may run\n")
+    return [entry for entry in chosen if not entry.contender.is_peer]
+
+
+def compete(workspace: Workspace, rivals: list[Entry], repeats: int) -> list[Result]:
+    """One that fails is left out, and the others go on."""
+    turns, failed = defaultdict(list), set()
+    for entry in order(rivals, repeats):
+        if entry not in failed:
+            try:
+                turns[entry].append(turn := workspace.run(entry))
+                progress = (
+                    f"launch {turn.ends[0]:.1f} s, in all {turn.ends[-1]:.1f} s, {turn.megabytes:,.0f} MB"
+                )
+                print(f"{entry.workload}: {entry.label}: {progress}", file=sys.stderr)
+            except Failed as failure:
+                print(f"FAILED {entry.workload}: {entry.label}: {failure}\n", flush=True)
+                failed.add(entry)
+    return [sum_up(entry, turns[entry]) for entry in rivals if entry not in failed]
+
+
+def main() -> int:
+    options, chosen = parse()
+    allowed, results = go_offline(chosen, options.peers), []
+    adopt_orphans()
+    for ending in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # unwinding ends the contenders
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    (build := ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=build) as folder:
+        workspace = Workspace(Path(folder), options.peers.absolute())
+        for _, rivals in groupby(allowed, lambda entry: entry.workload):
+            if finished := compete(workspace, list(rivals), options.repeats):
+                print(figures_table(finished), end="\n\n", flush=True)
+                results += finished
+
+    if found := list(ratios(results)):
+        print(ratios_table(found))
+    scaled = {r.entry.workload: r for r in results if r.entry.workload.startswith("scale")}
+    if (base := scaled.pop(SCALE_BASE, None)) and scaled:
+        print(growth_table(base, list(scaled.values())))
+    if options.json:
+        figures = {"results": [*map(asdict, results)], "ratios": [*map(asdict, found)]}
+        options.json.write_text(json.dumps({"cores": CORES, "python": platform.python_version()} | figures))
+    return int(len(results) < len(chosen))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

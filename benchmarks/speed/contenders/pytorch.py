@@ -1,0 +1,75 @@
+"""What the peers do with PyTorch. Run by itself, it trains epochs with no framework around them."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.speed.contenders.architectures import CONVOLUTIONS, DENSE
+from benchmarks.speed.contenders.job import EVALUATION_BATCH, Job
+
+job = Job.given()
+
+
+class PlainSGD:
+    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
+        self._parameters, self._lr = list(parameters), lr
+        self.param_groups = [{"lr": lr}]  # pfl reports it
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        torch._foreach_add_(self._parameters, [p.grad for p in self._parameters], alpha=-self._lr)
+
+
+SGD = torch.optim.SGD if job.torch_optim else PlainSGD
+
+
+def network() -> nn.Module:
+    net = nn.Sequential()
+    for inputs, outputs, padding in CONVOLUTIONS.get(job.model, []):
+        net.extend([nn.Conv2d(inputs, outputs, 5, padding=padding), nn.ReLU(inplace=True), nn.MaxPool2d(2)])
+    for at, layer in enumerate(DENSE[job.model]):
+        net.extend([nn.ReLU(inplace=True) if at else nn.Flatten(), nn.Linear(layer.inputs, layer.outputs)])
+    for parameter, values in zip(net.parameters(), job.initial_weights(), strict=True):
+        parameter.data = torch.from_numpy(values)
+    if job.channels_last:
+        net.to(memory_format=torch.channels_last)
+    if job.compile:
+        forward = net.forward
+        net.forward = torch.compile(lambda x: forward(x))  # `net.compile` passes over PyTorch's own classes
+    return net
+
+
+def shares(split: Literal["train", "test"], count: int) -> list[tuple[Tensor, Tensor]]:
+    return [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in job.shares(split, count)]
+
+
+def shuffled(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    order = torch.randperm(len(y))
+    return x.index_select(0, order), y[order]
+
+
+def train_epoch(net: nn.Module, x: Tensor, y: Tensor) -> None:
+    sgd = SGD(net.parameters(), lr=job.lr)
+    for rows in torch.randperm(len(y)).split(job.batch_size):
+        sgd.zero_grad()
+        nn.functional.cross_entropy(net(x.index_select(0, rows)), y[rows]).backward()
+        sgd.step()
+
+
+@torch.no_grad()
+def accuracy(net: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    return (torch.cat([net(batch).argmax(1) for batch in x.split(EVALUATION_BATCH)]) == y).float().mean()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    model, [examples] = network(), shares("train", 1)
+    for number in range(1, job.rounds + 1):
+        train_epoch(model, *examples)
+        job.announce(number)

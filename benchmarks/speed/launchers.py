@@ -1,0 +1,125 @@
+"""How each contender is launched. It may first lay out files in its folder, before the clock starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+import fedort
+from benchmarks.deployment.harness import free_addresses, vector_bundle
+from benchmarks.speed.contenders.fedort_client import CHANGE, FEATURES
+from benchmarks.speed.contenders.job import Job
+from benchmarks.speed.contenders.plain_onnx import plain_model
+from benchmarks.speed.turn import Command, Failed, Launch
+
+Launcher = Callable[[Job, Path, Path], Launch]  # also given its folder, and its environment's Python
+
+
+@dataclass(frozen=True)
+class Contender:
+    launch: Launcher
+    is_peer: bool = False
+    settings: tuple[str, ...] = ()  # over the workload's, and under the command line's
+
+
+def _program(python: Path, name: str, *arguments: object) -> Command:
+    return [python, "-m", f"benchmarks.speed.contenders.{name}", *arguments]
+
+
+def _alone(name: str) -> Launcher:
+    return lambda job, folder, python: Launch([_program(python, name)])
+
+
+def _served(name: str) -> Launcher:
+    def launch(job: Job, folder: Path, python: Path) -> Launch:
+        [address] = free_addresses(1)
+        return Launch(
+            [_program(python, name, role, address) for role in ["server", *["client"] * job.clients]]
+        )
+
+    return launch
+
+
+def _fedort(job: Job, folder: Path, python: Path, command: str, tables: str, *options: str) -> Command:
+    head = f"rounds = {job.rounds}\neval_every = {job.eval_every}\nround.clients = {job.seats}\n"
+    (folder / "experiment.toml").write_text(head + tables)
+    return [python, "-m", "fedort", command, "experiment.toml", "-o", "run", *options]
+
+
+def _simulate(job: Job, folder: Path, python: Path, model: str, data: str) -> Launch:
+    local = f"local = {{ batch_size = {job.batch_size}, lr = {job.lr} }}\n"
+    tables = f"model.{model}\ndata = {{ train = '{data}', clients = {job.clients} }}\n{local}"
+    return Launch([_fedort(job, folder, python, "simulate", tables)])
+
+
+def _fedort_by_name(job: Job, folder: Path, python: Path) -> Launch:
+    if job.examples != Job.examples:
+        raise Failed("from its name, fedort takes all of Fashion-MNIST")
+    return _simulate(job, folder, python, f"name = '{job.model}'", "fashion-mnist")
+
+
+def _fedort_from_files(job: Job, folder: Path, python: Path) -> Launch:
+    """For models and data of any size. It has no test data, whose cost would not grow with the rest."""
+    onnx.save(plain_model(job.model), folder / "model.onnx")
+    return _simulate(job, folder, python, "path = 'model.onnx'", str(job.file("train", "x")))
+
+
+def _fedort_server(job: Job, folder: Path, python: Path) -> Launch:
+    def check() -> None:
+        if (fedort.Run(folder / "run").weights()["w"] != CHANGE * job.rounds).any():
+            raise Failed("the weights are not the sum of the rounds' updates")
+
+    vector_bundle(folder / "bundle", FEATURES, job.megabytes * 250_000)
+    [address] = free_addresses(1)
+    server = _fedort(job, folder, python, "server", "model.path = 'bundle'\n", "--listen", address)
+    clients = [_program(python, "fedort_client", address, f"client-{at}") for at in range(job.clients)]
+    return Launch([server, *clients], check)
+
+
+def _pfl(job: Job, folder: Path, python: Path) -> Launch:
+    """As its guide starts several processes, which spares the start-up and memory of torchrun."""
+    group = ["GLOO_SOCKET_IFNAME=lo", f"PFL_WORKER_ADDRESSES={','.join(free_addresses(job.processes))}"]
+    worker = _program(python, "pfl_worker")
+    return Launch([["env", *group, f"PFL_WORKER_RANK={rank}", *worker] for rank in range(job.processes)])
+
+
+def _superlink(job: Job, folder: Path, python: Path) -> Launch:
+    def daemon(name: str, address: str, *options: str) -> Command:
+        host, port = address.split(":")
+        polling = f"FLWR_SUPEREXEC_TASK_POLL_INTERVAL={job.poll_seconds}"
+        return [
+            "env",
+            polling,
+            python.with_name(name),
+            "--insecure",
+            "--host",
+            host,
+            "--port",
+            port,
+            *options,
+        ]
+
+    link, *nodes = free_addresses(1 + job.clients)
+    supernodes = [daemon("flower-supernode", node, "--superlink", link) for node in nodes]
+    return Launch([daemon("flower-superlink", link), *supernodes, _program(python, "flower_submit", link)])
+
+
+SIMULATORS = {
+    "fedort": Contender(_fedort_by_name),
+    "flower": Contender(_alone("flower_simulation"), is_peer=True),
+    "pfl": Contender(_pfl, is_peer=True),
+    "bare": Contender(_alone("bare_ort")),
+}
+SERVERS = {
+    "fedort": Contender(_fedort_server),
+    # Flower's rounds are long, so it has fewer. Its SuperExecs keep their own pace, since polls cost CPU.
+    "flower": Contender(_served("flower_grpc"), is_peer=True, settings=("rounds=3",)),
+    "superlink": Contender(_superlink, is_peer=True, settings=("rounds=2", "poll_seconds=1")),
+    "bare": Contender(_served("bare_grpc")),
+}
+TRAINERS = {
+    "fedort": Contender(_alone("fedort_steps")),
+    "pytorch": Contender(_alone("pytorch"), is_peer=True),
+}
+SCALED = {"fedort": Contender(_fedort_from_files)}
