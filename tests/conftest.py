@@ -1,3 +1,6 @@
+import fcntl
+import os
+import shutil
 import signal
 from contextlib import ExitStack, closing
 
@@ -23,12 +26,37 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that all of this session's xdist workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def build_once(shared_folder):
+    """`build_once(name, build)` gives a folder that `build(folder)` has filled, once for all workers."""
+
+    def get(name, build):
+        folder, done = shared_folder / name, shared_folder / f"{name}.done"
+        with (shared_folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # another worker's attempt may have failed
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return get
+
+
 @pytest.fixture(scope="session", autouse=True)
-def state_home(tmp_path_factory):
+def state_home(tmp_path_factory, shared_folder):
     """Keeps cached bundles, and clients that have no --state-dir, out of the real home folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
+        patch.setenv("XDG_CACHE_HOME", str(shared_folder / "cache-home"))
         yield
 
 
@@ -64,6 +92,17 @@ def finished_run(small_bundle, tmp_path_factory):
     """Three rounds of the same experiment. Tests must not alter it."""
     folder = tmp_path_factory.mktemp("finished")
     return fedort.simulate(federation.lay_out(folder, small_bundle), folder / "run", workers=1)
+
+
+@pytest.fixture(scope="session")
+def demo_folder(build_once):
+    """What `fedort demo` leaves behind. Tests must not alter it."""
+
+    def run_demo(folder):
+        with closing(Commands(folder)) as commands:
+            commands("demo", "-o", folder / "demo").exits(0)
+
+    return build_once("demo", run_demo) / "demo"
 
 
 @pytest.fixture

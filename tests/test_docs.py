@@ -1,7 +1,6 @@
-"""The manual's examples run, and it leaves out no key and no option."""
+"""The manual's links work, it leaves out no key or option, and the programs in client/ and server/ run."""
 
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import fedort
 from fedort.cli.commands import fedort as commands
 from fedort.config import settings
 from fedort.config.settings.base import Choice, Section
-from tests.support.commands import Commands
 
 ROOT = Path(__file__).parents[1]
 MANUAL = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
@@ -19,46 +17,6 @@ MANUAL = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-@pytest.fixture(scope="module")
-def demo_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("manual")
-    Commands(folder)("demo", "-o", folder / "demo").exits(0)
-    return folder / "demo"
-
-
-def test_the_readme_s_walk_through(demo_folder, tmp_path, cli):
-    files = {"digits.onnx": "model.onnx", "clients/east.npz": "train.npz", "test.npz": "test.npz"}
-    files |= {"clients/north.npz": "north.npz", "clients/south.npz": "south.npz"}
-    for source, name in files.items():
-        shutil.copy(demo_folder / source, tmp_path / name)
-    (tmp_path / "experiment.toml").write_text(blocks("README.md", "toml")[0])
-    _, simulating, deploying = (
-        [shlex.split(line, comments=True)[1:] for line in block.splitlines()]
-        for block in blocks("README.md", "sh")
-    )
-    for arguments in simulating:
-        cli(*arguments, cwd=tmp_path).exits(0)
-    assert fedort.Predictor(tmp_path / "trained.onnx").input_names == ["x"]
-
-    server = cli(*(word.replace(":8080", ":0") for word in deploying[0]), cwd=tmp_path)
-    address = server.says(r"listening on (\S+) ")[1]
-    clients = [
-        cli(*(w.replace("127.0.0.1:8080", address) for w in line), cwd=tmp_path) for line in deploying[1:]
-    ]
-    for command in (server, *clients):
-        command.exits(0)
-    assert len(fedort.Run(tmp_path / "runs" / "deployed").metrics) == 20
-
-
-@pytest.mark.training
-def test_the_python_examples(demo_folder, tmp_path, cli):
-    shutil.copytree(demo_folder, tmp_path / "demo")
-    pull = "fedort.prepare('experiment.toml', 'pulled', loss=['cross-entropy', {'kind': 'pull.onnx'}])"
-    script = [*blocks("docs/python.md", "python"), blocks("docs/models.md", "python")[1], pull]
-    (tmp_path / "script.py").write_text("\n".join([*script, "print(scores.shape)"]))
-    assert cli.python(tmp_path / "script.py", cwd=tmp_path / "demo").exits(0).stdout.endswith("(360, 10)\n")
 
 
 def test_the_privacy_page_s_tables_and_tensorboard(demo_folder, tmp_path, cli):

@@ -1,12 +1,16 @@
-"""Everything that a program can be written against. It must keep working, so only add to public_api.txt.
+"""Everything that a program can be written against. It may only grow.
 
-Run as a module, this writes that file.
+public_api.txt lists today's API, and running this module writes it. Each release's copy is frozen in
+formats/, and today's API must include all of it.
 """
 
+import ast
 import inspect
+import re
 from pathlib import Path
 
 import msgspec
+import pytest
 
 import fedort
 from fedort.cli.commands import fedort as commands
@@ -16,7 +20,8 @@ from fedort.sweeping.results import Results
 from fedort.wire import federation_pb2 as pb
 
 PINNED = Path(__file__).with_name("public_api.txt")
-# Users are given these, or get them from a class method, and never call them.
+RELEASED = sorted(PINNED.parent.glob("formats/*/public_api.txt"))
+# Users receive instances of these classes and never construct them, so their constructors are not public.
 GIVEN = {
     "Activity",
     "Round",
@@ -28,6 +33,7 @@ GIVEN = {
     "Results",
     "Parameter",
 }
+SIGNATURE = re.compile(r"(\S+?)(\(.*\))")
 INTERNAL = ("strategies.NormalizedSteps.effective",)
 
 
@@ -91,6 +97,73 @@ def test_names_signatures_options_keys_and_messages():
     assert surface() == PINNED.read_text().splitlines()
     assert dir(fedort) == sorted(fedort.__all__)
     assert not hasattr(fedort, "Coordinator")
+
+
+def parse_signature(text):
+    """The positional names, each default (None if required), any * and **, and the positional-only count."""
+    arguments = ast.parse(f"def f{text.replace('<factory>', '...')}: pass").body[0].args
+    positional = [argument.arg for argument in (*arguments.posonlyargs, *arguments.args)]
+    names = positional + [argument.arg for argument in arguments.kwonlyargs]
+    values = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
+    defaults = {name: value and ast.unparse(value) for name, value in zip(names, values, strict=True)}
+    stars = {star for star, part in (("*", arguments.vararg), ("**", arguments.kwarg)) if part}
+    return positional, defaults, stars, len(arguments.posonlyargs)
+
+
+def accepts_every_call(old, new):
+    """Whether each call that fits the old signature means the same under the new one."""
+    (old_order, old_defaults, old_stars, old_unnamed) = parse_signature(old)
+    (new_order, new_defaults, new_stars, new_unnamed) = parse_signature(new)
+    return (
+        old_order == (new_order if "*" in old_stars else new_order[: len(old_order)])
+        and old_stars <= new_stars
+        and new_unnamed <= old_unnamed
+        and all(
+            name in new_defaults and old in (None, new_defaults[name]) for name, old in old_defaults.items()
+        )
+        and all(name in old_defaults or default for name, default in new_defaults.items())
+    )
+
+
+def broken(released, current):
+    """The released lines that are gone, apart from signatures that have only gained optional parameters."""
+    signatures = dict(match.groups() for line in current if (match := SIGNATURE.fullmatch(line)))
+
+    def has_grown(line):
+        match = SIGNATURE.fullmatch(line)
+        return match and match[1] in signatures and accepts_every_call(match[2], signatures[match[1]])
+
+    return [line for line in released if line not in current and not has_grown(line)]
+
+
+def test_every_released_api_still_works():
+    assert RELEASED
+    for path in RELEASED:
+        assert broken(path.read_text().splitlines(), surface()) == [], path
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_compatible"),
+    [
+        ("f(a, *, b=1)", "f(a, c=2, *, b=1, d=None, **more)", True),
+        ("f(a, *, b)", "f(a=0, b=1)", True),
+        ("f(*, a=<factory>)", "f(*, b=1, a=<factory>)", True),
+        ("f(a)", "g(a)", False),
+        ("f(a)", "f(b)", False),
+        ("f(a)", "f(a, b)", False),
+        ("f(a)", "f(a, /)", False),
+        ("f(a, b=1)", "f(a)", False),
+        ("f(a, b=1)", "f(a, b)", False),
+        ("f(a, b=1)", "f(a, b=2)", False),
+        ("f(a, b=1)", "f(a, *, b=1)", False),
+        ("f(a, b=1)", "f(a, c=0, b=1)", False),
+        ("f(a, **more)", "f(a)", False),
+        ("f(*inputs)", "f(a=0, *inputs)", False),
+        ("key seed = 0", "key seed = 1", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(old, new, is_compatible):
+    assert broken([old], [new]) == ([] if is_compatible else [old])
 
 
 def test_importing_fedort_loads_no_heavy_library(cli):

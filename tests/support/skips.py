@@ -9,10 +9,8 @@ ALLOWED_REASONS = ("no GPU", "no training engine")
 
 def _fail_if_not_allowed(report):
     if report.skipped and os.environ.get("CI") == "true":
-        # pytest reports an expected failure as a skip too.
-        reason = (
-            f"xfail {vars(report).pop('wasxfail')}" if hasattr(report, "wasxfail") else report.longrepr[2]
-        )
+        is_xfail = vars(report).pop("wasxfail", None) is not None  # which pytest reports as a skip too
+        reason = "an expected failure" if is_xfail else report.longrepr[2]
         if not reason.removeprefix("Skipped: ").startswith(ALLOWED_REASONS):
             report.outcome = "failed"
             report.longrepr = f"{reason}\nIn CI, a skip's reason must begin with one of {ALLOWED_REASONS}"

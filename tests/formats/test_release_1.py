@@ -1,0 +1,71 @@
+"""Release 1's server and clients, built from its commit, each federate with today's."""
+
+import json
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import fedort
+from tests.support.commands import as_options
+from tests.support.federation import assert_same_weights
+
+COMMIT = "9edd1e59bc64e0545a0db30f49291ba143540c78"
+HERE = Path(__file__).parent
+STRATEGY = {"data.clients": 3, "strategy.name": "scaffold", "strategy.personal": ["b2"]}
+SECURE = {"privacy.secure_aggregation": True, "privacy.max_dropout": 0}  # so every sum is of all three
+
+
+@pytest.fixture(scope="module")
+def release_1(tmp_path_factory):
+    """A folder with release 1's package. `python -m fedort` runs that package when it is started there."""
+    folder = tmp_path_factory.mktemp("release-1")
+    archive = subprocess.run(["git", "archive", COMMIT, "fedort"], cwd=HERE.parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.fail(
+            f"these tests need release 1, commit {COMMIT}, in the repository's history. "
+            f"In a shallow clone, run git fetch --unshallow. git says: {archive.stderr.decode()}",
+            pytrace=False,
+        )
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+def stored_format(path):
+    return json.loads(path.read_text())["format"]
+
+
+@pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
+@pytest.mark.parametrize("old_side", ["server", "clients"])
+def test_they_reach_the_simulation_s_weights(release_1, cli, tmp_path, old_side, secure):
+    experiment = shutil.copytree(HERE / "1", tmp_path / "stored") / "experiment.toml"
+    overrides = STRATEGY | (SECURE if secure else {})
+    # Each server prepares the model itself, except that release 1 cannot on stock onnxruntime.
+    is_stock = any(metadata.distributions(name="onnxruntime"))
+    model = "bundle" if old_side == "server" and is_stock else "model.onnx"
+    overrides["model.path"] = str(experiment.with_name(model))
+    server_cwd, client_cwd = (release_1, tmp_path) if old_side == "server" else (tmp_path, release_1)
+
+    options = "-o", tmp_path / "served", "--listen", "127.0.0.1:0", *as_options(overrides)
+    server = cli("server", experiment, *options, cwd=server_cwd)
+    address = server.says(r"listening on (\S+) ")[1]
+    clients = []
+    for name, engine in {"ada": "auto", "bob": "portable", "cyd": "auto"}.items():
+        options = "--state-dir", tmp_path / name, "--engine", engine, *["--secure-only"] * secure
+        clients.append(
+            cli.client(address, experiment.parent / f"clients/{name}.npz", *options, cwd=client_cwd)
+        )
+    for command in *clients, server:
+        command.exits(0)
+
+    # Only release 1 writes format 1, so this shows which code ran on each side.
+    assert (stored_format(tmp_path / "served" / "run.json") == 1) == (old_side == "server")
+    assert (stored_format(tmp_path / "ada" / "client.json") == 1) == (old_side == "clients")
+    served = fedort.Run(tmp_path / "served")
+    assert [line["clients"] for line in served.metrics] == [3, 3, 3]
+    simulated = fedort.simulate(
+        fedort.Experiment.load(experiment, overrides), tmp_path / "simulated", workers=1
+    )
+    assert_same_weights(served.weights(), simulated.weights(), 1e-6)
