@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.engines [--stock PYTHON]
 
 With --stock, the portable engine also runs under that interpreter, which has stock onnxruntime. Each engine
-has a process of its own, and they take turns, so a change in the machine's load reaches them all.
+has its own process. They run alternately, so that a change in the machine's load affects them all.
 """
 
 import argparse

@@ -1,8 +1,8 @@
-"""A million virtual clients: memory over many rounds and runs, and a round's cost against the population.
+"""A million virtual clients: measures memory over many rounds and runs, and CPU time against population.
 
 Usage: python benchmarks/million.py [cost] [cohort] [rounds] [runs]
 
-Each client makes its ten examples from its number, and keeps a personal bias, so its state goes to disk.
+Each client generates ten examples from its number, and keeps a personal bias, so its state goes to disk.
 """
 
 import statistics

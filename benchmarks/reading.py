@@ -2,7 +2,7 @@
 
     python benchmarks/reading.py [ROWS ...]
 
-Each reading has a process of its own. Time is in CPU seconds, and memory is the peak beyond what the process
+Each file is read in a new process. Time is in CPU seconds, and memory is the peak beyond what the process
 held with its libraries loaded. It needs the parquet extra, and about 1 GB of temporary files.
 """
 

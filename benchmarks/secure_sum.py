@@ -1,4 +1,4 @@
-"""The CPU time of secure aggregation, for each device and for the server. No network takes part."""
+"""The CPU time of secure aggregation, for each device and for the server. It uses no network."""
 
 import argparse
 import time
@@ -18,7 +18,7 @@ MASKING = Masking(range=16, max_dropout=1 / 3, max_colluding=0.05)
 
 
 def measure(clients: int, size: int, dropping: int) -> str:
-    """Those who drop out do so after sharing their secrets, which costs the server most."""
+    """Time one secure sum. Clients drop out after sharing their secrets, which costs the server most."""
     seconds = Counter[str]()
 
     @contextmanager

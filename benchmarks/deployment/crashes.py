@@ -26,7 +26,7 @@ if __name__ == "__main__":
 
         running = {name: start(name) for name in ("server", *SIZES)}
         for kill in range(kills):
-            if kill % 5 < 4:  # mostly in full flow, and sometimes while the last victim is still starting
+            if kill % 5 < 4:  # usually during training, and sometimes while the last victim is restarting
                 done = t.rounds_done()
                 until(lambda done=done: t.rounds_done() > done + 1)
             time.sleep(chance.uniform(0, 0.1 if kill % 5 < 4 else 1))

@@ -1,8 +1,8 @@
-"""Thousands of clients that speak the protocol and train nothing, each on a connection of its own.
+"""A load test: thousands of clients, each on its own connection, follow the protocol without training.
 
 Usage: python benchmarks/deployment/crowd.py [CLIENTS] [ROUNDS]
 
-It doubles as the shortest whole client, for whoever writes one in another language.
+`Device` is also a minimal example for anyone who writes a client in another language.
 """
 
 import asyncio
@@ -48,9 +48,7 @@ class Device:
         while lease := await self.next_lease():
             try:
                 await self.serve(lease)
-            except (
-                grpc.aio.AioRpcError
-            ) as error:  # the lease stays ours, and the next check-in gives it again
+            except grpc.aio.AioRpcError as error:  # the next check-in returns the same lease
                 await asyncio.sleep(int(error.trailing_metadata()["retry-after-ms"]) / 1000)
         await self.stub.Leave(self.caller)
         await self.channel.close()
@@ -80,7 +78,7 @@ async def gather(t: Trial, count: int) -> list[Device]:
 
 
 async def all_at_once(t: Trial, count: int) -> None:
-    """A check-in is held while there is no work, so its cost shows only when each caller has a lease."""
+    """Time check-ins while every client has a lease. Without one, the server would hold the call open."""
     server = t.server("rounds=2", f"round.clients={count}", run="all")
     devices, latencies = await gather(t, count), []
     await asyncio.gather(*(device.next_lease() for device in devices))

@@ -1,4 +1,4 @@
-"""What the deployment trials share: processes that end with the trial, and small federations on loopback."""
+"""Helpers for the deployment trials: they start servers and clients on loopback, and kill them at the end."""
 
 import shutil
 import socket
@@ -34,7 +34,7 @@ def mlp_bundle(folder: Path, features: int) -> Path:
 
 
 def vector_bundle(folder: Path, features: int, values: int) -> None:
-    """Its weights are one vector of zeros, `w`, of any length. Its graphs, an MLP's, cannot run."""
+    """Write a bundle that can be sent but not trained: its weights are one zero vector, `w`."""
     bundle = Bundle.open(mlp_bundle(folder, features))
     safetensors.numpy.save_file({"weights": np.zeros(values, np.float32)}, folder / TENSORS)
     (folder / INDEX).unlink()
@@ -42,6 +42,8 @@ def vector_bundle(folder: Path, features: int, values: int) -> None:
 
 
 class Trial:
+    """A temporary folder with an experiment, and the processes that were started in it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.started: list[subprocess.Popen[bytes]] = []

@@ -11,9 +11,9 @@ from typing import Self
 
 
 class Proxy:
-    """Each connection ends after at most `lifetime` bytes, or `idle` seconds of quiet.
+    """Forwards to `target`, and cuts each connection after at most `lifetime` bytes or `idle` idle seconds.
 
-    One in `stall_every` hangs for `stall` seconds before it is cut, swallowing whatever it is sent.
+    One in `stall_every` hangs for `stall` seconds before it is cut, forwarding nothing meanwhile.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Train through a proxy on which no connection lasts for one whole transfer, and some hang for good.
+"""Train through a proxy that cuts every connection before a transfer can finish, and hangs some for good.
 
 Usage: python benchmarks/deployment/rough_network.py
 """

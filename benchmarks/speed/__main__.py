@@ -1,4 +1,4 @@
-"""Measure fedort, its peers and the bare loops, taking turns in one run."""
+"""Measure the speed and memory of fedort, other frameworks and bare loops, running them alternately."""
 
 import argparse
 import json
@@ -67,7 +67,7 @@ def go_offline(chosen: list[Entry], venv: Path) -> list[Entry]:
 
 
 def compete(workspace: Workspace, rivals: list[Entry], repeats: int) -> list[Result]:
-    """One that fails is left out, and the others go on."""
+    """Run one workload's contenders in turn. One that fails is left out, and the others continue."""
     turns, failed = defaultdict(list), set()
     for entry in order(rivals, repeats):
         if entry not in failed:
@@ -87,7 +87,7 @@ def main() -> int:
     options, chosen = parse()
     allowed, results = go_offline(chosen, options.peers), []
     adopt_orphans()
-    for ending in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # unwinding ends the contenders
+    for ending in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # so that cleanup kills the contenders
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     (build := ROOT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=build) as folder:

@@ -1,4 +1,4 @@
-"""How each contender is launched. It may first lay out files in its folder, before the clock starts."""
+"""The commands that start each contender. A launcher may first write input files, which is not timed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from benchmarks.speed.contenders.job import Job
 from benchmarks.speed.contenders.plain_onnx import plain_model
 from benchmarks.speed.turn import Command, Failed, Launch
 
-Launcher = Callable[[Job, Path, Path], Launch]  # also given its folder, and its environment's Python
+Launcher = Callable[[Job, Path, Path], Launch]  # (job, working folder, Python interpreter)
 
 
 @dataclass(frozen=True)
 class Contender:
     launch: Launcher
     is_peer: bool = False
-    settings: tuple[str, ...] = ()  # over the workload's, and under the command line's
+    settings: tuple[str, ...] = ()  # override the workload's; the command line overrides these
 
 
 def _program(python: Path, name: str, *arguments: object) -> Command:
@@ -60,7 +60,7 @@ def _fedort_by_name(job: Job, folder: Path, python: Path) -> Launch:
 
 
 def _fedort_from_files(job: Job, folder: Path, python: Path) -> Launch:
-    """For models and data of any size. It has no test data, whose cost would not grow with the rest."""
+    """Simulate from files of any size. There is no test data, since its cost would not scale with them."""
     onnx.save(plain_model(job.model), folder / "model.onnx")
     return _simulate(job, folder, python, "path = 'model.onnx'", str(job.file("train", "x")))
 
@@ -78,7 +78,7 @@ def _fedort_server(job: Job, folder: Path, python: Path) -> Launch:
 
 
 def _pfl(job: Job, folder: Path, python: Path) -> Launch:
-    """As its guide starts several processes, which spares the start-up and memory of torchrun."""
+    """Start pfl's workers directly, as its guide does, to avoid the start-up time and memory of torchrun."""
     group = ["GLOO_SOCKET_IFNAME=lo", f"PFL_WORKER_ADDRESSES={','.join(free_addresses(job.processes))}"]
     worker = _program(python, "pfl_worker")
     return Launch([["env", *group, f"PFL_WORKER_RANK={rank}", *worker] for rank in range(job.processes)])
@@ -113,7 +113,7 @@ SIMULATORS = {
 }
 SERVERS = {
     "fedort": Contender(_fedort_server),
-    # Flower's rounds are long, so it has fewer. Its SuperExecs keep their own pace, since polls cost CPU.
+    # Flower's rounds are long, so it runs fewer. Its SuperExecs poll once a second, since polls cost CPU.
     "flower": Contender(_served("flower_grpc"), is_peer=True, settings=("rounds=3",)),
     "superlink": Contender(_superlink, is_peer=True, settings=("rounds=2", "poll_seconds=1")),
     "bare": Contender(_served("bare_grpc")),

@@ -1,4 +1,4 @@
-"""The peers' own environment. Their dependencies conflict with ours."""
+"""Installs the peers in a separate virtual environment, since their dependencies conflict with ours."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
 
 def install(venv: Path) -> None:
-    """Unless it has these requirements already."""
+    """Create the environment, unless it already has these requirements."""
     stamp, wanted = venv / REQUIREMENTS.name, REQUIREMENTS.read_text()
     if stamp.exists() and stamp.read_text() == wanted:
         return

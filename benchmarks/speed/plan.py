@@ -1,4 +1,4 @@
-"""From the command line's words to who runs what, and in which order."""
+"""Turns the command line into a list of which contender runs which job, and in what order."""
 
 import json
 from dataclasses import dataclass, fields, replace
@@ -12,6 +12,8 @@ SETTINGS = {field.name: field.type for field in fields(Job) if field.repr}
 
 @dataclass(frozen=True)
 class Entry:
+    """One contender in one workload, with all settings applied to its job."""
+
     workload: str
     label: str  # a contender's name, and any settings of its own: pfl:processes=1,threads=2
     job: Job
@@ -26,7 +28,7 @@ class Entry:
 
 
 def entries(workloads: list[str], only: list[str], settings: list[str]) -> list[Entry]:
-    """A workload's name stands also for its family: `step` for `step-cnn` and the rest."""
+    """The entries to run. A prefix selects a family of workloads: `step` gives `step-cnn` and the rest."""
     chosen = []
     for word in workloads:
         family = [name for name in WORKLOADS if word in (name, name.partition("-")[0])]
@@ -45,7 +47,7 @@ def entries(workloads: list[str], only: list[str], settings: list[str]) -> list[
 
 
 def order(rivals: list[Entry], repeats: int) -> list[Entry]:
-    """The first also goes last, so that a machine whose speed drifts favours nobody."""
+    """The order of turns. The first contender also runs last, to offset drift in the machine's speed."""
     return rivals * repeats + (rivals[:1] if len(rivals) > 1 else [])
 
 

@@ -1,4 +1,4 @@
-"""Turns, summed up into figures, ratios and tables."""
+"""Summarizes the measurements as figures, ratios and tables."""
 
 import statistics
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ _WORDS = {"seconds": "time", "launch": "launch", "megabytes": "memory", "server_
 
 @dataclass(frozen=True)
 class Result:
-    """Times are for a round, or for a step where the workload counts those."""
+    """A summary of one entry's turns. Times are for a round, or for a step in the `step` workloads."""
 
     entry: Entry
     seconds: float
@@ -54,7 +54,7 @@ def sum_up(entry: Entry, turns: list[Turn]) -> Result:
 
 
 def ratios(results: list[Result]) -> Iterator[Ratio]:
-    """Each is against the best of the rivals that ran, in the best of the settings that it ran with."""
+    """For each target, the best figure of any rival, under any of its settings, divided by fedort's."""
     for ours in (result for result in results if result.entry.label == "fedort"):
         workload = ours.entry.workload
         for target in WORKLOADS[workload].targets:
@@ -65,7 +65,7 @@ def ratios(results: list[Result]) -> Iterator[Ratio]:
 
 
 def figures_table(results: list[Result]) -> str:
-    """For one workload."""
+    """A table of one workload's results."""
     first, rows = results[0].entry, []
     workload = WORKLOADS[first.workload]
     unit, scale = ("ms a step", 1000) if workload.steps(first.job) else ("s a round", 1)

@@ -1,4 +1,4 @@
-"""One contender's turn at one job, measured from outside."""
+"""Runs one contender on one job, and times its rounds by the lines that it prints."""
 
 import os
 import re
@@ -30,11 +30,13 @@ class Launch:
     """Commands to start together. The first is the server, if there is one."""
 
     commands: list[Command]
-    check: Callable[[], None] | None = None  # of what they leave behind, once they have ended by themselves
+    check: Callable[[], None] | None = None  # verifies their output, after they have exited
 
 
 @dataclass(frozen=True)
 class Turn:
+    """The measurements of one run."""
+
     ends: list[float]  # of each round, in seconds after the launch
     cpu_seconds: float  # the mean of the rounds after the first
     megabytes: float
@@ -43,7 +45,7 @@ class Turn:
 
 
 def take_turn(launch: Launch, rounds: int, folder: Path, environment: Mapping[str, str]) -> Turn:
-    """It measures, and then ends, every process below this one."""
+    """Run the commands. All descendants of this process are measured, and killed afterwards."""
     with ExitStack() as stack:
         os.mkfifo(folder / OUTPUT)
         pipe = os.open(folder / OUTPUT, os.O_RDWR)
@@ -71,7 +73,7 @@ def _rounds(output: int, started: list[subprocess.Popen[bytes]], rounds: int) ->
     """Yields at the end of each round, with the accuracy if it was printed."""
     text, read_to, done, deadline = "", 0, 0, time.monotonic() + PATIENCE
     while done < rounds:
-        statuses = [process.poll() for process in started]  # first, so that their last words are read
+        statuses = [process.poll() for process in started]  # before reading, so that no output is missed
         if select.select([output], [], [], 0.5)[0]:
             text += os.read(output, 2**16).decode(errors="replace")
         elif any(statuses) or statuses[0] is not None:

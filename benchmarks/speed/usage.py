@@ -1,4 +1,4 @@
-"""The memory and CPU time of every process below this one."""
+"""The memory and CPU time of all descendants of this process."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _PSS_SHARE = 0.03  # of one core, at most
 
 
 def adopt_orphans() -> None:
-    """So that a process whose parent has gone is still counted, and still ended."""
+    """Become a subreaper, so that a process whose parent has exited is still measured and killed."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
@@ -24,7 +24,7 @@ def descendants() -> list[psutil.Process]:
 
 
 def cpu_seconds() -> float:
-    """With that of the processes that have ended."""
+    """The CPU time of all descendants, including those that have exited."""
     total = os.times().children_user + os.times().children_system
     for process in descendants():
         with suppress(psutil.NoSuchProcess):
@@ -41,7 +41,7 @@ def _megabytes(process: psutil.Process, file: str, key: str) -> float:
 class MemoryWatch:
     """Peak megabytes: PSS for all processes, which counts a shared page once, and RSS for the server's.
 
-    Reading PSS walks the page tables, so that waits until the sum of RSS, which is cheap, reaches a new high.
+    Reading PSS walks the page tables, so it is read only when the total RSS, which is cheap, has a new peak.
     """
 
     def __init__(self, server: int) -> None:
@@ -59,7 +59,7 @@ class MemoryWatch:
     def _watch(self) -> None:
         while not self._done.wait(_PAUSE):
             self._sample()
-        self._not_before = 0.0  # the clock has stopped
+        self._not_before = 0.0  # timing is over, so a last sample costs nothing
         self._sample()
 
     def _sample(self) -> None:
@@ -67,7 +67,7 @@ class MemoryWatch:
         resident = {process: _megabytes(process, "status", "VmRSS") for process in everyone}
         with suppress(psutil.NoSuchProcess):
             family = [self._server, *self._server.children(recursive=True)]
-            exact = _megabytes(self._server, "status", "VmHWM")  # the kernel misses no peak of one process
+            exact = _megabytes(self._server, "status", "VmHWM")  # the kernel's exact peak for one process
             self.server = max(self.server, exact, sum(resident.get(process, 0) for process in family))
         if sum(resident.values()) > 1.01 * self._resident and time.monotonic() > self._not_before:
             began = time.thread_time()

@@ -16,7 +16,7 @@ Measure = Literal["seconds", "launch", "megabytes", "server_megabytes"]
 
 @dataclass(frozen=True)
 class Target:
-    """For the best of the rivals' figures, divided by fedort's."""
+    """A goal for a ratio: the best rival's figure divided by fedort's."""
 
     measure: Measure
     rivals: tuple[str, ...]
@@ -35,7 +35,7 @@ class Workload:
         return self.contenders is SERVERS
 
     def steps(self, job: Job) -> int | None:
-        """How many a round has, if the time of one is what counts."""
+        """The steps in a round, if this workload times steps. None if it times rounds."""
         return math.ceil(job.examples / job.batch_size) if self.contenders is TRAINERS else None
 
 
@@ -70,7 +70,7 @@ SCALE_BASE = "scale-base"
 WORKLOADS = {
     "device": Workload(
         _DEVICE,
-        # Its actors wait between such short tasks, so one more than the cores is a little quicker.
+        # Flower's actors idle between such short tasks, so one more actor than cores is a little faster.
         SIMULATORS | {"flower": replace(SIMULATORS["flower"], settings=(f"processes={Job.processes + 1}",))},
         (
             Target("seconds", ("flower",), 25, 50),

@@ -1,4 +1,4 @@
-"""Gives each turn its data, an empty folder and a clean environment."""
+"""Sets up each turn with its data, an empty folder and a clean environment, and runs it."""
 
 import os
 import sys
@@ -38,7 +38,7 @@ class Workspace:
             return take_turn(launch, job.rounds, Path(folder), environment)
 
     def _with_data(self, job: Job) -> Job:
-        """Fashion-MNIST, decoded, and repeated if the job wants more of it; and the model's first weights."""
+        """Write the model's initial weights, and decoded Fashion-MNIST, repeated if the job needs more."""
         copies = -(-job.examples // Job.examples)
         job = replace(job, data=str(self._folder / f"data-{copies}"))
         if not Path(job.data).exists():
@@ -50,12 +50,12 @@ class Workspace:
         if job.model in BUILT_IN and not job.weights_file.exists():
             tensors = builtin_model(ModelSettings(name=job.model), seed=0).graph.initializers.values()
             np.savez(job.weights_file, *(tensor.const_value.numpy() for tensor in tensors))
-        os.sync()  # or the first commit would wait for these
+        os.sync()  # otherwise fedort's first checkpoint would wait for these writes
         return job
 
 
 def _environment(python: Path, folder: Path, scratch: str) -> dict[str, str]:
-    """Its cache holds only the downloaded data, so that fedort prepares its model afresh."""
+    """A turn's environment variables. Its cache holds only downloads, so fedort must prepare its model."""
     downloads, cache = Path("fedort", "fashion-mnist"), folder / "cache"
     (cache / downloads).parent.mkdir(parents=True)
     (cache / downloads).symlink_to(

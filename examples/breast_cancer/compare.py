@@ -1,4 +1,4 @@
-"""Score exported models on test.csv. Each knows its own columns, scaling and class names."""
+"""Score exported models on test.csv. Each model's file records its columns, scaling and class names."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Deal the Wisconsin breast-cancer table out to three hospitals, each of which saves it in its own way.
+"""Split the Wisconsin breast-cancer table among three hospitals, each with a different file format.
 
 The data is by W. H. Wolberg, W. N. Street and O. L. Mangasarian, and comes with scikit-learn. This writes
 sites/, test.csv and pooled.csv into the current folder.

@@ -1,4 +1,4 @@
-"""What both examples do once their model and data are written."""
+"""Simulates a pretrained example, and prints its accuracy before and after training."""
 
 import shutil
 from pathlib import Path

@@ -2,7 +2,7 @@
 
 Usage: pip install huggingface_hub && python examples/pretrained/resnet18.py FOLDER
 
-The weights are published for PyTorch only. So that this needs no PyTorch, the graph is put together here.
+The weights are published for PyTorch only. This builds the ONNX graph itself, to avoid needing PyTorch.
 """
 
 import sys
@@ -19,7 +19,7 @@ from fedort.data.formats.fashion_mnist import read_fashion_mnist
 
 
 def resnet18(weights: dict[str, np.ndarray]) -> onnx.ModelProto:
-    """It takes 28×28 grey images, and enlarges and normalizes them as ImageNet's were."""
+    """ResNet-18 for 28×28 grey images, which it enlarges and normalizes as for ImageNet."""
     nodes = []
     weights = {name: array for name, array in weights.items() if array.dtype == np.float32} | {
         "scales": np.array([1, 1, 4, 4], np.float32),

@@ -1,1 +1,1 @@
-"""The programs that are measured. Those of the peers run in an environment without fedort."""
+"""The programs that are measured. The peers' programs run in an environment without fedort."""

@@ -1,4 +1,4 @@
-"""A model's bytes down to each client and up again, with no messages, digests, averaging or record.
+"""Sends a model's bytes to each client and back over gRPC, with no protobuf, digests, averaging or files.
 
 Usage: bare_grpc.py server|client ADDRESS
 """

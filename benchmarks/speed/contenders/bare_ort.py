@@ -1,4 +1,4 @@
-"""FedAvg with ORT's own gradients and optimizer, and no framework. It sums in float32 and keeps no record."""
+"""FedAvg with ORT's own gradients and optimizer, and no framework. It sums in float32 and writes no files."""
 
 import multiprocessing
 
@@ -24,7 +24,7 @@ def write_artifacts() -> None:
         additional_output_names=[model.graph.output[0].name],
     )
     step = onnx.load("optimizer_model.onnx")
-    step.ir_version = 10  # onnx has stamped it with a newer one than ORT reads
+    step.ir_version = 10  # onnx sets a newer version than ORT can read
     onnx.save(step, "optimizer_model.onnx")
 
 
@@ -64,7 +64,7 @@ if __name__ == "__main__":
     sgd.set_learning_rate(job.lr)
     shards, tests = job.shares("train", job.clients), job.shares("test", job.processes)
     flat = module.get_contiguous_parameters(True).numpy().copy()
-    with multiprocessing.get_context("fork").Pool(job.processes) as pool:  # each gets a copy of the above
+    with multiprocessing.get_context("fork").Pool(job.processes) as pool:  # workers inherit the state above
         for number in range(1, job.rounds + 1):
             parts = np.array_split(np.random.choice(job.clients, job.seats, replace=False), job.processes)
             flat = sum(pool.starmap(train, [(flat, part) for part in parts])) / job.seats

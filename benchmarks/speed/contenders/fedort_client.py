@@ -1,4 +1,4 @@
-"""The SDK's own client, with a constant update for its training. Usage: fedort_client.py ADDRESS ID"""
+"""fedort's client, sending a constant update without training. Usage: fedort_client.py ADDRESS ID"""
 
 import logging
 import sys
@@ -25,7 +25,7 @@ def fit(*_: object) -> tuple[dict[str, np.ndarray], float, State]:
 
 
 class Fatal(logging.Handler):
-    """A client whose update is refused only warns, and would try again for ever."""
+    """Exits on a warning. A client whose update is refused only warns, and would retry for ever."""
 
     def emit(self, record: logging.LogRecord) -> None:
         sys.exit(record.getMessage())

@@ -1,4 +1,4 @@
-"""Epochs of `fedort.Trainer` on one thread, fused as a client's is."""
+"""Trains epochs with `fedort.Trainer` on one thread, with the optimizer fused as on a client."""
 
 import fedort
 from benchmarks.speed.contenders.job import Job

@@ -12,7 +12,7 @@ server, client = ServerApp(), ClientApp()
 
 
 def layers(job: Job) -> list[np.ndarray]:
-    """They differ, because the SuperLink stores and sends equal arrays once."""
+    """The model's arrays. Each is different, because the SuperLink stores and sends equal arrays once."""
     random = np.random.default_rng(0)
     return [random.random(250_000, np.float32) for _ in range(job.megabytes)]
 
@@ -25,7 +25,7 @@ def main(grid: Grid, _: Context) -> None:
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    """One value of each layer changes. An exact echo would not travel, for that same reason."""
+    """Change one value of each layer, since the SuperLink would not transfer an unchanged array."""
     arrays = message.content["arrays"].to_numpy_ndarrays()
     for array in arrays:
         array[0] += np.random.default_rng(context.node_id).random()

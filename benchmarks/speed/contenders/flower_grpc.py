@@ -13,7 +13,7 @@ from benchmarks.speed.contenders.listening import await_listener
 
 
 class Echo(Client):
-    """Unlike a NumPyClient, it need not decode and encode the arrays."""
+    """Returns the bytes that it receives. Unlike a NumPyClient, it need not decode and encode them."""
 
     def fit(self, ins: FitIns) -> FitRes:
         return FitRes(Status(Code.OK, ""), ins.parameters, 1, {})

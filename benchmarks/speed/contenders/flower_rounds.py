@@ -10,7 +10,7 @@ from benchmarks.speed.contenders.job import Job
 
 
 class StrictFedAvg(FedAvg):
-    """Flower would carry on without the clients that failed, and its rounds would look short."""
+    """FedAvg that stops if a client fails. Flower would carry on, and its rounds would look too short."""
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

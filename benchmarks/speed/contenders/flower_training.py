@@ -1,4 +1,4 @@
-"""Flower's simulated client. In a module of its own, its model and data stay loaded in each actor."""
+"""Flower's simulated client. It is a separate module so that each actor keeps its model and data loaded."""
 
 import torch
 from flwr.app import ArrayRecord, Context, Message

@@ -1,4 +1,4 @@
-"""What a contender is asked to do, and how it says that a round has ended."""
+"""The settings that the harness gives a contender, and the line that it prints after each round."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import numpy as np
 
 CORES = len(os.sched_getaffinity(0))
 EVALUATION_BATCH = 256
-OUTPUT = "output"  # the pipe that the harness reads. It has a name since a SuperLink discards an app's stdout
+OUTPUT = "output"  # the harness reads this named pipe, since a SuperLink discards an app's stdout
 _VARIABLE = "BENCH_JOB"  # the environment reaches even the processes that a peer starts for itself
 
 
@@ -19,7 +19,7 @@ class Job:
     rounds: int
     model: str = "mlp"
     clients: int = 1
-    cohort: int = 0  # none means all
+    cohort: int = 0  # 0 means all clients
     examples: int = 60_000  # of all the clients together
     batch_size: int = 64
     lr: float = 0.05
@@ -30,9 +30,9 @@ class Job:
     processes: int = CORES
     threads: int = 1
     channels_last: bool = True
-    torch_optim: bool = False  # or else the same step, without that class's bookkeeping
+    torch_optim: bool = False  # if False, the same SGD step without torch.optim's bookkeeping
     compile: bool = False
-    poll_seconds: float = 0.1  # Flower's wait between looks for replies, or for its SuperExec's tasks
+    poll_seconds: float = 0.1  # Flower's interval for polling for replies, or for its SuperExec's tasks
 
     data: str = field(
         default="", repr=False
@@ -63,7 +63,7 @@ class Job:
         return Path(self.data, f"{self.model}.npz")
 
     def initial_weights(self) -> list[np.ndarray]:
-        """fedort's, layer by layer. After so few rounds, the accuracy depends much on them."""
+        """fedort's initial weights, by layer. After so few rounds, the accuracy depends much on them."""
         return list(np.load(self.weights_file).values())
 
     def evaluates(self, number: int) -> bool:

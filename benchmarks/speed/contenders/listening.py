@@ -1,4 +1,4 @@
-"""For the Flower programs that give up if their server is not there yet."""
+"""Waits for a server to listen, since some Flower programs give up if it is not up yet."""
 
 import socket
 import time

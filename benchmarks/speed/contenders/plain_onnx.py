@@ -1,4 +1,4 @@
-"""A model as an exporter would write it, untouched by fedort's rewrites."""
+"""Builds a model as an exporter would write it, without fedort's rewrites."""
 
 import math
 

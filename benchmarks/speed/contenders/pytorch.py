@@ -1,4 +1,4 @@
-"""What the peers do with PyTorch. Run by itself, it trains epochs with no framework around them."""
+"""The PyTorch code that the peers share. Run as a program, it trains epochs without federation."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -41,7 +41,7 @@ def network() -> nn.Module:
         net.to(memory_format=torch.channels_last)
     if job.compile:
         forward = net.forward
-        net.forward = torch.compile(lambda x: forward(x))  # `net.compile` passes over PyTorch's own classes
+        net.forward = torch.compile(lambda x: forward(x))  # `net.compile` skips PyTorch's own classes
     return net
 
 

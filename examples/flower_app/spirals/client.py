@@ -1,4 +1,7 @@
-"""A fleet of one kind needs only `app = fedort.flower.client_app(experiment)`. This one may be mixed."""
+"""A ClientApp that trains with PyTorch on the first `pytorch-nodes` nodes, and with fedort on the rest.
+
+Without PyTorch nodes, `app = fedort.flower.client_app(experiment)` is all that an app needs.
+"""
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp

@@ -1,4 +1,4 @@
-"""Made-up data, so that the app has nothing to download."""
+"""Synthetic data, so that the app has nothing to download."""
 
 import numpy as np
 

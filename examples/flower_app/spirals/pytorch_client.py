@@ -1,4 +1,4 @@
-"""An ordinary PyTorch client. It shares the names of its parameters and of its metrics with fedort's."""
+"""An ordinary PyTorch client. Its parameters and metrics have the same names as fedort's."""
 
 from collections import OrderedDict
 

@@ -1,4 +1,4 @@
-"""Flower's stock FedAvg, from the experiment's model to an ONNX file."""
+"""A ServerApp that trains the experiment's model with Flower's own FedAvg, and exports it as ONNX."""
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
