@@ -6,6 +6,8 @@ PYTHON ?= $(shell for limit in 13 99; do for python in python3 python3.11 python
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests start hundreds of processes, which should not each compile the package.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
 
 .PHONY: demo test test-gpu bench lint bundles stubs check-stubs check-install check-arm constraints
@@ -13,9 +15,13 @@ PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/f
 demo: $(VENV)/base
 	$(BIN)/fedort demo
 
-# The tests start hundreds of processes, which should not each compile the package.
 test: $(VENV)/dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# Whole Flower and Ray deployments, kill trials, and short forms of the benchmarks. CI runs these too.
+.PHONY: test-slow
+test-slow: $(VENV)/dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-gpu:
 	bash .ci/test-gpu $(PYTHON)

@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 import fedort
+from fedort.core.processes import cores
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -24,6 +25,12 @@ hypothesis.settings.load_profile("fedort")
 # A shell's background job ignores Ctrl-C, and the commands that we start would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more worker than cores, since many tests spend their time waiting for a timeout or a heartbeat."""
+    return cores() + 1
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,15 @@
 """The benchmark harness: what it runs, measures and concludes. No test depends on anybody's speed."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 
+from benchmarks.speed.__main__ import parse
 from benchmarks.speed.contenders.architectures import BUILT_IN
 from benchmarks.speed.contenders.plain_onnx import plain_model
 from benchmarks.speed.plan import entries, order
@@ -15,6 +18,7 @@ from benchmarks.speed.turn import Turn
 from benchmarks.speed.workloads import WORKLOADS, work
 from fedort.config.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
+from tests.support.manual import PAGES
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,6 +78,15 @@ def test_a_bad_plan(workload, only, setting, message):
         entries([workload], [only], [setting])
 
 
+def test_the_manual_s_arguments_make_a_plan(monkeypatch):
+    commands = re.findall(r"make bench ARGS=('.*?'|\w+)", PAGES["benchmarks.md"].read_text())
+    assert commands
+    for arguments in commands:
+        numbers = re.sub(r"=[A-Z]\b", "=2", arguments.strip("'"))  # in place of M and C
+        monkeypatch.setattr("sys.argv", ["bench", *shlex.split(numbers)])
+        assert parse()[1]
+
+
 def test_a_ratio_is_against_the_best_rival_and_leaves_out_the_launch():
     ours, flower, pfl = entries(["silo"], ["fedort", "flower", "pfl"], [])
     results = [result(ours, (9, 11, 13), (7, 27)), result(flower, (1, 6, 11)), result(pfl, (50, 53, 56))]
@@ -129,3 +142,17 @@ def test_no_peer_runs_without_isolation(cli, tmp_path):
     command = cli.python("-m", "benchmarks.speed", *arguments, cwd=ROOT, environment={"PATH": str(tmp_path)})
     assert "NOT ISOLATED" in command.exits(1).stdout
     assert command.stderr == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "result"),
+    [
+        ("benchmarks/secure_sum.py --clients 10 --parameters 1000", "3 of 10 drop out"),
+        ("benchmarks/reading.py 5000 10000", "| german.csv |"),
+        ("benchmarks/million.py rounds", "after 200"),
+        pytest.param("-m benchmarks.engines --turns 1", "| cnn | 64 |", marks=pytest.mark.training),
+    ],
+)
+def test_a_measuring_script_runs(cli, arguments, result):
+    assert result in cli.python(*arguments.split(), cwd=ROOT).exits(0).stdout

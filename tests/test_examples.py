@@ -28,7 +28,7 @@ NOT_RUN = {
     ("transfer-learning.md", "examples/pretrained"): "downloads models, and takes minutes",
 }
 NOT_CODE = {"text", "csv", "mermaid"}
-SLOW_PAGES = {"benchmarks.md"}
+SLOW_PAGES = {"benchmarks.md", "sweeps-and-reports.md"}  # their sweeps make dozens of runs
 # The experiments in simulations/ download Fashion-MNIST and take up to hours. One round on noise stands in.
 SHORT_FORM = " --set rounds=1 --set data.train={0} --set data.test={0} --workers 1"
 
@@ -69,7 +69,7 @@ class Setup:
         if " simulations/" in line:
             x = np.random.default_rng(0).random((6000, 1, 28, 28), np.float32)
             np.savez(stand_in := self.folder / "noise.npz", x=x, y=np.arange(6000) % 10)
-            line += SHORT_FORM.format(stand_in)
+            line = re.sub(r"--seeds \S+", "--seeds 0", line) + SHORT_FORM.format(stand_in)
         return line
 
     def python(self, script):
@@ -103,7 +103,7 @@ class Tables(Setup):
 
 
 class Data(Tables):
-    after = "assert scores.shape == (60, 2)"
+    before, after = "import fedort", "assert scores.shape == (60, 2)"
 
     def lay_out(self):
         super().lay_out()
@@ -143,11 +143,17 @@ import sys
 sys.path.append({str(ROOT)!r})
 from tests.flower.nodes import Nodes, context, flower_runtime
 with flower_runtime():
-    server(Nodes([fedort.flower.client_app(EXPERIMENT)] * 4), context())
+    server(Nodes([client] * 4), context())
 assert isinstance(momentum(), fedort.strategies.Strategy)
 """
 
     def python(self, script):
+        # The page says that a site's experiment has no data.train.
+        lines = (self.folder / "experiment.toml").read_text().splitlines()
+        (self.folder / "site.toml").write_text(
+            "\n".join(line for line in lines if not line.startswith("train"))
+        )
+        script = re.sub(r"client = (\S+)\(EXPERIMENT, data=", r'site = \1("site.toml", data=', script)
         return isolated("-c", script.replace("/srv/study", str(self.folder)))
 
     def check(self):

@@ -19,6 +19,8 @@ from tests.support.isolation import isolated
 ROOT = Path(__file__).parents[2]
 APP = ROOT / "examples" / "flower_app"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def flwr_run(cli, flower_home, tmp_path):

@@ -8,10 +8,13 @@ from tests.support.commands import PATIENCE
 from tests.support.isolation import isolated
 
 HERE = Path(__file__).parent
+STRATEGIES = HERE / "in_process" / "test_strategies.py"
+# Each session must import Flower, so there are only two, of about equal length.
+SESSIONS = {"strategies": [STRATEGIES], "the rest": [HERE / "in_process", "--ignore", STRATEGIES]}
 
 
-@pytest.mark.parametrize("path", sorted(HERE.glob("in_process/test_*.py")), ids=lambda path: path.name)
-def test_in_a_namespace(path, cli, tmp_path):
+@pytest.mark.parametrize("selection", SESSIONS.values(), ids=SESSIONS)
+def test_in_a_namespace(selection, cli, tmp_path):
     options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
-    command = cli.python(*isolated("-m", "pytest", path, *options), cwd=HERE.parents[1])
+    command = cli.python(*isolated("-m", "pytest", *selection, *options), cwd=HERE.parents[1])
     assert command.process.wait(3 * PATIENCE) == 0, command.stdout + command.stderr
