@@ -18,7 +18,8 @@ demo: $(VENV)/base
 test: $(VENV)/dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-# Whole Flower and Ray deployments, kill trials, and short forms of the benchmarks. CI runs these too.
+# End-to-end checks that start many processes: Flower's runtimes, Ray, kill trials, the manual's longer
+# examples, and short forms of the benchmarks.
 .PHONY: test-slow
 test-slow: $(VENV)/dev
 	$(PYTEST) -m slow $(ARGS)

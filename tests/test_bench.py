@@ -128,6 +128,7 @@ def test_a_turn_that_fails_says_why(cli, tmp_path):
     assert "out of luck" in printed
 
 
+@pytest.mark.slow
 def test_fedort_and_the_bare_loop_on_the_wire(cli, tmp_path):
     sizes = ["--set=megabytes=3", "--set=clients=2", "--set=rounds=2"]
     arguments = ["wire", "--only", "bare", "fedort", *sizes, "--json", tmp_path / "figures.json"]

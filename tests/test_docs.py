@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,18 +9,18 @@ import fedort
 from fedort.cli.commands import fedort as commands
 from fedort.config import settings
 from fedort.config.settings.base import Choice, Section
+from tests.support.manual import EXAMPLES, ROOT
 
-ROOT = Path(__file__).parents[1]
 MANUAL = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
+@pytest.mark.slow
 def test_the_privacy_page_s_tables_and_tensorboard(demo_folder, tmp_path, cli):
     experiment = shutil.copytree(demo_folder, tmp_path / "demo") / "experiment.toml"
-    experiment.write_text(experiment.read_text() + blocks("docs/privacy.md", "toml")[0])
+    tables = next(
+        example for example in EXAMPLES if (example.page, example.language) == ("privacy.md", "toml")
+    )
+    experiment.write_text(experiment.read_text() + tables.text)
     options = "--set", "rounds=2", "--tensorboard"
     cli("simulate", experiment, "-o", tmp_path / "simulated", *options, tmp_path / "one").exits(0)
     server = cli(

@@ -3,10 +3,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "three-hospitals.md").read_text()
 
 
+@pytest.mark.slow
 def test_three_hospitals_come_close_to_pooling_their_data(tmp_path, cli):
     folder = shutil.copytree(ROOT / "examples" / "breast_cancer", tmp_path / "work")
     make, (serve,), (check,), join, compare = (

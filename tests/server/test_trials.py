@@ -7,6 +7,7 @@ import pytest
 TRIALS = Path(__file__).parents[2] / "benchmarks" / "deployment"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "result"),
     [

@@ -30,6 +30,7 @@ def ray_folder():
         yield {"RAY_TMPDIR": folder}
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_pool_s_weights_though_one_is_lost(
     cli, experiment_file, simulate, tmp_path, ray_folder
 ):
@@ -44,6 +45,7 @@ def test_two_nodes_give_the_pool_s_weights_though_one_is_lost(
     assert untimed(on_ray.metrics)[:-1] == untimed(pooled.metrics)[:-1]
 
 
+@pytest.mark.slow
 def test_without_an_address_ray_starts_here(cli, experiment_file, finished_run, tmp_path, ray_folder):
     arguments = ["simulate", experiment_file, "-o", tmp_path / "ray", "--backend", "ray", "--workers", 1]
     cli.python(*isolated("-m", "fedort", *arguments), environment=ray_folder).exits(0)
