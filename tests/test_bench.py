@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import fedort
+from benchmarks import million
 from benchmarks.speed.__main__ import parse
 from benchmarks.speed.contenders.architectures import BUILT_IN
 from benchmarks.speed.contenders.plain_onnx import plain_model
@@ -151,9 +153,15 @@ def test_no_peer_runs_without_isolation(cli, tmp_path):
     [
         ("benchmarks/secure_sum.py --clients 10 --parameters 1000", "3 of 10 drop out"),
         ("benchmarks/reading.py 5000 10000", "| german.csv |"),
-        ("benchmarks/million.py rounds", "after 200"),
         pytest.param("-m benchmarks.engines --turns 1", "| cnn | 64 |", marks=pytest.mark.training),
     ],
 )
 def test_a_measuring_script_runs(cli, arguments, result):
     assert result in cli.python(*arguments.split(), cwd=ROOT).exits(0).stdout
+
+
+@pytest.mark.slow
+def test_a_million_clients_are_measured(tmp_path):
+    model = fedort.Experiment.from_dict({"rounds": 1, "model": {"name": "mlp", "input_shape": [16]}})
+    megabytes, _ = million.measure(fedort.prepare(model, tmp_path / "bundle"), million.MILLION, 5, 2)
+    assert len(megabytes) == 2 and min(megabytes) > 0
