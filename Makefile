@@ -6,6 +6,8 @@ PYTHON ?= $(shell for limit in 13 99; do for python in python3 python3.11 python
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests start hundreds of processes, which should not each compile the package.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
 
 .PHONY: demo test test-gpu bench lint stubs check-stubs check-install check-arm constraints
@@ -13,15 +15,20 @@ PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/f
 demo: $(VENV)/base
 	$(BIN)/fedort demo
 
-# The tests start hundreds of processes, which should not each compile the package.
 test: $(VENV)/dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# End-to-end checks that start many processes: Flower's runtimes, Ray, kill trials, the manual's longer
+# examples, and short forms of the benchmarks.
+.PHONY: test-slow
+test-slow: $(VENV)/dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-gpu:
 	bash .ci/test-gpu $(PYTHON)
 
 bench: $(VENV)/dev
-	$(BIN)/python -m simulations.bench $(ARGS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check

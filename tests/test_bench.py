@@ -1,28 +1,34 @@
 """The benchmark harness: what it runs, measures and concludes. No test depends on anybody's speed."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 
+import fedort
+from benchmarks import million
+from benchmarks.speed.__main__ import parse
+from benchmarks.speed.contenders.architectures import BUILT_IN
+from benchmarks.speed.contenders.plain_onnx import plain_model
+from benchmarks.speed.plan import entries, order
+from benchmarks.speed.results import ratios, ratios_table, sum_up
+from benchmarks.speed.turn import Turn
+from benchmarks.speed.workloads import WORKLOADS, work
 from fedort.config.settings import ModelSettings
 from fedort.preparation.builtin import builtin_model
-from simulations.bench.contenders.architectures import BUILT_IN
-from simulations.bench.contenders.plain_onnx import plain_model
-from simulations.bench.plan import entries, order
-from simulations.bench.results import ratios, ratios_table, sum_up
-from simulations.bench.turn import Turn
-from simulations.bench.workloads import WORKLOADS, work
+from tests.support.manual import PAGES
 
 ROOT = Path(__file__).parents[1]
 
 # In a process of its own, since a turn ends every process below the one that takes it.
 TAKE_A_TURN = """
 import os, pathlib, sys
-from simulations.bench.turn import Failed, Launch, take_turn
-from simulations.bench.usage import adopt_orphans
+from benchmarks.speed.turn import Failed, Launch, take_turn
+from benchmarks.speed.usage import adopt_orphans
 adopt_orphans()
 try:
     turn = take_turn(Launch([[sys.executable, "-uc", sys.argv[1]]]), 2, pathlib.Path(sys.argv[2]), os.environ)
@@ -74,6 +80,15 @@ def test_a_bad_plan(workload, only, setting, message):
         entries([workload], [only], [setting])
 
 
+def test_the_manual_s_arguments_make_a_plan(monkeypatch):
+    commands = re.findall(r"make bench ARGS=('.*?'|\w+)", PAGES["benchmarks.md"].read_text())
+    assert commands
+    for arguments in commands:
+        numbers = re.sub(r"=[A-Z]\b", "=2", arguments.strip("'"))  # in place of M and C
+        monkeypatch.setattr("sys.argv", ["bench", *shlex.split(numbers)])
+        assert parse()[1]
+
+
 def test_a_ratio_is_against_the_best_rival_and_leaves_out_the_launch():
     ours, flower, pfl = entries(["silo"], ["fedort", "flower", "pfl"], [])
     results = [result(ours, (9, 11, 13), (7, 27)), result(flower, (1, 6, 11)), result(pfl, (50, 53, 56))]
@@ -115,17 +130,38 @@ def test_a_turn_that_fails_says_why(cli, tmp_path):
     assert "out of luck" in printed
 
 
+@pytest.mark.slow
 def test_fedort_and_the_bare_loop_on_the_wire(cli, tmp_path):
     sizes = ["--set=megabytes=3", "--set=clients=2", "--set=rounds=2"]
     arguments = ["wire", "--only", "bare", "fedort", *sizes, "--json", tmp_path / "figures.json"]
-    assert "wire: time, bare" in cli.python("-m", "simulations.bench", *arguments, cwd=ROOT).exits(0).stdout
+    assert "wire: time, bare" in cli.python("-m", "benchmarks.speed", *arguments, cwd=ROOT).exits(0).stdout
     bare, ours = json.loads((tmp_path / "figures.json").read_text())["results"]
     assert [len(turn["ends"]) for turn in bare["turns"] + ours["turns"]] == [2, 2, 2]
 
 
 def test_no_peer_runs_without_isolation(cli, tmp_path):
-    shutil.copy(ROOT / "simulations/bench/requirements.txt", tmp_path)  # as if they were installed there
+    shutil.copy(ROOT / "benchmarks/speed/requirements.txt", tmp_path)  # as if they were installed there
     arguments = ["wire", "--only", "flower", "--peers", tmp_path]
-    command = cli.python("-m", "simulations.bench", *arguments, cwd=ROOT, environment={"PATH": str(tmp_path)})
+    command = cli.python("-m", "benchmarks.speed", *arguments, cwd=ROOT, environment={"PATH": str(tmp_path)})
     assert "NOT ISOLATED" in command.exits(1).stdout
     assert command.stderr == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "result"),
+    [
+        ("benchmarks/secure_sum.py --clients 10 --parameters 1000", "3 of 10 drop out"),
+        ("benchmarks/reading.py 5000 10000", "| german.csv |"),
+        pytest.param("-m benchmarks.engines --turns 1", "| cnn | 64 |", marks=pytest.mark.training),
+    ],
+)
+def test_a_measuring_script_runs(cli, arguments, result):
+    assert result in cli.python(*arguments.split(), cwd=ROOT).exits(0).stdout
+
+
+@pytest.mark.slow
+def test_a_million_clients_are_measured(tmp_path):
+    model = fedort.Experiment.from_dict({"rounds": 1, "model": {"name": "mlp", "input_shape": [16]}})
+    megabytes, _ = million.measure(fedort.prepare(model, tmp_path / "bundle"), million.MILLION, 5, 2)
+    assert len(megabytes) == 2 and min(megabytes) > 0

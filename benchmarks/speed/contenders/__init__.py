@@ -1,0 +1,1 @@
+"""The programs that are measured. The peers' programs run in an environment without fedort."""
