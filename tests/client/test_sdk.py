@@ -12,8 +12,7 @@ from msgspec.structs import replace
 import fedort
 from benchmarks.deployment.proxy import Proxy
 from fedort.core.manifest import Manifest, Parameter
-from fedort.engine.compute import Compute
-from fedort.store.bundle import ENGINE_FILES, EVAL_GRAPH, INDEX, TEMPLATE, Bundle
+from fedort.store.bundle import EVAL_GRAPH, INDEX, PORTABLE_GRAPH, TEMPLATE, Bundle
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import assert_only_counts, leased
@@ -130,10 +129,9 @@ def in_a_branch(node):
     return onnx.helper.make_node("If", ["c"], ["r"], then_branch=branch, else_branch=branch)
 
 
-OWN_GRAPH = ENGINE_FILES[Compute().resolved().engine][0]  # of the engine that a client takes here
 TAMPERING = {
     "initializer": (
-        OWN_GRAPH,
+        PORTABLE_GRAPH,
         lambda graph: graph.initializer.append(outside("../../lock")),
         "outside the bundle",
     ),
@@ -146,7 +144,7 @@ TAMPERING = {
     ),
     "template": (TEMPLATE, lambda graph: graph.initializer.append(outside("../lock")), "outside the bundle"),
     "operator": (
-        OWN_GRAPH,
+        PORTABLE_GRAPH,
         lambda graph: graph.node.add(op_type="PythonOp", domain="com.microsoft"),
         "PythonOp",
     ),

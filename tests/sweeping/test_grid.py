@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from fedort.cli.research import sweep
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fedort
+from fedort.cli.sweeps import sweep
 from fedort.sweeping.grid import Point, expand
 
 

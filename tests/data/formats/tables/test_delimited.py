@@ -107,7 +107,7 @@ def test_the_rest_of_the_file_settles_what_a_cell_means(read, content, expected)
         ("\n\n", "the file is empty"),
         (b"PK\x03\x04....", "save the sheet as CSV"),
         (b"a,b\n1,2\0\n", "binary data"),
-        (gzip.compress(b"a,b\n1,2\n")[:-9], "damaged or cut short"),
+        (gzip.compress(b"a,b\n1,2\n", mtime=0)[:-9], "damaged or cut short"),
     ],
 )
 def test_refusals_name_the_place_and_the_cause(read, content, message):
