@@ -48,6 +48,8 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
 @flags.output("RUN", "The run's folder. If it holds a run, that is resumed.")
 @flags.overrides
 @flags.workers
+@flags.backend
+@flags.address
 @flags.tensorboard
 @flags.engine
 @flags.device

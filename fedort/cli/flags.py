@@ -14,18 +14,21 @@ PATH = click.Path(path_type=Path)
 ENGINES = click.Choice(["auto", "training", "portable"])
 
 
-def parse_overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
-    """Parse `--set KEY=VALUE` options. A value is TOML, or else plain text."""
+def parse_value(text: str) -> Any:
+    """Parse a setting's value from the command line. It is TOML, or else plain text."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:  # a bare word, a path, or a number such as .5
+        return float(text) if text.strip().replace(".", "", 1).isdecimal() else text.strip()
+
+
+def _overrides(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
     parsed = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--set {pair}: write KEY=VALUE, such as local.lr=0.1")
-        try:
-            parsed[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:  # a bare word, a path, or a number such as .5
-            number = text.strip().replace(".", "", 1).isdecimal()
-            parsed[key.strip()] = float(text) if number else text.strip()
+        parsed[key.strip()] = parse_value(text)
     return parsed
 
 
@@ -35,7 +38,7 @@ def output(metavar: str, help: str) -> Callable[[F], F]:
 
 
 overrides = click.option(
-    "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=parse_overrides,
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=_overrides,
     help="Override a key of the experiment, such as local.lr=0.1.",
 )  # fmt: skip
 engine = click.option(
@@ -54,21 +57,10 @@ credential = click.option(
 tensorboard = click.option(
     "--tensorboard", type=PATH, metavar="DIR", help="Also log the metrics there, for TensorBoard."
 )
-
-
-def workers(command: F) -> F:
-    """Add the options that choose a simulation's workers."""
-    for option in (
-        click.option("--address", metavar="HOST:PORT", help="A Ray cluster. Default: start one here."),
-        click.option(
-            "--backend",
-            type=click.Choice(["processes", "ray"]),
-            default="processes",
-            help="What runs the clients.",
-        ),
-        click.option(
-            "--workers", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
-        ),
-    ):
-        command = option(command)
-    return command
+workers = click.option(
+    "--workers", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
+)
+backend = click.option(
+    "--backend", type=click.Choice(["processes", "ray"]), default="processes", help="What runs the clients."
+)
+address = click.option("--address", metavar="HOST:PORT", help="A Ray cluster. Default: start one here.")

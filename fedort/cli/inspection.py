@@ -13,6 +13,7 @@ from fedort.config.validation import flatten
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.text import escaped
 from fedort.privacy.noise import SEEDED_NOISE
+from fedort.reporting.text import setting_text
 from fedort.store.bundle import Bundle, is_bundle
 from fedort.store.run import BUNDLE, Run, is_run, read_header
 
@@ -72,7 +73,7 @@ def show(facts: Facts) -> None:
         )
         if facts["driver"] == "simulate" and facts["experiment"]["privacy"]["clip"]:
             say(SEEDED_NOISE)
-        _table(console, "Settings", [(k, _setting(v)) for k, v in experiment.items() if v is not None])
+        _table(console, "Settings", [(k, setting_text(v)) for k, v in experiment.items() if v is not None])
         _table(
             console, "Last rounds", [(m["round"], f"{m['clients']} clients", scores(m)) for m in metrics[-5:]]
         )
@@ -131,17 +132,9 @@ def _show_bundle(console: Console, bundle: Facts) -> None:
     _table(console, "Guesses", [(guess,) for guess in bundle["guesses"]])
 
 
-def _setting(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_setting, value)) + "]"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{k} = {_setting(v)}" for k, v in value.items() if v is not None) + "}"
-    return str(value)
-
-
 def _brief(value: Any) -> str:
     if not isinstance(value, tuple):
-        return _setting(value)
+        return setting_text(value)
     return listing((f"{entry:g}" if isinstance(entry, float) else entry for entry in value), 40)
 
 

@@ -8,7 +8,7 @@ import click
 from fedort.cli import flags
 from fedort.cli.commands import fedort
 from fedort.cli.terminal import say
-from fedort.core.text import escaped
+from fedort.core.text import aligned, escaped
 
 if TYPE_CHECKING:
     from fedort.data.partition.site_files import PartitionSummary
@@ -58,6 +58,4 @@ def _tabulate(summary: "PartitionSummary") -> list[str]:
         header, cells = classes, {client: [*row] for client, row in counts.items()}
     rows = [["client", "examples", *header]]
     rows += [[client, str(size), *map(str, cells[client])] for client, size in summary.sizes.items()]
-    rows = [list(map(escaped, row)) for row in rows]  # before they are measured
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return aligned([list(map(escaped, row)) for row in rows], "<>" + ">" * len(header))

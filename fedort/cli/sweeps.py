@@ -14,16 +14,13 @@ from fedort.cli.terminal import say
 from fedort.core.errors import InputError
 
 
-def _grid(context: click.Context, option: click.Parameter, axes: tuple[str, ...]) -> dict[str, list[Any]]:
+def _grid(_: click.Context, __: click.Parameter, axes: tuple[str, ...]) -> dict[str, list[Any]]:
     grid: dict[str, list[Any]] = {}
     for axis in axes:
         key, equals, text = (part.strip() for part in axis.partition("="))
         if not (key and equals):
             raise InputError(f"--grid {axis}: write KEY=V1,V2, such as local.lr=0.01,0.1")
-        values = [
-            flags.parse_overrides(context, option, (f"{key}={word}",))[key] for word in _split(text, axis)
-        ]
-        grid.setdefault(key, []).extend(values)
+        grid.setdefault(key, []).extend(map(flags.parse_value, _split(text, axis)))
     return grid
 
 
@@ -64,6 +61,8 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
 @click.option("--seeds", metavar="0,1,2", callback=_seeds, help="Default: the experiment's own seed.")
 @flags.overrides
 @flags.workers
+@flags.backend
+@flags.address
 @flags.tensorboard
 @flags.engine
 @flags.device

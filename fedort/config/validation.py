@@ -82,9 +82,10 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
         case inspect.StructType():
             return _tidy_table(value, info, place, known)
         case inspect.LiteralType(values=options) if isinstance(value, str) and value not in options:
-            if value.lower() in options:
-                return value.lower()
-            raise InputError(f"{place}: unknown value {value!r}; {suggestion(value, map(str, options))}")
+            if (meant := value.lower().replace("\\t", "\t")) in options:  # a shell leaves \t as it is typed
+                return meant
+            choices = [word if word[0].isalnum() else repr(word) for word in map(str, options)]
+            raise InputError(f"{place}: unknown value {value!r}; {suggestion(value, choices)}")
         case inspect.UnionType(types=(inspect.LiteralType() as words, *_)) if isinstance(value, str):
             return _tidy(value, words, place, known)
         case inspect.IntType() | inspect.FloatType() if isinstance(value, str) and _NUMERAL.fullmatch(value):

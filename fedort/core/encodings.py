@@ -10,6 +10,7 @@ def detect_encoding(content: bytes) -> str:
     import chardet
 
     content = content.removesuffix(b"\x1a")  # DOS's end-of-file mark is not part of the text
+    # No argument spares the 0.1 s that chardet takes to load its models, since it always names the language.
     # All of it is examined, since a table's only accent may be in its last row.
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
     if found["encoding"] is None:

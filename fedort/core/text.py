@@ -1,7 +1,8 @@
-"""Escapes control characters in text from files, models and peers, for a terminal or a log."""
+"""Text for a terminal or a log: escaping the control characters in it, and aligning it in columns."""
 
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
 # C0, DEL and C1; line separators and the controls of writing direction; and a file name's undecodable bytes.
@@ -11,6 +12,13 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-
 def escaped(text: str) -> str:
     r"""The text as one line, with each control character written as Python writes it: \n, \x1b, \u202e."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """The rows of a table as lines. `sides` has "<" or ">" for each column, to align it left or right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    forms = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
 
 
 def escape_log_records() -> None:

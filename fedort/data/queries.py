@@ -46,7 +46,7 @@ def _is_path(value: object) -> bool:
 
 
 def _pictures(items: Any, schema: Schema, inputs: Signature) -> Dataset:
-    pixels = Pixels.wanted(schema, inputs[0], IN_MEMORY)
+    pixels = Pixels(schema, inputs[0], IN_MEMORY)
     arrays = [
         pixels.read(Path(item)) if _is_path(item) else pixels.convert(item, f"picture {at}")
         for at, item in enumerate(items)

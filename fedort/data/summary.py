@@ -8,7 +8,7 @@ import numpy as np
 from fedort.config.settings import Schema
 from fedort.core.errors import shape_text
 from fedort.core.signature import Field, Signature
-from fedort.core.text import escaped
+from fedort.core.text import aligned, escaped
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.schema.labels import class_count
@@ -62,6 +62,5 @@ def _column_names(field: Field, schema: Schema, signature: Signature) -> Sequenc
 
 
 def _aligned(rows: Sequence[tuple[str, str]]) -> list[str]:
-    width = max(len(name) for name, _ in rows[:_MOST_LINES])
     more = [f"  and {len(rows) - _MOST_LINES:,} more"] if len(rows) > _MOST_LINES else []
-    return [f"  {name:{width}}  {value}" for name, value in rows[:_MOST_LINES]] + more
+    return [f"  {line}" for line in aligned(rows[:_MOST_LINES], "<<")] + more

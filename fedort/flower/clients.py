@@ -36,7 +36,6 @@ def client_app(
     initializers where the model does not tell.
     """
     compute = Compute(engine, device, threads)
-    _check_function(data)
     if not callable(experiment):
         check_node(experiment := as_experiment(experiment), data)
     app = ClientApp(mods=list(mods))
@@ -78,7 +77,6 @@ class NumPyClient(flwr.client.NumPyClient):
         device: str = "cpu",
         threads: int = 1,
     ) -> None:
-        _check_function(data)
         if not isinstance(context, Context):
             raise InputError(
                 f"NumPyClient needs the Context that Flower gives client_fn, not {type(context).__name__}: "
@@ -101,11 +99,6 @@ class NumPyClient(flwr.client.NumPyClient):
 
     def _named(self, parameters: list[Array]) -> Arrays:
         return self._node.loaded.model.name(parameters, self._like)
-
-
-def _check_function(data: object) -> None:
-    if data is not None and not callable(data):
-        raise InputError(f"data must be a function of the node's Context, not {type(data).__name__}")
 
 
 def _arrays(message: Message) -> tuple[str, Arrays]:

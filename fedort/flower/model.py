@@ -1,5 +1,8 @@
 """An experiment's model as Flower sees it: arrays by name."""
 
+import shutil
+import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +20,9 @@ from fedort.data.partition.population import Population, load_population
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.statistics import standardized
 from fedort.data.sources import read_test
-from fedort.flower.bundles import bundle_for
 from fedort.flower.matching import Match, Matcher, Names
 from fedort.flower.records import Arrays, to_arrays
+from fedort.preparation.prepare import build_bundle
 from fedort.rounds.personal import ParameterSplit, personal_names
 
 
@@ -31,7 +34,10 @@ class FlowerModel:
 
     def __init__(self, experiment: Experiment, names: Names | None) -> None:
         self.experiment = experiment
-        self.bundle = bundle_for(experiment)
+        # A private copy that lasts as long as this object, since another process may replace the cache's.
+        scratch = tempfile.mkdtemp(prefix="fedort-")
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        self.bundle = build_bundle(experiment.model, experiment.seed, Path(scratch, "bundle"))
         manifest = self.bundle.manifest
         self.split = ParameterSplit(manifest, personal_names(manifest, experiment.strategy.personal))
         self.shared, self.personal = self.split.apart(self.bundle.initial_weights())

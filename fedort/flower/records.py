@@ -1,7 +1,6 @@
 """Conversions between Flower's records and NumPy arrays."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import flwr.app
 import numpy as np
@@ -9,6 +8,7 @@ from flwr.app import ArrayRecord
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
+from fedort.data.lazy import to_numpy
 
 Arrays = dict[str, Array]
 
@@ -21,10 +21,4 @@ def to_arrays(named: object) -> Arrays:
     """NumPy arrays from an ArrayRecord, a PyTorch state_dict or a dict of arrays, in the same order."""
     if not isinstance(named, Mapping):
         raise InputError(f"expected an ArrayRecord or a state_dict, not {type(named).__name__}")
-    return {name: _to_array(value) for name, value in named.items()}
-
-
-def _to_array(value: Any) -> Array:
-    if isinstance(value, flwr.app.Array):
-        return value.numpy()
-    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+    return {name: to_numpy(a.numpy() if isinstance(a, flwr.app.Array) else a) for name, a in named.items()}

@@ -23,7 +23,7 @@ def tensorboard(folder: PathLike) -> Iterator[Callable[[Metrics], None]]:
     Nothing is written before the first round. Rounds that are logged again replace the earlier ones.
     """
     with closing(EventLog(Path(folder))) as log:
-        yield lambda metrics: log.write([metrics])
+        yield log.write
 
 
 class EventLog:
@@ -36,18 +36,18 @@ class EventLog:
         if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
             raise InputError(f"{blocker}: this is a file, and TensorBoard's events need a folder")
 
-    def write(self, lines: list[Metrics], times: list[float] | None = None) -> None:
-        for line, when in zip(lines, times or [time.time()] * len(lines), strict=True):
-            if self._file is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-                self._file = self._library.RecordWriter(str(self._folder / name))
-                self._event(wall_time=when, file_version="brain.Event:2")
-                self._event(wall_time=when, step=line["round"], session_log={"status": "START"})
-            values = [{"tag": key, "simple_value": value} for key, value in numbers(line).items()]
-            self._event(wall_time=when, step=line["round"], summary={"value": values})
-        if self._file is not None:
-            self._file.flush()
+    def write(self, line: Metrics, when: float | None = None) -> None:
+        """Log one round, as of the timestamp `when` or else now."""
+        when = when or time.time()
+        if self._file is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+            self._file = self._library.RecordWriter(str(self._folder / name))
+            self._event(wall_time=when, file_version="brain.Event:2")
+            self._event(wall_time=when, step=line["round"], session_log={"status": "START"})
+        values = [{"tag": key, "simple_value": value} for key, value in numbers(line).items()]
+        self._event(wall_time=when, step=line["round"], summary={"value": values})
+        self._file.flush()
 
     def close(self) -> None:
         if self._file is not None:

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from itertools import accumulate
 from pathlib import Path
 
 from fedort.config.experiment import PathLike
@@ -14,7 +13,7 @@ from fedort.core.files import replacing
 from fedort.reporting.events import EventLog
 from fedort.reporting.grouping import gather
 from fedort.reporting.page import render
-from fedort.reporting.trials import Trial, find_trials
+from fedort.reporting.trials import find_trials
 from fedort.store.run import Run
 
 
@@ -42,13 +41,10 @@ def report(
     with replacing(target) as file:
         file.write(page.encode(errors="backslashreplace"))  # a folder's name need not be UTF-8
     for log, trial in logs:
+        # Timed as if the run had just ended, for TensorBoard's relative time.
+        when = time.time() - sum(line["seconds"] for line in trial.metrics)
         with closing(log):
-            log.write(trial.metrics, _wall_times(trial))
+            for line in trial.metrics:
+                when += line["seconds"]
+                log.write(line, when)
     return target
-
-
-def _wall_times(trial: Trial) -> list[float]:
-    """A timestamp for each round, as if the run had just ended, for TensorBoard's relative time."""
-    elapsed = list(accumulate(line["seconds"] for line in trial.metrics))
-    now = time.time()
-    return [now - elapsed[-1] + seconds for seconds in elapsed]

@@ -12,7 +12,7 @@ def setting_text(value: Any) -> str:
     """Format a setting much as a user types it: TOML, without the quotes around plain text."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{k}={setting_text(v)}" for k, v in value.items() if v is not None) + "}"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return "[" + ", ".join(map(setting_text, value)) + "]"
     if isinstance(value, float):
         return repr(value).removesuffix(".0")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedort.core.files import replacing
+from fedort.core.text import aligned
 from fedort.reporting.figures import Group, columns_for, figures_of
 from fedort.reporting.text import setting_text
 
@@ -44,14 +45,7 @@ class Results:
             rows.append(
                 [*map(setting_text, values.values()), str(len(group.trials)), *figures, group.mishaps]
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        sides = "<" * len(keys) + ">" * (len(columns) + 1) + "<"
-        return "\n".join(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
-            ).rstrip()
-            for row in rows
-        )
+        return "\n".join(aligned(rows, "<" * len(keys) + ">" * (len(columns) + 1) + "<"))
 
 
 def _summary(group: Group) -> Row:

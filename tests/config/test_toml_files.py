@@ -38,6 +38,9 @@ def test_what_can_only_mean_one_thing_is_taken(tmp_path):
     assert load(tmp_path, 'local.optimizer = "AdamW"').local.optimizer == "adamw"
     assert load(tmp_path, 'data = "a.csv"').data.train == str(tmp_path / "a.csv")
     assert load(tmp_path, r'data.separator = "\t"').data.text_format.delimiter == "\t"
+    assert load(tmp_path, r"data.separator = '\t'").data.text_format.delimiter == "\t"  # as from a shell
+    with pytest.raises(InputError, match=r"the choices are ',', '\.'"):
+        load(tmp_path, 'data.decimal = "comma"')
 
 
 TYPED = """# Größe in m²

@@ -99,7 +99,7 @@ class IndexableExamples(Examples):
 
     def _values(self, values: list[Any], rows: Array, key: Any, field: Field, schema: Schema) -> Any:
         if is_picture(values[0]) and not field.target:
-            pixels = Pixels.wanted(schema, field, self.source)
+            pixels = Pixels(schema, field, self.source)
             return [
                 pixels.convert(v, f"{self.source}: item {row}") for v, row in zip(values, rows, strict=True)
             ]

@@ -55,7 +55,7 @@ class PictureExamples(Examples):
             raise InputError(
                 f"{self.source}: a folder of pictures suits a classifier with one input, and this is none"
             )
-        pixels = Pixels.wanted(schema, signature[0], self.source)
+        pixels = Pixels(schema, signature[0], self.source)
 
         def fetch(rows: Array) -> Array:
             return np.stack([pixels.read(self._folder / self._files[row]) for row in rows])

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -25,21 +24,10 @@ def is_picture(value: object) -> bool:
     return hasattr(value, "getbands") and hasattr(value, "convert")
 
 
-@dataclass(frozen=True)
 class Pixels:
-    """The size, channels and layout of the pictures that a model takes."""
+    """The size, channels and layout of the pictures that a model's input and schema call for."""
 
-    height: int
-    width: int
-    channels: int
-    shape: tuple[int, ...]
-    channels_first: bool
-    unit: bool  # values from 0 to 1, and not to 255
-    schema: Schema
-
-    @classmethod
-    def wanted(cls, schema: Schema, field: Field, source: str) -> Self:
-        """Work out the picture format from the model's input and the schema."""
+    def __init__(self, schema: Schema, field: Field, source: str) -> None:
         shape, given = field.shape, schema.image_size and (schema.image_size * 2)[:2]
         first = channel_axis(schema, shape) == 0 and (len(shape) > 1 or schema.layout != "channels-last")
         sizes: tuple[int | None, ...] = given or (None, None)
@@ -62,8 +50,9 @@ class Pixels:
             raise InputError(
                 f"{source}: {takes}, which is not a picture of {height} by {width} in 1, 3 or 4 channels"
             )
-        unit = schema.scale is None and np.dtype(field.dtype).kind == "f"
-        return cls(height, width, channels, result, first, unit, schema)
+        self.height, self.width, self.channels = height, width, channels
+        self.shape, self.channels_first, self.schema = result, first, schema
+        self.unit = schema.scale is None and np.dtype(field.dtype).kind == "f"  # 0 to 1, and not to 255
 
     def read(self, path: Path) -> Array:
         """Decode a picture file, and convert it."""

@@ -19,7 +19,7 @@ from fedort.data.formats.tables.table import Table
 from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.names import normalise, quoted, tidy
 from fedort.data.numerals import is_number
-from fedort.data.schema.labels import Labels, class_count, in_order, is_missing, key_of, number_of
+from fedort.data.schema.labels import Labels, class_count, in_order, is_ignored, is_missing, key_of, number_of
 from fedort.data.schema.statistics import feature_count
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def _target(schema: Schema, signature: Signature, table: Table, spared: Sequence
     if not (named or counted) and any(map(is_number, table.headings)):
         raise InputError(
             f"{table.source}: its first row holds numbers, so it may be an example and not a header; add a "
-            "header that names the columns, or set data.target"
+            f"header that names the columns, or set data.target. It was read as {table.form}"
         )
     table.heading((named or spare[-1:])[0])  # refuses a name that two columns have
     return named[:1] or spare[-1:]
@@ -111,7 +111,7 @@ def _classes(
         if labels and not (isinstance(examples, ArrayExamples) and all(map(_is_numeral, labels.names)))
     ]
     tally = _tally(named, tidy)
-    spellings = [name for name, _ in tally.most_common() if name and not _is_ignored(name, field)]
+    spellings = [name for name, _ in tally.most_common() if name and not is_ignored(name, field)]
     present = [name for name in spellings if not is_missing(name)]
     whole = field.dtype == "int64"
     numbers = [number_of(name) for name in present]
@@ -145,10 +145,6 @@ def _is_numeral(name: str) -> bool:
     return not name or number_of(name) is not None or name.endswith("inf")
 
 
-def _is_ignored(name: str, field: Field) -> bool:
-    return field.ignored is not None and number_of(name) == field.ignored
-
-
 def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> InputError:
     """The error for more labels than classes. It points at the rarest, which is likeliest to be a typo."""
     sizes = _tally(columns, key_of)
@@ -164,16 +160,17 @@ def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> Inpu
 
 
 def _check(schema: Schema, signature: Signature) -> None:
-    columns = [normalise(name) for name in (*(schema.features or ()), *(schema.target or ()))]
-    exact = Counter(map(tidy, (*(schema.features or ()), *(schema.target or ()))))
-    for name in (*(name for name, times in exact.items() if times > 1), *_both(schema)):
-        raise InputError(f"data.features and data.target name the column {name} twice")
+    columns = (*(schema.features or ()), *(schema.target or ()))
+    repeated = [name for name, times in Counter(map(tidy, columns)).items() if times > 1]
+    targets = set(map(normalise, schema.target or ()))
+    if twice := repeated or [name for name in schema.features or () if normalise(name) in targets]:
+        raise InputError(f"data.features and data.target name the column {twice[0]} twice")
     for key, names in {"classes": schema.classes or (), **(schema.categories or {})}.items():
         spelled = Counter(tidy(str(name)) if number_of(name) is None else key_of(name) for name in names)
         for name in (name for name, times in spelled.items() if times > 1):
             raise InputError(f"data.{key if key == 'classes' else f'categories.{key}'} has {name} twice")
     for name in schema.categories or ():
-        if schema.features and normalise(name) not in columns:
+        if schema.features and normalise(name) not in map(normalise, columns):
             raise InputError(f"data.categories: {name} is not one of data.features")
     if not signature:
         return
@@ -193,8 +190,3 @@ def _check(schema: Schema, signature: Signature) -> None:
             raise InputError(
                 f"data.{key} has {len(values)} values, and the model has {width} features or channels"
             )
-
-
-def _both(schema: Schema) -> list[str]:
-    targets = set(map(normalise, schema.target or ()))
-    return [name for name in schema.features or () if normalise(name) in targets]

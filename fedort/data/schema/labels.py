@@ -41,6 +41,11 @@ def is_missing(label: str) -> bool:
     return label.lower() in numerals.MISSING
 
 
+def is_ignored(label: str, field: Field) -> bool:
+    """Whether a label is the number that the loss ignores."""
+    return field.ignored is not None and number_of(label) == field.ignored
+
+
 def in_order(labels: Iterable[str]) -> list[str]:
     """Sort labels: numbers by value first, and then words."""
     return sorted(labels, key=lambda label: ((n := number_of(label)) is None, n or 0, key_of(label), label))
@@ -76,22 +81,26 @@ class Labels:
             self, names=[n if at is None else own[at] for n, at in zip(self.names, numbers, strict=True)]
         )
 
-    def find(self, classes: Sequence[object]) -> list[int | None]:
-        """Each distinct label's index in `classes`, or None. The closest spelling wins."""
+    def find(self, classes: Sequence[object], missing: int | None = None) -> list[int | None]:
+        """Each distinct label's index in `classes`, or None. The closest spelling wins.
+
+        A label that is no class, and is empty or a mark such as NA, gets `missing`.
+        """
         exact = {tidy(str(name)): at for at, name in enumerate(classes)}
         keys = [key_of(name) for name in classes]
         loose = {key: at for at, key in enumerate(keys)}
         for at, key in enumerate(keys):
             if loose.get(key, at) != at:  # such as the classes "a" and "A"
                 del loose[key]
-        return [exact.get(tidy(name), loose.get(key_of(name))) for name in self.names]
+        found = ((name, exact.get(tidy(name), loose.get(key_of(name)))) for name in self.names)
+        return [missing if at is None and is_missing(name) else at for name, at in found]
 
     def numbered(self, classes: Sequence[object] | None, field: Field) -> Array:
         """Each row's class number. Without `classes`, the labels must be those numbers already."""
         count = class_count(field) or 0
         found = self.find(range(count) if classes is None else classes)
         for code, name in enumerate(self.names):
-            if found[code] is None and field.ignored is not None and number_of(name) == field.ignored:
+            if found[code] is None and is_ignored(name, field):
                 found[code] = field.ignored
         if classes is None:
             advice = f"is not a class number from 0 to {count - 1}; name the classes in data.classes"

@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg, FedProx, Result
 import fedort
 from fedort.core.files import cache_folder
 from fedort.flower import NumPyClient, client_app, evaluate_fn, export, initial_arrays
-from fedort.flower.bundles import bundle_for
+from fedort.flower.model import FlowerModel
 from fedort.flower.records import to_arrays
 from fedort.preparation import cache
 from tests.flower.nodes import ask, context, federate
@@ -170,6 +170,13 @@ def test_nodes_never_standardize_each_by_its_own_data(load):
         ask(app, START)
 
 
+def test_a_node_s_data_must_be_a_function(load):
+    with pytest.raises(fedort.InputError, match="data takes a function or None"):
+        client_app(load(), data="site.csv")
+    with pytest.raises(fedort.InputError, match="data takes a function or None"):
+        NumPyClient(load(), context(), data="site.csv")
+
+
 def test_a_run_without_replies_is_not_exported(load, tmp_path):
     with pytest.raises(fedort.InputError, match="holds no arrays"):
         export(load(), Result(), tmp_path / "out.onnx")
@@ -187,7 +194,8 @@ def test_a_model_is_prepared_once_until_its_weights_change(load, small_model, tm
         write(weights)
         assert_same_weights(to_arrays(initial_arrays(experiment)), weights)
     (cache.find(experiment.model, experiment.seed).folder / "eval_model.onnx").write_bytes(b"")
-    bundle_for(experiment).verify()
+    model = FlowerModel(experiment, None)
+    model.bundle.verify()
     assert cache.find(experiment.model, experiment.seed)
 
 
@@ -198,9 +206,9 @@ def test_a_node_outlasts_the_cache(load, small_model):
     assert_same_weights(ask(app, START)[0], by_hand("ada")[0], 1e-6)
 
 
-def test_a_bundle_s_copy_goes_with_it(load):
-    folder = (bundle := bundle_for(load())).verify().folder
-    del bundle
+def test_a_bundle_s_copy_goes_with_its_model(load):
+    folder = (model := FlowerModel(load(), None)).bundle.verify().folder
+    del model
     assert not folder.parent.exists()
 
 

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -47,7 +48,7 @@ def read_columns(path: Path, stated: TextFormat = DETECTED) -> Table:
             tried = stated.encoding or "UTF-8, UTF-16 or Windows-1252"
             raise InputError(
                 f"{path}: this is binary data, or text that is not in {tried}; save it as CSV in UTF-8, "
-                f"or set {_key('encoding')}"
+                f"or {'correct' if stated.encoding else 'set'} {_key('encoding')}"
             ) from None
 
 
@@ -112,7 +113,7 @@ def _parse(path: Path, lines: Iterator[str], encoding: str, stated: TextFormat) 
     names = [_unescape(cell) for cell in header[:width]]
     separators = dialect.SEPARATORS[separator]
     form = f"text in {encoding}, separated by {separators}, with its header in row {header_row}"
-    return _Delimited(str(path), names, form, stated, header_row, columns, numbers)
+    return _Delimited(str(path), names, form, header_row, columns, numbers, stated=stated)
 
 
 def _is_total(first_column: list[str]) -> bool:
@@ -134,24 +135,16 @@ def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list
         raise InputError(f"{path}: row {number + 1}: {cause}") from None
 
 
+@dataclass(eq=False, repr=False)
 class _Delimited(Table):
     """A text table.
 
     Cells are joined into a few long strings, so it takes about as much memory as its file.
     """
 
-    def __init__(
-        self,
-        source: str,
-        header: list[str],
-        form: str,
-        stated: TextFormat,
-        header_row: int,
-        columns: list[list[str]],
-        numbers: "array[int]",
-    ) -> None:
-        super().__init__(source, header, form, stated)
-        self._header_row, self._columns, self._row_numbers = header_row, columns, numbers
+    _header_row: int
+    _columns: list[list[str]]
+    _row_numbers: "array[int]"
 
     def __len__(self) -> int:
         return len(self._row_numbers)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -17,14 +18,12 @@ from fedort.data.names import quoted
 SEPARATE_TARGET = "(y)"  # the column for targets that were passed separately; it matches any data.target
 
 
+@dataclass(eq=False, repr=False)
 class Frame(Table):
     """A table of typed columns, each of which is fetched on demand."""
 
-    def __init__(
-        self, source: str, headings: Sequence[object], form: str, length: int, fetch: Callable[[int], Array]
-    ) -> None:
-        super().__init__(source, [str(heading) for heading in headings], form)
-        self._length, self._fetch = length, fetch
+    _length: int
+    _fetch: Callable[[int], Array]
 
     def __len__(self) -> int:
         return self._length
@@ -100,6 +99,5 @@ def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], sour
 
 def from_pair(x: Any, y: Any, source: str) -> Frame:
     """Make a table from a frame of features and separate targets, as scikit-learn has them."""
-    if is_frame(y):
-        return from_columns([*columns_of(x), *columns_of(y)], source)
-    return from_columns([*columns_of(x), (SEPARATE_TARGET, y)], source)
+    targets = columns_of(y) if is_frame(y) else [(SEPARATE_TARGET, y)]
+    return from_columns([*columns_of(x), *targets], source)

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -22,16 +23,17 @@ def _loosen(name: str) -> str:
 _SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, _loosen)  # the closest match wins
 
 
+@dataclass(eq=False, repr=False)
 class Table(ABC):
     """A table whose columns are looked up by name, in any spacing or letter case. Rows count from 0."""
 
-    def __init__(
-        self, source: str, headings: Sequence[str], form: str, stated: TextFormat = DETECTED
-    ) -> None:
-        self.source = source
-        self.form = form  # how it was stored, in words
-        self.stated = stated  # what the user said of its format
-        self._headings = [_PANDAS_INDEX.sub("", tidy(heading)) for heading in headings]
+    source: str
+    header: Sequence[object]
+    form: str  # how it was stored, in words
+    stated: TextFormat = field(default=DETECTED, kw_only=True)  # what the user said of its format
+
+    def __post_init__(self) -> None:
+        self._headings = [_PANDAS_INDEX.sub("", tidy(str(heading))) for heading in self.header]
         self._positions: dict[tuple[int, str], list[int]] = defaultdict(list)
         for at, heading in enumerate(self._headings):
             for level, spell in enumerate(_SPELLINGS if heading else ()):

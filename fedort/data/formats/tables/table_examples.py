@@ -34,21 +34,18 @@ class TableExamples(Examples):
 
     def gather(self, schema: Schema, signature: Signature) -> Dataset:
         schema = self._own(schema)
-        inputs = [field for field in signature if not field.target]
-        targets = [field for field in signature if field.target]
-        for key, names in (("target", schema.target or not targets), ("features", schema.features)):
-            if not names:
+        for key, wanted in (("target", any(field.target for field in signature)), ("features", True)):
+            if wanted and not getattr(schema, key):
                 raise InputError(
                     f"{self.source}: a table's columns are matched by name, and the experiment gives no "
                     f"data.{key}; set it there, or give the server a table as data.test"
                 )
         self._filled = 0
-        arrays = {}
-        for fields, key, names in ((inputs, "features", schema.features), (targets, "target", schema.target)):
-            for field, columns in self._share_out(fields, key, names or ()):
-                arrays[field.name] = self._array(
-                    field, columns, schema, field.name == raw_input(schema, signature)
-                )
+        arrays = {
+            field.name: self._array(field, columns, schema, field.name == raw_input(schema, signature))
+            for key in ("features", "target")
+            for field, columns in _share_out(schema, signature, key)
+        }
         return Dataset(arrays, self.source)
 
     def labels(self, schema: Schema, signature: Signature) -> Labels | None:
@@ -92,19 +89,6 @@ class TableExamples(Examples):
         """The schema with this table's target column, if the targets were passed separately."""
         return replace(schema, target=(SEPARATE_TARGET,)) if SEPARATE_TARGET in self.table else schema
 
-    def _share_out(
-        self, fields: list[Field], key: str, names: Sequence[str]
-    ) -> list[tuple[Field, Sequence[str]]]:
-        """Assign columns to fields: a single field takes them all, and several take one each."""
-        if len(fields) <= 1:
-            return [(field, names) for field in fields]
-        if len(names) != len(fields):
-            raise InputError(
-                f"data.{key} names {len(names)} columns, and the model needs one for each of "
-                f"{listing(field.name for field in fields)}, in that order"
-            )
-        return [(field, [name]) for field, name in zip(fields, names, strict=True)]
-
     def _array(self, field: Field, columns: Sequence[str], schema: Schema, raw: bool) -> Array:
         rows = self._rows(schema)
         count = class_count(field)
@@ -133,11 +117,7 @@ class TableExamples(Examples):
         fills = schema.missing not in ("refuse", "drop") and not field.target
         if options := self._categories(name, schema):
             words = self._words(name).select(rows)
-            found = words.find(options)
-            found = [
-                -1 if at is None and fills and is_missing(w) else at
-                for at, w in zip(found, words.names, strict=True)
-            ]
+            found = words.find(options, missing=-1 if fills else None)
             places = words.require(found, f"is not one of its data.categories: {listing(options, 16)}")
             self._filled += int((places < 0).sum())
             return np.where(
@@ -180,11 +160,10 @@ class TableExamples(Examples):
         if self._kept[0] != key:
             complete = np.ones(len(self.table), bool)
             for name in self._used(schema) if schema.missing == "drop" else ():
-                words = self._words(name) if self._is_worded(name, schema) else None
-                if words:
-                    known = words.find(self._categories(name, schema) or schema.classes or ())
-                    gaps = [at is None and is_missing(w) for at, w in zip(known, words.names, strict=True)]
-                    complete &= ~np.array(gaps, bool)[words.codes]
+                if (options := self._categories(name, schema)) or name in (schema.target or ()):
+                    words = self._words(name)
+                    known = words.find(options or schema.classes or (), missing=-1)
+                    complete &= np.array([at != -1 for at in known], bool)[words.codes]
                 elif len(self.table):
                     values = self.table.numbers(name, allow_empty=True)
                     complete &= ~np.isnan(values).reshape(len(values), -1).any(axis=1)
@@ -193,9 +172,6 @@ class TableExamples(Examples):
                 raise InputError(f"{self.source}: {cause}")
             self._kept = key, np.flatnonzero(complete)
         return self._kept[1]
-
-    def _is_worded(self, name: str, schema: Schema) -> bool:
-        return name in (schema.target or ()) or bool(self._categories(name, schema))
 
     def _categories(self, name: str, schema: Schema) -> Sequence[object]:
         heading = self.table.heading(name)
@@ -209,3 +185,16 @@ class TableExamples(Examples):
 
     def _words(self, name: str) -> Labels:
         return Labels.of(self.table.text(name), lambda row, cause: self.table.error(row, name, cause))
+
+
+def _share_out(schema: Schema, signature: Signature, key: str) -> list[tuple[Field, Sequence[str]]]:
+    """Assign the columns in `features` or `target`: a single field takes them all, and several one each."""
+    fields, names = [field for field in signature if field.target == (key == "target")], getattr(schema, key)
+    if len(fields) <= 1:
+        return [(field, names) for field in fields]
+    if len(names) != len(fields):
+        raise InputError(
+            f"data.{key} names {len(names)} columns, and the model needs one for each of "
+            f"{listing(field.name for field in fields)}, in that order"
+        )
+    return [(field, [name]) for field, name in zip(fields, names, strict=True)]

@@ -147,7 +147,7 @@ def test_a_stated_encoding_is_used(read, encoding, word):
 
 def test_a_stated_encoding_allows_a_bom_and_no_other_text(read):
     assert read('"a","b"\n1,2\n'.encode("utf-8-sig"), encoding="utf-8").headings == ["a", "b"]
-    with pytest.raises(InputError, match="text that is not in utf-8"):
+    with pytest.raises(InputError, match=r"text that is not in utf-8; .* or correct the"):
         read(CLEAN.encode("cp1252"), encoding="utf-8")
 
 
