@@ -161,7 +161,7 @@ class Client:
                 with suppress(Outdated, CacheLost), state.watching_cache():
                     description = connection.describe()
                     bundle = state.fetch_bundle(
-                        connection, description, self._compute.engine, self._max_bytes, Control()
+                        connection, description, self._compute.engine, self._max_bytes, for_export=False
                     )
                     return self._data.check(protocol.decode_schema(description.schema_json), bundle)
 
@@ -193,12 +193,7 @@ class Client:
     def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
         description, keeps_model = connection.describe(), self._model is not None
         bundle = state.fetch_bundle(
-            connection,
-            description,
-            self._compute.engine,
-            self._max_bytes,
-            self._control,
-            for_export=keeps_model,
+            connection, description, self._compute.engine, self._max_bytes, keeps_model
         )
         schema = protocol.decode_schema(description.schema_json)
         if schema.awaits_statistics:
@@ -215,16 +210,7 @@ class Client:
         )
         self._control.check_eligible()
         Session(
-            self.id,
-            connection,
-            self._control,
-            bundle,
-            schema,
-            self._data,
-            state,
-            self._compute,
-            self._model,
-            self._terms,
+            self.id, connection, bundle, schema, self._data, state, self._compute, self._model, self._terms
         ).run(request)
 
 

@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Code = grpc.StatusCode
-OnBytes = Callable[[int], object]
 
 _TRANSIENT = {Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.INTERNAL, Code.UNKNOWN}
 _OUR_FAULT = {Code.ALREADY_EXISTS, Code.FAILED_PRECONDITION, Code.INVALID_ARGUMENT}
@@ -80,7 +79,7 @@ class Connection:
             self._channel = grpc.insecure_channel(str(address), options)
         self.instance = secrets.token_hex(16)
         self._address, self._credential = address, credential
-        self._patience, self._control = patience, control
+        self._patience, self.control = patience, control
         self._stub: Any = FederationStub(self._channel)
         self._download: Any = self._channel.unary_stream(
             f"/{protocol.SERVICE.full_name}/Download",
@@ -111,9 +110,12 @@ class Connection:
             return pb.CheckInReply(end=self._end)
 
     def download(
-        self, blob: pb.Blob, file: IO[bytes] | mmap, new_digest: Callable[[], Any], on_bytes: OnBytes
+        self, blob: pb.Blob, file: IO[bytes] | mmap, new_digest: Callable[[], Any], number: int
     ) -> None:
-        """Write the blob from the file's start, and raise unless it then matches its digest."""
+        """Write the blob from the file's start, and raise unless it then matches its digest.
+
+        The progress is told to the program as that of round `number`.
+        """
         digest = new_digest()
 
         def fetch_rest() -> None:
@@ -125,7 +127,8 @@ class Connection:
                     raise FedortError(f"the server at {self._address} sent more than it announced")
                 digest.update(data)
                 file.write(data)
-                on_bytes(file.tell())
+                self.control.check_eligible()
+                self.control.tell("downloading", number, file.tell(), blob.size)
 
         for _ in range(_DOWNLOAD_TRIES):
             self._retry(fetch_rest, progress=file.tell)
@@ -135,8 +138,8 @@ class Connection:
             digest = new_digest()
         raise FedortError(f"a download from {self._address} does not match its digest")
 
-    def upload(self, lease_id: str, content: memoryview, on_bytes: OnBytes = int) -> None:
-        """Upload the content, resuming from whatever the server has after an interruption."""
+    def upload(self, lease_id: str, content: memoryview, number: int) -> None:
+        """Upload round `number`'s content, resuming from whatever the server has after an interruption."""
         received, is_certain = 0, True
         failures: list[Exception] = []
 
@@ -150,7 +153,7 @@ class Connection:
             for offset, data in protocol.chunks(content, start, self._chunk_bytes):
                 yield offset, data
                 try:
-                    on_bytes(offset + len(data))
+                    self.control.tell("uploading", number, offset + len(data), len(content))
                 except Exception as error:  # this runs on a thread of gRPC's, which would swallow it
                     failures.append(error)
                     return
@@ -220,7 +223,7 @@ class Connection:
         since, reached, failures = time.monotonic(), progress and progress(), 0
         unbroken = True
         while True:
-            self._control.check()
+            self.control.check()
             try:
                 reply = call()
                 self._has_answered = True
@@ -228,7 +231,7 @@ class Connection:
                     self._chunk_bytes = min(protocol.CHUNK_BYTES, 2 * self._chunk_bytes)
                 return reply
             except (grpc.RpcError, ValueError) as error:
-                self._control.check()
+                self.control.check()
                 if not isinstance(error, grpc.RpcError):
                     raise
                 asked_pause = self._pause_asked_for(error)
@@ -236,7 +239,7 @@ class Connection:
                 since, reached, failures = time.monotonic(), progress(), 0
             if asked_pause is not None:
                 since = time.monotonic()
-                self._control.pause(asked_pause * random.uniform(1, 1.5))
+                self.control.pause(asked_pause * random.uniform(1, 1.5))
                 continue
             failures, unbroken = failures + 1, False
             if progress and failures > 1:  # the link may not last for one whole chunk
@@ -247,7 +250,7 @@ class Connection:
         """Wait before the next try, or raise if the outage is too long or waiting cannot help."""
         if self._end is not None:
             raise Outdated
-        self._control.check_eligible()
+        self.control.check_eligible()
         patience = self._patience
         if patience is None:
             patience = _LATER_PATIENCE if self._has_answered else _FIRST_PATIENCE
@@ -260,7 +263,7 @@ class Connection:
         if failures == 2:
             log.info("waiting for the server at %s", self._address)
         ceiling = bounded(outage / 10, 1, 60)
-        self._control.pause(min(0.025 * 2 ** min(failures, 12), ceiling) * random.uniform(0.5, 1))
+        self.control.pause(min(0.025 * 2 ** min(failures, 12), ceiling) * random.uniform(0.5, 1))
 
     def _pause_asked_for(self, error: grpc.RpcError) -> float | None:
         """The pause that the server asked for, if any. Raises unless the call is worth repeating."""

@@ -71,10 +71,6 @@ class Control:
                     return
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def note_download(self, number: int, total: int, done: int) -> None:
-        self.check_eligible()
-        self.tell("downloading", number, done, total)
-
     def tell(self, stage: Stage, number: int, done: int, total: int, loss: float | None = None) -> None:
         if self._on_progress:
             self._on_progress(Activity(stage, number, done, total, loss))

@@ -1,10 +1,8 @@
 """The device's adapter for secure aggregation: the only file of the client that knows about it."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from fedort.client.connection import Connection, Outdated
-from fedort.client.control import Control
 from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.codecs.packing import Packing
 from fedort.core.errors import InputError
@@ -30,12 +28,12 @@ class Terms:
                 f"the server asks for {what} without secure aggregation, which this client requires"
             )
 
-    def sender(self, connection: Connection, control: Control, lease: pb.Lease, task: Task) -> Sender:
+    def sender(self, connection: Connection, lease: pb.Lease, task: Task, packing: Packing) -> Sender:
         """The plain or the secure sender, as the task asks and these terms allow."""
         if task.masking:
-            return _SecureSender(connection, control, lease, task, self._min_cohort)
+            return _SecureSender(connection, lease, task, packing, self._min_cohort)
         self.allow_in_clear("an update" if task.kind == "train" else "scores")
-        return Sender(connection, control, lease, task)
+        return Sender(connection, lease, task)
 
 
 class _SecureSender(Sender):
@@ -44,36 +42,33 @@ class _SecureSender(Sender):
     must_repeat = True  # a repeated sum in which one update had changed would show the change
 
     def __init__(
-        self, connection: Connection, control: Control, lease: pb.Lease, task: Task, min_cohort: int
+        self, connection: Connection, lease: pb.Lease, task: Task, packing: Packing, min_cohort: int
     ) -> None:
-        super().__init__(connection, control, lease, task)
+        super().__init__(connection, lease, task)
+        self._fixed_point = FixedPoint(task, packing.sizes, packing.changes)
         self._min_cohort = min_cohort
 
-    def checked(self, update: Update, packing: Packing) -> Update:
-        fixed_point = FixedPoint(self._task, packing.sizes, packing.changes)
+    def check(self, update: Update) -> None:
         try:
-            fixed_point.check(update)
+            self._fixed_point.check(update)
         except OutOfRange as error:
             raise Withheld(pb.FAILURE_OUT_OF_RANGE, error) from None
-        return replace(update, scalars=update.scalars | {"bytes_up": fixed_point.nbytes})
 
-    def send(self, update: Update, packing: Packing) -> None:
+    def send(self, update: Update) -> None:
         try:
-            self._send_masked(update, FixedPoint(self._task, packing.sizes, packing.changes))
+            self._send_masked(update)
         except OutOfRange as error:
             raise Withheld(pb.FAILURE_OUT_OF_RANGE, error) from None
         except Abort as error:
             raise Withheld(pb.FAILURE_DECLINED, error) from None
 
-    def _send_masked(self, update: Update, fixed_point: FixedPoint) -> None:
+    def _send_masked(self, update: Update) -> None:
         """Go through the phases with fresh keys, even if the update has been sent before."""
         from fedort.secure_aggregation.masker import Masker  # other clients need not import cryptography
 
         assert self._task.masking is not None
-        masker, examples = (
-            Masker(self._task.masking, self._min_cohort),
-            int(update.scalars.get("examples", 0)),
-        )
+        masker, fixed_point = Masker(self._task.masking, self._min_cohort), self._fixed_point
+        examples = int(update.scalars.get("examples", 0))
         opening = self._exchange(
             pb.ExchangeRequest(keys=masker.keys, examples=examples, min_cohort=self._min_cohort)
         )
@@ -93,7 +88,7 @@ class _SecureSender(Sender):
     def _exchange(self, request: pb.ExchangeRequest) -> pb.Prompt:
         """Send a phase's answer, and poll until the next phase opens."""
         while not (reply := self._call(request)).HasField("prompt"):
-            self._control.check_eligible()
+            self._connection.control.check_eligible()
             request.ClearField("items")
         return reply.prompt
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from fedort.client.connection import Connection
-from fedort.client.control import Control
-from fedort.codecs.packing import Packing, as_bytes
+from fedort.codecs.packing import as_bytes
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Task, Update
 from fedort.wire import federation_pb2 as pb
@@ -32,23 +31,20 @@ class Sender:
 
     must_repeat = False  # whether a second request for the same work must get the same update
 
-    def __init__(self, connection: Connection, control: Control, lease: pb.Lease, task: Task) -> None:
-        self._connection, self._control, self._lease, self._task = connection, control, lease, task
+    def __init__(self, connection: Connection, lease: pb.Lease, task: Task) -> None:
+        self._connection, self._lease, self._task = connection, lease, task
 
-    def checked(self, update: Update, packing: Packing) -> Update:
-        """A fresh update, before anything of it is stored. Raises Withheld if it could not be sent."""
-        return update
+    def check(self, update: Update) -> None:
+        """Raise Withheld if a fresh update could not be sent, before anything of it is stored."""
 
-    def send(self, update: Update, packing: Packing) -> None:
+    def send(self, update: Update) -> None:
         """Deliver the update, or raise Refused or Withheld."""
         self._deliver(as_bytes(update.packed), list(update.vectors), update.scalars)
 
     def _deliver(self, content: memoryview, vectors: list[str], scalars: Mapping[str, float]) -> None:
-        lease, number = self._lease, self._task.round
-        if size := len(content):
-            self._connection.upload(
-                lease.id, content, lambda sent: self._control.tell("uploading", number, sent, size)
-            )
+        lease = self._lease
+        if len(content):
+            self._connection.upload(lease.id, content, self._task.round)
         result = pb.Result(
             scalars=scalars,
             vectors=vectors,

@@ -3,14 +3,12 @@
 import logging
 import threading
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from fedort.client.connection import Connection, Outdated, bounded
-from fedort.client.control import Control
 from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
 from fedort.client.secure import Terms
@@ -43,7 +41,6 @@ class Session:
         self,
         client: str,
         connection: Connection,
-        control: Control,
         bundle: Bundle,
         schema: Schema,
         data: LocalData,
@@ -53,7 +50,7 @@ class Session:
         terms: Terms,
     ) -> None:
         self._terms = terms
-        self._id, self._connection, self._control = client, connection, control
+        self._id, self._connection, self._control = client, connection, connection.control
         self._bundle, self._schema, self._data, self._folder = bundle, schema, data, folder
         self._kept = KeptState(folder.kept, client)
         self._manifest_digest = bundle.manifest.digest
@@ -107,8 +104,8 @@ class Session:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
         self._round = task.round
         try:
-            sender = self._terms.sender(self._connection, self._control, lease, task)
-            sender.send(self._update_for(lease, task, sender), self._participant.stages(task).packing)
+            sender = self._terms.sender(self._connection, lease, task, self._participant.stages(task).packing)
+            sender.send(self._update_for(lease, task, sender))
         except Refused as refusal:
             self._last_work = None
             log.warning("%s: round %d: the server refused the update: %s", self._id, task.round, refusal)
@@ -149,13 +146,11 @@ class Session:
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
         split = ParameterSplit(self._bundle.manifest, task.personal)
         with_control = training and isinstance(task.rule, ControlVariates)
-        given = self._vectors.fetch(
-            lease, split, state, with_control, partial(self._control.note_download, task.round)
-        )
+        given = self._vectors.fetch(lease, task.round, split, state, with_control)
         self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
-        update = sender.checked(update, self._participant.stages(task).packing)
+        sender.check(update)
         if training and task.keeps_state:  # durable before the update can count
             self._kept.write(lease, task.round, state)
         return update
@@ -170,9 +165,7 @@ class Session:
         is_this_runs = self._model_kept is not None and self._model_kept[0] == model.run_id
         if path.exists() and not is_trained and not (is_this_runs and model.round):
             return  # an untrained model must not replace a trained one
-        given = self._vectors.fetch(
-            model, split, state, False, partial(self._control.note_download, model.round)
-        )
+        given = self._vectors.fetch(model, model.round, split, state, with_control=False)
         personal = state.get("personal", given.get("personal", np.empty(0)))
         export(self._bundle, split.together(given["weights"], personal), path, self._schema)
         self._model_kept = model.run_id, model.round

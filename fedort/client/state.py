@@ -5,14 +5,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
-from fedort.client.control import Control
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import file_digest, lock, replacing, state_folder
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
@@ -83,8 +81,7 @@ class StateFolder:
         description: pb.Description,
         engine: str,
         max_bytes: int,
-        control: Control,
-        for_export: bool = False,
+        for_export: bool,
     ) -> Bundle:
         """The server's bundle, downloading only the files that this engine needs and the cache lacks."""
         files, cache = description.files, self.path / CACHE
@@ -96,9 +93,7 @@ class StateFolder:
             path, blob = cache / name, files[name]
             if not _has_digest(path, blob.digest):
                 with replacing(path) as file:
-                    connection.download(
-                        blob, file, hashlib.sha256, partial(control.note_download, 0, blob.size)
-                    )
+                    connection.download(blob, file, hashlib.sha256, number=0)
             self._fetched.append(path)
 
         fetch(INDEX)  # first, since it says what this engine needs

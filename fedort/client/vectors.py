@@ -1,8 +1,6 @@
 """Downloads the vectors that a lease names."""
 
 import mmap
-from collections.abc import Callable
-from functools import partial
 
 from fedort.client.connection import Connection
 from fedort.codecs.packing import Packing
@@ -24,14 +22,9 @@ class Vectors:
         self._memory: dict[str, mmap.mmap] = {}
 
     def fetch(
-        self,
-        offer: pb.Lease | pb.Model,
-        split: ParameterSplit,
-        state: State,
-        with_control: bool,
-        on_bytes: Callable[[int, int], object],
+        self, offer: pb.Lease | pb.Model, number: int, split: ParameterSplit, state: State, with_control: bool
     ) -> Broadcast:
-        """The vectors that a task needs, valid until the next call. `on_bytes` gets total and progress."""
+        """The vectors that a task of round `number` needs, valid until the next call."""
         sizes = {"weights": split.shared.size}
         if split.personal_names and "personal" not in state:
             sizes["personal"] = split.personal.size
@@ -54,6 +47,6 @@ class Vectors:
                     memory = self._memory[name] = mmap.mmap(-1, blob.size or 1, mmap.MAP_PRIVATE)
                 self._held.pop(name, None)
                 memory.seek(0)
-                self._connection.download(blob, memory, VectorDigest, partial(on_bytes, blob.size))
+                self._connection.download(blob, memory, VectorDigest, number)
                 self._held[name] = blob.digest, packing.unpack(memory)[name]
         return {name: self._held[name][1] for name in sizes}

@@ -22,9 +22,9 @@ from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, 
 from fedort.coordinator.holdout import Holdout
 from fedort.coordinator.seats import Seats
 from fedort.coordinator.tasks import MakeTask
-from fedort.core.errors import LOWER_RATE, DivergedError, listing
+from fedort.core.errors import LOWER_RATE, diverged, listing
 from fedort.core.randomness import generator, lazy_shuffle
-from fedort.rounds.messages import Checkpoint, Metrics, Task, Update
+from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update
 from fedort.strategies.aggregator import Aggregator
 
 
@@ -85,7 +85,7 @@ class Coordinator:
             case events.Tick() if event.now >= self.deadline:
                 return self._pass_deadline()
             case events.Collected():
-                return [self._aggregate(event)]
+                return [self._aggregate(event.timeline)]
             case events.CollectionFailed():
                 revoke, barred = self._revoke_all(), self._seats.barred
                 retry = self._retry(event.reason)
@@ -219,23 +219,24 @@ class Coordinator:
         self._seats.clear()
         ledger = mechanism.write_off(last) if mechanism else None
         unchanged = Checkpoint(last.round + 1, last.weights, last.state, ledger=ledger, excluded=excluded)
-        return self._commit(unchanged, {}, events.Collected())
+        return self._commit(unchanged, {}, None)
 
-    def _aggregate(self, event: events.Collected) -> Commit:
+    def _aggregate(self, timeline: Timeline | None) -> Commit:
         for client in list(self._seats.owed):
             self._seats.vacate(client)
         reached, sums = self._aggregator.finish(self.checkpoint)
         if not all(np.isfinite(array).all() for array in (reached.weights, *reached.state.values())):
             raise diverged(reached.round, "on the server")
-        return self._commit(reached, sums, event)
+        return self._commit(reached, sums, timeline)
 
-    def _commit(self, reached: Checkpoint, sums: dict[str, float], event: events.Collected) -> Commit:
+    def _commit(self, reached: Checkpoint, sums: dict[str, float], timeline: Timeline | None) -> Commit:
         """Complete the aggregator's checkpoint with everything else that the round's file holds."""
         last, tasks = self.checkpoint, self._seats.arrived
         metrics = self._metrics(reached, sums)
-        if (timeline := event.timeline) and self._experiment.fleet.models_time:
+        if timeline and self._experiment.fleet.models_time:
             metrics |= {"simulated_seconds": timeline.now - last.timeline.now, "simulated_time": timeline.now}
-        counted = {c: event.state_round or task.round for c, task in tasks.items() if task.keeps_state}
+        # A simulator stores a state under the round that counts it, and a device under its task's round.
+        counted = {c: (reached if timeline else task).round for c, task in tasks.items() if task.keeps_state}
         self.state = RoundState.COMMITTING
         self._newest = replace(
             reached,
@@ -282,12 +283,3 @@ class Coordinator:
     def _record(self, scores: Metrics) -> Record:
         self._begin_round()
         return Record(self.checkpoint, self._is_evaluation_due, scores)
-
-
-def diverged(round_number: int, where: str, cause: str = "") -> DivergedError:
-    """The error that ends a run whose training has reached NaN or infinity."""
-    kept = f"Round {round_number - 1} is kept" if round_number > 1 else "No round was completed"
-    return DivergedError(
-        f"training diverged in round {round_number}: NaN or infinity {where}. {kept}. {cause or LOWER_RATE}",
-        cause,
-    )

@@ -1,8 +1,9 @@
 """The events that a driver passes to `Coordinator.handle`. Times are seconds on the driver's own clock."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from fedort.aggregation.schedules import Schedule
 from fedort.rounds.messages import Task, Timeline, Update
@@ -10,8 +11,11 @@ from fedort.rounds.messages import Task, Timeline, Update
 Cause = Literal["lost", "failed", "diverged"]
 
 
-@dataclass
-class Invite:
+class Event(msgspec.Struct):
+    """Something that a driver tells the coordinator."""
+
+
+class Invite(Event):
     """Fill the open seats at random from `candidates`, which are sorted.
 
     `is_available` is asked only about the clients that are drawn, so a large population costs nothing.
@@ -24,24 +28,21 @@ class Invite:
     schedule: Schedule | None = None
 
 
-@dataclass
-class Arrived:
+class Arrived(Event):
     """A client has finished training. Its update is fetched later, if the round needs it."""
 
     task: Task
     client: str
 
 
-@dataclass
-class Received:
+class Received(Event):
     """An update, or a sum of updates, has come. One that is late, repeated or unasked for is ignored."""
 
     task: Task
     update: Update
 
 
-@dataclass
-class Dropped:
+class Dropped(Event):
     """A client will not finish its task. Unless it was merely lost, it is barred from this round."""
 
     task: Task
@@ -49,68 +50,44 @@ class Dropped:
     cause: Cause
 
 
-@dataclass
-class Readmitted:
+class Readmitted(Event):
     """A barred client may be invited again, for instance because it has restarted."""
 
     client: str
 
 
-@dataclass
-class Tick:
+class Tick(Event):
     """Time has passed. At its deadline a round closes, or starts again if it lacks its quorum."""
 
     now: float
 
 
-@dataclass
-class Collected:
+class Collected(Event):
     """The answer to `Collect`: aggregate what has been received, and leave out whoever still owes.
 
-    A simulator adds where its virtual clock stands, and the round under which it has stored the cohort's
-    new states. A device stores its state under its task's round.
+    A simulator adds where its virtual clock stands.
     """
 
     timeline: Timeline | None = None
-    state_round: int | None = None
 
 
-@dataclass
-class CollectionFailed:
+class CollectionFailed(Event):
     """The other answer to `Collect`: start the round again. Barred clients stay out, or it would fail too."""
 
     reason: str
 
 
-@dataclass
-class Skip:
+class Skip(Event):
     """Give the round up, and commit the weights unchanged. The checkpoint records `excluded`."""
 
     excluded: tuple[str, ...]
 
 
-@dataclass
-class Committed:
+class Committed(Event):
     """The answer to `Commit`. After a restart, it finishes a round that was committed but not recorded."""
 
     now: float
 
 
-@dataclass
-class Stop:
+class Stop(Event):
     """End the run with the round that has just been recorded."""
-
-
-Event = (
-    Invite
-    | Arrived
-    | Received
-    | Dropped
-    | Readmitted
-    | Tick
-    | Collected
-    | CollectionFailed
-    | Skip
-    | Committed
-    | Stop
-)

@@ -33,6 +33,15 @@ class DivergedError(InputError):
         self.cause = cause
 
 
+def diverged(round_number: int, where: str, cause: str = "") -> DivergedError:
+    """The error that ends a run whose training has reached NaN or infinity."""
+    kept = f"Round {round_number - 1} is kept" if round_number > 1 else "No round was completed"
+    return DivergedError(
+        f"training diverged in round {round_number}: NaN or infinity {where}. {kept}. {cause or LOWER_RATE}",
+        cause,
+    )
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Names for a message, cut short when there are many."""
     words = [str(name) for name in names]

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from fedort.aggregation.schedules import Schedule
@@ -61,6 +62,10 @@ class Plan:
     channels: Channels
     mechanism: Mechanism | None
     callbacks: Callbacks
+
+    @cached_property
+    def manifest_digest(self) -> str:
+        return self.bundle.manifest.digest
 
     def task(self, last: Checkpoint, kind: TaskKind, round_number: int, attempt: int = 0) -> Task:
         """The task that a client is sent in this run."""

@@ -4,9 +4,8 @@ import logging
 import math
 
 from fedort.config.settings import Schema
-from fedort.coordinator.coordinator import diverged
 from fedort.coordinator.effects import Record
-from fedort.core.errors import InputError, suggestion
+from fedort.core.errors import InputError, diverged, suggestion
 from fedort.core.processes import cores
 from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import Compute

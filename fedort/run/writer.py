@@ -2,11 +2,9 @@
 
 import logging
 import platform
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from importlib import metadata
-from typing import IO
 
 from fedort.config.settings import Schema
 from fedort.coordinator.coordinator import Coordinator
@@ -36,7 +34,6 @@ class Writer:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self.plan, self.journal, self.schema = plan, journal, plan.schema
         self.rounds = plan.experiment.rounds  # fewer, if the privacy budget allows no extension
-        self._spool_file: IO[bytes] | None = None
         bundle = plan.bundle if journal.settled else Bundle.open(journal.staged_bundle)
         checkpoint = resume(plan, journal) if journal.committed else Checkpoint(0, bundle.initial_weights())
         self._recorder = Recorder(plan, journal, bundle)
@@ -50,13 +47,21 @@ class Writer:
         if plan.mechanism:
             checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
             announce(plan.experiment, plan.mechanism)
-        aggregator = Aggregator(plan.channels, plan.mechanism, plan.experiment.data.clients, self._spool)
+        aggregator = Aggregator(plan.channels, plan.mechanism, plan.experiment.data.clients, journal.spool)
         self.coordinator = Coordinator(
             plan.experiment, plan.schedule, aggregator, plan.task, checkpoint, self._round_seconds
         )
-        if self._recorder.stopped and journal.committed == journal.recorded:
+        if (stopped := self._recorder.stopped) and journal.committed == journal.recorded:
             self.coordinator.handle(Stop())
-        self._log_start()
+            log.info("%s stopped after round %d: %s", journal.folder, journal.recorded, stopped)
+        elif journal.recorded == plan.experiment.rounds:
+            log.info("%s already has its %d rounds", journal.folder, journal.recorded)
+        elif journal.committed:
+            log.info("resuming %s after round %d", journal.folder, journal.committed)
+        if plan.experiment.data.test and plan.channels.split.personal_names:
+            log.warning(
+                "data.test is scored with untrained personal parameters; data.holdout uses each client's"
+            )
         self._round_began: float | None = None
         self._idle_since = time.monotonic()
 
@@ -73,14 +78,22 @@ class Writer:
         unrecorded = self.journal.committed > self.journal.recorded
         return self.coordinator.handle(Committed(now)) if unrecorded else []
 
-    def write(self, effect: Commit | Record, clock: Callable[[], float]) -> list[Effect]:
-        """Commit or record a round, tell the coordinator, and return the effects that follow."""
-        if isinstance(effect, Commit):
-            self.journal.commit(effect.checkpoint)
-            return self.coordinator.handle(Committed(clock()))
-        self._recorder.record(effect)
-        self._round_began, self._idle_since = None, time.monotonic()
-        return self.coordinator.handle(Stop()) if self._recorder.stopped else []
+    def write(self, effects: list[Effect], clock: Callable[[], float]) -> list[Effect]:
+        """Carry out each Commit and Record, with those that follow from them. Returns the other effects."""
+        others: list[Effect] = []
+        for effect in effects:
+            match effect:
+                case Commit(checkpoint):
+                    self.journal.commit(checkpoint)
+                    others += self.write(self.coordinator.handle(Committed(clock())), clock)
+                case Record():
+                    self._recorder.record(effect)
+                    self._round_began, self._idle_since = None, time.monotonic()
+                    if self._recorder.stopped:
+                        self.coordinator.handle(Stop())
+                case _:
+                    others.append(effect)
+        return others
 
     def note_assignment(self, assignment: Assign) -> None:
         """Call this before real clients get a task: one that draws local noise must be on record first."""
@@ -93,30 +106,8 @@ class Writer:
         """Start timing the round, unless that has begun. Its `seconds` leave out the wait for clients."""
         self._round_began = self._round_began or time.monotonic()
 
-    def close(self) -> None:
-        if self._spool_file:
-            self._spool_file.close()
-
     def _round_seconds(self) -> float:
         return round(time.monotonic() - (self._round_began or self._idle_since), 6)
-
-    def _spool(self) -> IO[bytes]:
-        self.close()
-        self._spool_file = tempfile.TemporaryFile(dir=self.journal.folder)  # noqa: SIM115
-        return self._spool_file
-
-    def _log_start(self) -> None:
-        journal, experiment, stopped = self.journal, self.plan.experiment, self._recorder.stopped
-        if stopped and journal.committed == journal.recorded:
-            log.info("%s stopped after round %d: %s", journal.folder, journal.recorded, stopped)
-        elif journal.recorded == experiment.rounds:
-            log.info("%s already has its %d rounds", journal.folder, journal.recorded)
-        elif journal.committed:
-            log.info("resuming %s after round %d", journal.folder, journal.committed)
-        if experiment.data.test and self.plan.channels.split.personal_names:
-            log.warning(
-                "data.test is scored with untrained personal parameters; data.holdout uses each client's"
-            )
 
     def _header(self, schema: Schema) -> RunHeader:
         plan = self.plan

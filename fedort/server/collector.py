@@ -52,9 +52,8 @@ class Collector:
         """What the round lacks, if anything, and advice for the operator."""
         excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
         missing = self._coordinator.shortfall(len(roster) - excluded)
-        return f"{missing} more of its clients" * bool(
-            missing
-        ), "a lower round.min_clients would let it go on"
+        lacking = f"{missing} more of its clients" if missing else ""
+        return lacking, "a lower round.min_clients would let it go on"
 
     def invite(self, clients: list[str], now: float) -> list[Effect]:
         """Offer the round's open seats to the connected clients."""

@@ -15,10 +15,7 @@ from fedort.coordinator.events import Tick
 from fedort.run.writer import Writer
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.monitor import Monitor
-from fedort.server.secure import make_collector
 from fedort.server.transfers import Published
-from fedort.server.waiting import Doorbell
-from fedort.server.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +30,8 @@ class Dispatcher:
 
     def __init__(self, writer: Writer, monitor: Monitor) -> None:
         self._writer, self._coordinator = writer, writer.coordinator
-        self._queue, news = WorkQueue(writer.coordinator), Doorbell()
-        self.collector = make_collector(writer, self._queue, news)
-        self.manager = LeaseManager(writer, monitor, self._queue, self.collector, news)
+        self.manager = LeaseManager(writer, monitor)
+        self._queue, self.collector = self.manager.queue, self.manager.collector
         self.stall = ""  # what the round is waiting for, while it cannot go on
         self._is_recovering = True
         self._next_complaint = self._gathered_by = math.inf
@@ -86,19 +82,21 @@ class Dispatcher:
                     log.warning(
                         "round %d: %s; trying again", self._coordinator.checkpoint.round + 1, effect.reason
                     )
-                case Collect():
-                    await self._carry_out(
-                        await asyncio.to_thread(self.collector.collect, effect, time.monotonic())
-                    )
+                case Collect() | Commit() | Record():
+                    following = await asyncio.to_thread(self._finish_round, effect)
+                    await self._publish()  # not before, since recording may take the round back
+                    await self._carry_out(following)
                     if self._coordinator.state is RoundState.COLLECTING:  # it has more to ask the clients
                         self.manager.news.ring_all()
-                case Commit() | Record():
-                    self.collector.attempt = 0
-                    following = await asyncio.to_thread(self._writer.write, effect, time.monotonic)
-                    # Recording may still take the round back, so it goes first unless clients must evaluate.
-                    if not any(isinstance(later, Record) for later in following):
-                        await self._publish()
-                    await self._carry_out(following)
+                    else:
+                        self.collector.attempt = 0
+
+    def _finish_round(self, effect: Effect) -> list[Effect]:
+        """Collect, commit and record as far as that needs no client. `Server.stop` cannot come in between."""
+        effects = (
+            self.collector.collect(effect, time.monotonic()) if isinstance(effect, Collect) else [effect]
+        )
+        return self._writer.write(effects, time.monotonic)
 
     async def _publish(self) -> None:
         """Offer the newest committed weights for download."""

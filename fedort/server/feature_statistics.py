@@ -17,19 +17,12 @@ class FeatureStatistics:
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._reports: dict[str, Moments] = {}
+        self.reports: dict[str, Moments] = {}  # by client
         self._publish()
 
     @property
     def is_open(self) -> bool:
         return self._writer.schema.awaits_statistics
-
-    def note(self, client: str, moments: Moments | None) -> None:
-        if moments:
-            self._reports[client] = moments
-
-    def forget(self, client: str) -> None:
-        self._reports.pop(client, None)
 
     def read(self, statistics: pb.Statistics) -> Moments | None:
         """Parse a device's statistics, if they are still wanted. Raises UpdateRefused for bad ones."""
@@ -56,8 +49,8 @@ class FeatureStatistics:
 
     def close(self) -> None:
         """Store the schema with the statistics that have come, and only then publish it."""
-        self._writer.standardize(dict(self._reports))
-        self._reports = {}
+        self._writer.standardize(dict(self.reports))
+        self.reports = {}
         self._publish()
 
     def _publish(self) -> None:

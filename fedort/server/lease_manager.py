@@ -11,11 +11,11 @@ from functools import partial
 from fedort.coordinator.effects import Assign, Effect
 from fedort.coordinator.events import Cause, Dropped, Readmitted
 from fedort.run.writer import Writer
-from fedort.server.collector import Collector
 from fedort.server.feature_statistics import FeatureStatistics
-from fedort.server.leases import BlowUp, Expectations, Lease, UpdateRefused
+from fedort.server.leases import BlowUp, Lease, UpdateRefused
 from fedort.server.monitor import Monitor
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim, Roster
+from fedort.server.secure import make_collector
 from fedort.server.transfers import Published, Spool
 from fedort.server.waiting import Doorbell
 from fedort.server.work_queue import WorkQueue
@@ -33,27 +33,19 @@ _LONGEST_FAREWELL_SECONDS = 300.0
 class LeaseManager:
     """Grants, revokes and expires leases, and passes their results to the collector."""
 
-    def __init__(
-        self, writer: Writer, monitor: Monitor, queue: WorkQueue, collector: Collector, news: Doorbell
-    ) -> None:
-        self.writer, plan = writer, writer.plan
+    def __init__(self, writer: Writer, monitor: Monitor) -> None:
+        self.writer = writer
         self.monitor = monitor
         self.roster = Roster()
         self.statistics = FeatureStatistics(writer)
-        self.news = news  # wakes the calls that wait for a lease or for the collector
+        self.news = Doorbell()  # wakes the calls that wait for a lease or for the collector
+        self.queue = WorkQueue(writer.coordinator)
+        self.collector = make_collector(writer, self.queue, self.news)
         self.leases: dict[str, Lease] = {}  # each client's latest
         self.end: pb.End | None = None
         self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
         self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
-        self._expected = Expectations(
-            plan.bundle.manifest.digest,
-            plan.channels.upload,
-            sum(field.most_values for field in plan.bundle.signature if field.target),
-            plan.experiment.server,
-            self._spool,
-        )
-        self._queue, self._collector = queue, collector
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
         """Register a check-in under its client id, unless another live process holds that."""
@@ -65,7 +57,7 @@ class LeaseManager:
             log.info("client %s joined (%d connected)", client, len(self.roster))
             if lease := self.open_lease(client):
                 lease.rewind()
-            self._queue.send(Readmitted(client))
+            self.queue.send(Readmitted(client))
         return claim
 
     def open_lease(self, client: str) -> Lease | None:
@@ -81,10 +73,6 @@ class LeaseManager:
             await self.news.wait(hold, client)
         return self.open_lease(client)
 
-    async def exchange(self, lease: Lease, request: pb.ExchangeRequest, hold: float) -> pb.ExchangeReply:
-        """Pass an Exchange call to the collector."""
-        return await self._collector.exchange(lease, request, partial(self._refuse, lease), hold)
-
     def report(self, lease: Lease, request: pb.ReportRequest) -> str:
         """Take a client's result or failure. Returns why it is refused, or else an empty string.
 
@@ -99,11 +87,18 @@ class LeaseManager:
             return ""
         try:
             lease.check_upload(request.result)
-            self._collector.accept(lease, request.result)
+            self.collector.accept(lease, request.result)
         except UpdateRefused as refusal:
-            return self._refuse(lease, refusal)
+            return self.refuse(lease, refusal)
         lease.is_accepted = True
         return ""
+
+    def refuse(self, lease: Lease, refusal: UpdateRefused) -> str:
+        """Give up on a lease whose client has sent something unusable. Returns the verdict."""
+        lease.verdict = str(refusal)
+        cause: Cause = "diverged" if isinstance(refusal, BlowUp) else "failed"
+        self._give_up(lease, cause, "update", f"was refused: {refusal}")
+        return lease.verdict
 
     def drop(self, client: str, why: str) -> None:
         """Remove a client from the roster, and give up on its task."""
@@ -112,7 +107,7 @@ class LeaseManager:
         if (lease := self.leases.get(client)) and (lease.verdict is None or lease.is_engaged):
             self._lose(lease, why)
         self.roster.remove(client)
-        self.statistics.forget(client)
+        self.statistics.reports.pop(client, None)
 
     def fail(self, error: OSError) -> None:
         """End the run with an error that a handler met."""
@@ -120,19 +115,18 @@ class LeaseManager:
         def raising() -> list[Effect]:
             raise error
 
-        self._queue.put(raising)
+        self.queue.put(raising)
 
     def grant(self, assignment: Assign, is_recovering: bool) -> None:
         """Give each of the assignment's clients a lease, and wake its check-in."""
         task, now = assignment.task, time.monotonic()
         for client in assignment.clients:
             if client not in self.roster and not is_recovering:  # it has left since it reported
-                self._queue.send(Dropped(task, client, "lost"))
+                self.queue.send(Dropped(task, client, "lost"))
                 continue
-            counted = self.newest.counted.get(client, 0)
-            self.leases[client] = self._collector.lease_type(
-                client, task, self.published, counted, self._expected
-            )
+            counted, plan = self.newest.counted.get(client, 0), self.writer.plan
+            lease = self.collector.lease_type(client, task, self.published, counted, plan, self._spool)
+            self.leases[client] = lease
             self.roster.expect(client, now)
             self.news.ring(client)
 
@@ -181,20 +175,14 @@ class LeaseManager:
         self._release(lease, "lost")
         del self.leases[lease.client]
 
-    def _refuse(self, lease: Lease, refusal: UpdateRefused) -> str:
-        lease.verdict = str(refusal)
-        cause: Cause = "diverged" if isinstance(refusal, BlowUp) else "failed"
-        self._give_up(lease, cause, "update", f"was refused: {refusal}")
-        return lease.verdict
-
     def _give_up(self, lease: Lease, cause: Cause, reason: str, what: str) -> None:
         task, client = lease.task, lease.client
         log.warning("round %d: client %s %s", task.round, client, what)
         self.monitor.note_refusal(reason, f"round {task.round}: {what}", client)
         self._release(lease, cause)
-        asyncio.get_running_loop().call_later(_BAR_SECONDS, self._queue.send, Readmitted(client))
+        asyncio.get_running_loop().call_later(_BAR_SECONDS, self.queue.send, Readmitted(client))
 
     def _release(self, lease: Lease, cause: Cause) -> None:
         if not lease.is_accepted:
             lease.close()
-        self._queue.put(partial(self._collector.drop, lease, cause))
+        self.queue.put(partial(self.collector.drop, lease, cause))

@@ -3,13 +3,13 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from fedort.codecs.packing import Packing
-from fedort.config.settings import UNCOMPRESSED, ServerSettings
+from fedort.config.settings import UNCOMPRESSED
 from fedort.core.errors import listing
 from fedort.privacy.mechanism import enforced
 from fedort.rounds.messages import Task, Update
+from fedort.run.plan import Plan
 from fedort.server.transfers import Published, Spool, Upload
 from fedort.wire import federation_pb2 as pb
 
@@ -25,17 +25,6 @@ class BlowUp(UpdateRefused):
     """An update is finite, but so large that its sender is treated as diverged."""
 
 
-@dataclass(frozen=True)
-class Expectations:
-    """What every update of a run is checked against."""
-
-    manifest_digest: str
-    packing: Packing
-    labels_per_example: int
-    limits: ServerSettings
-    spool: Spool
-
-
 class Lease:
     """The server's record of one task given to one client, with its downloads and its upload."""
 
@@ -45,7 +34,8 @@ class Lease:
         task: Task,
         downloads: Mapping[str, Published],
         counted_round: int,
-        expected: Expectations,
+        plan: Plan,
+        spool: Spool,
     ) -> None:
         self.id = secrets.token_hex(16)
         self.client = client
@@ -56,9 +46,9 @@ class Lease:
         self.revoked = False
         self.is_engaged = False  # whether the client has begun an exchange that it cannot resume later
         self.is_accepted = False  # whether its upload is queued to be summed
-        self.packing = expected.packing if task.kind == "train" else _NOTHING
-        self._expected = expected
-        self.upload = Upload(self.upload_bytes(), expected.spool)
+        self.packing = plan.channels.upload if task.kind == "train" else _NOTHING
+        self._plan, self._limits = plan, plan.experiment.server
+        self.upload = Upload(self.upload_bytes(), spool)
 
     def upload_bytes(self) -> int:
         """The exact size that the upload must have."""
@@ -66,8 +56,8 @@ class Lease:
 
     def check_upload(self, result: pb.Result) -> None:
         """Raise UpdateRefused unless the upload is complete, intact and for this model."""
-        upload, expected = self.upload, self._expected
-        if result.manifest_sha256 != expected.manifest_digest:
+        upload = self.upload
+        if result.manifest_sha256 != self._plan.manifest_digest:
             raise UpdateRefused("the update is for another manifest")
         if list(result.vectors) != list(self.packing.sizes):
             raise UpdateRefused(f"the update's vectors are not those expected: {listing(self.packing.sizes)}")
@@ -78,7 +68,7 @@ class Lease:
 
     def checked_scalars(self, result: pb.Result) -> dict[str, float]:
         """The update's scalars. Raises UpdateRefused if they or its vectors are out of bounds."""
-        upload, expected, limits = self.upload, self._expected, self._expected.limits
+        upload, limits = self.upload, self._limits
         if not math.isfinite(change := self.packing.largest_change(upload.content())):
             raise UpdateRefused("the update holds NaN or infinity, or cannot be decoded")
         if change > limits.max_change:
@@ -98,7 +88,8 @@ class Lease:
             )
             return counts | measured | {"bytes_up": upload.size}
         loss, examples = claimed("loss"), self.checked_examples(claimed("examples", 0))
-        labels = int(claimed("labels", 0, examples * expected.labels_per_example))
+        labels_each = sum(field.most_values for field in self._plan.bundle.signature if field.target)
+        labels = int(claimed("labels", 0, examples * labels_each))
         return {
             "examples": examples,
             "loss": loss,
@@ -116,7 +107,7 @@ class Lease:
     def rewind(self) -> None:
         """Discard what has been uploaded, so that the client can start again."""
         self.upload.close()
-        self.upload = Upload(self.upload.size, self._expected.spool)
+        self.upload = Upload(self.upload.size, self.upload.spool)
 
     def close(self) -> None:
         self.upload.close()
@@ -124,6 +115,6 @@ class Lease:
 
     def checked_examples(self, examples: float) -> int:
         """The number of examples that a client claims, if `server.max_examples` allows it."""
-        if examples > (most := self._expected.limits.max_examples):
+        if examples > (most := self._limits.max_examples):
             raise UpdateRefused(f"the update claims {examples:g} examples, and server.max_examples is {most}")
         return int(examples)

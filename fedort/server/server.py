@@ -111,8 +111,7 @@ class Server:
         """Prepare the model, and return once clients can connect."""
         if self._thread is not None:
             raise FedortError("a Server starts only once; make another to resume the run")
-        _allow_many_files()
-        _check_open_files(self._experiment.data.clients or self._experiment.round.clients or 0)
+        _allow_open_files(self._experiment.data.clients or self._experiment.round.clients or 0)
         clients = Clients(self._experiment.data.clients, {}, None)
         with ExitStack() as stack:
             journal = stack.enter_context(open_journal(self._output))
@@ -172,7 +171,7 @@ class Server:
             server, self._address = bound_server(self._address, self._credential)
             stack.push_async_callback(_wind_down, server, checker := health.aio.HealthServicer())
             page = stack.enter_context(closing(StatusServer(self._status))) if self._status else None
-            writer = stack.enter_context(closing(Writer(plan, journal)))
+            writer = Writer(plan, journal)
             self._monitor = Monitor(read_metrics(journal.folder))
             dispatcher = Dispatcher(writer, self._monitor)
             stack.callback(dispatcher.manager.close)
@@ -215,14 +214,13 @@ async def _wind_down(server: grpc.aio.Server, checker: Any) -> None:
         await asyncio.wait(calls, timeout=_WIND_DOWN_SECONDS)
 
 
-def _check_open_files(clients: int) -> None:
-    """Warn if the limit on open files is too low, since gRPC would drop connections silently."""
-    if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
-        log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())
+def _allow_open_files(clients: int) -> None:
+    """Raise the limit on open files, and warn if it stays too low: gRPC would drop connections silently.
 
-
-def _allow_many_files() -> None:
-    """Raise the limit on open files: each device takes a socket, and a file while it uploads."""
+    Each device takes a socket, and a file while it uploads.
+    """
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
+        log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())

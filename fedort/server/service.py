@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from fedort.server.admission import Code, Denied
@@ -26,7 +27,6 @@ class Service:
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
-        self._manifest_digest = bundle.manifest.digest
         self.uploads = Slots(self._limits.max_uploads, "uploads")
         self.downloads = Slots(self._limits.max_downloads, "downloads")
 
@@ -86,7 +86,8 @@ class Service:
 
     async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         lease = self._lease(request.caller, request.lease_id)
-        return await self._manager.exchange(lease, request, min(self._pace, _LONGEST_HOLD_SECONDS))
+        refuse, hold = partial(self._manager.refuse, lease), min(self._pace, _LONGEST_HOLD_SECONDS)
+        return await self._manager.collector.exchange(lease, request, refuse, hold)
 
     def dismiss(self, caller: pb.Caller, why: str) -> None:
         """Drop a client, if the caller is the instance that holds its id."""
@@ -113,7 +114,8 @@ class Service:
             raise Denied(Code.ALREADY_EXISTS, "twin", twin)
         if claim is Claim.UNDECIDED:
             return pb.CheckInReply(wait=pb.Wait(seconds=HEARTBEAT_SECONDS / 4))
-        manager.statistics.note(client, statistics)
+        if statistics:
+            manager.statistics.reports[client] = statistics
         pace = self._pace
         lease = await manager.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
@@ -121,7 +123,7 @@ class Service:
         granted = pb.Lease(
             id=lease.id,
             task_json=protocol.encode_task(lease.task),
-            manifest_sha256=self._manifest_digest,
+            manifest_sha256=self._plan.manifest_digest,
             heartbeat_seconds=pace,
             **self._given(lease.downloads, lease.counted_round),
         )
@@ -138,10 +140,8 @@ class Service:
         }
 
     def _chunks(self, request: pb.DownloadRequest) -> Iterator[Data]:
-        size = min(
-            max(request.chunk_bytes or protocol.CHUNK_BYTES, protocol.SMALLEST_CHUNK_BYTES),
-            protocol.CHUNK_BYTES,
-        )
+        asked = request.chunk_bytes or protocol.CHUNK_BYTES
+        size = min(max(asked, protocol.SMALLEST_CHUNK_BYTES), protocol.CHUNK_BYTES)
         if request.digest in self._paths:
             with self._paths[request.digest].open("rb") as file:
                 file.seek(min(request.offset, 2**40))

@@ -77,7 +77,7 @@ class Upload:
         self.size = size
         self.received = 0
         self.digest = protocol.VectorDigest()
-        self._spool = spool
+        self.spool = spool
         self._file: IO[bytes] = io.BytesIO()
 
     def write(self, offset: int, data: Data) -> None:
@@ -92,7 +92,7 @@ class Upload:
         if not (new := data[self.received - offset :]):
             return
         if not self.received and self.size > _IN_MEMORY_BYTES:
-            self._file = self._spool.take()
+            self._file = self.spool.take()
         self._file.write(new)
         self._file.flush()
         self.digest.update(new)
@@ -107,7 +107,7 @@ class Upload:
     def close(self) -> None:
         file, self._file = self._file, io.BytesIO()
         if self.received == self.size and not isinstance(file, io.BytesIO):
-            self._spool.give_back(file)
+            self.spool.give_back(file)
         else:
             with suppress(OSError):  # a full disk has been reported already
                 file.close()

@@ -7,16 +7,15 @@ class Doorbell:
     """Wakes waiters by name. It costs one timer for each waiter, and nothing for those who have left."""
 
     def __init__(self) -> None:
-        self._waiters: dict[str, asyncio.Future[None]] = {}
+        self._waiters: dict[str, asyncio.Event] = {}
 
     async def wait(self, seconds: float, name: str = "") -> None:
         """Wait until it rings for that name, or the time is up. A second waiter wakes the first."""
         self.ring(name)
-        loop = asyncio.get_running_loop()
-        waiter = self._waiters[name] = loop.create_future()
-        timer = loop.call_later(seconds, _release, waiter)
+        waiter = self._waiters[name] = asyncio.Event()
+        timer = asyncio.get_running_loop().call_later(seconds, waiter.set)
         try:
-            await waiter
+            await waiter.wait()
         finally:
             timer.cancel()
             if self._waiters.get(name) is waiter:
@@ -24,13 +23,8 @@ class Doorbell:
 
     def ring(self, name: str = "") -> None:
         if waiter := self._waiters.get(name):
-            _release(waiter)
+            waiter.set()
 
     def ring_all(self) -> None:
         for waiter in self._waiters.values():
-            _release(waiter)
-
-
-def _release(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
+            waiter.set()

@@ -31,14 +31,6 @@ class Block(msgspec.Struct, frozen=True):
     totals: CohortTotals | None = None
 
 
-class ClientDiverged(Exception):
-    """A simulated client's training reached NaN or infinity."""
-
-    def __init__(self, client: str, cause: str) -> None:
-        super().__init__(client, cause)
-        self.client, self.cause = client, cause
-
-
 class Backend(Protocol):
     """Computes blocks in parallel: the local pool of processes, or a Ray cluster."""
 

@@ -24,7 +24,7 @@ from fedort.data.partition.population import Population, Stored
 from fedort.engine.compute import Compute
 from fedort.rounds.messages import Broadcast, State, Update
 from fedort.run.writer import Writer
-from fedort.simulation.blocks import Block, ClientDiverged
+from fedort.simulation.blocks import Block
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import INDEX, Bundle
 from fedort.store.client_states import ClientStates
@@ -59,11 +59,11 @@ _loaded: dict[str, Worker] = {}  # in each of Ray's processes, for the run that 
 
 def _perform(
     setup: _Setup, block: Block, given: Broadcast, states: dict[str, State], *datasets: Dataset
-) -> tuple[Update, dict[str, State]] | ClientDiverged | FedortError:
+) -> tuple[Update, dict[str, State]] | FedortError:
     carried = _CarriedStates(states)
     try:
         return _worker_for(setup, block).perform(block, given, datasets, carried), carried.kept
-    except (ClientDiverged, FedortError) as error:
+    except FedortError as error:
         return error
 
 

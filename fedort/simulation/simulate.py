@@ -91,7 +91,7 @@ def simulate(
             return load_clients(resolved, bundle, test, data, ahead)
 
         plan, clients = make_plan(settings, journal, DRIVER, hooks, load)
-        writer = stack.enter_context(closing(Writer(plan, journal)))
+        writer = Writer(plan, journal)
         finish_data(writer, clients.population)
         if writer.coordinator.state is not RoundState.FINISHED or journal.recorded < journal.committed:
             if backend == "ray":

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from fedort.coordinator.coordinator import RoundState, diverged
-from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record
+from fedort.coordinator.coordinator import RoundState
+from fedort.coordinator.effects import Assign, Effect
 from fedort.coordinator.events import Collected, Received
 from fedort.rounds.messages import Broadcast, Checkpoint, Task
 from fedort.run.writer import Writer
-from fedort.simulation.blocks import Backend, ClientDiverged, into_blocks
+from fedort.simulation.blocks import Backend, into_blocks
 from fedort.simulation.clients import SimulatedClients
 from fedort.simulation.clock import Clock
 from fedort.simulation.secure import make_collector
@@ -28,23 +28,17 @@ class Simulator:
 
     def run(self) -> None:
         """Drive the coordinator until the run is complete."""
-        self._carry_out(self._writer.recover(self._clock.now))
+        self._finish(self._writer.recover(self._clock.now))
         while self._coordinator.state is not RoundState.FINISHED:
             self._writer.start_stopwatch()
-            self._carry_out([self._clock.play_round()])
+            self._compute(self._clock.play_round().owed, presum=self._channels.strategy.reducer is None)
+            self._finish(self._coordinator.handle(Collected(self._clock.timeline)))
 
-    def _carry_out(self, effects: list[Effect]) -> None:
-        coordinator, clock = self._coordinator, self._clock
-        for effect in effects:
-            match effect:
-                case Collect(owed):
-                    self._compute(owed, presum=self._channels.strategy.reducer is None)
-                    collected = Collected(clock.timeline, state_round=coordinator.checkpoint.round + 1)
-                    self._carry_out(coordinator.handle(collected))
-                case Assign(task, clients):  # to evaluate, which takes no simulated time
-                    self._carry_out(self._compute(dict.fromkeys(clients, task), presum=False))
-                case Commit() | Record():
-                    self._carry_out(self._writer.write(effect, lambda: clock.now))
+    def _finish(self, effects: list[Effect]) -> None:
+        """Commit and record a round. Its cohort may evaluate in between, which takes no simulated time."""
+        for effect in self._writer.write(effects, lambda: self._clock.now):
+            assert isinstance(effect, Assign)
+            self._finish(self._compute(dict.fromkeys(effect.clients, effect.task), presum=False))
 
     def _compute(self, tasks: Mapping[str, Task], presum: bool) -> list[Effect]:
         """Have the backend do these tasks, and pass the results to the coordinator."""
@@ -52,11 +46,8 @@ class Simulator:
         last, effects = self._coordinator.checkpoint, []
         totals = self._collector.totals(tasks, self._clients.population.size_of)
         blocks = into_blocks(tasks, presum, last, self._clients.fleet.is_faulty, totals)
-        try:
-            for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
-                effects += self._coordinator.handle(Received(block.task, update))
-        except ClientDiverged as error:
-            raise diverged(last.round + 1, f"on client {error.client}", error.cause) from None
+        for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
+            effects += self._coordinator.handle(Received(block.task, update))
         return effects
 
     def _publish(self) -> None:

@@ -8,14 +8,14 @@ import numpy as np
 from fedort.aggregation.sums import Sum
 from fedort.config.settings import Faulty
 from fedort.core.arrays import Array
-from fedort.core.errors import DivergedError
+from fedort.core.errors import DivergedError, diverged
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
 from fedort.participant import Participant
 from fedort.privacy.noise import SeededNoise
 from fedort.rounds.messages import Broadcast, State, Update
 from fedort.rounds.personal import ParameterSplit
-from fedort.simulation.blocks import Block, ClientDiverged
+from fedort.simulation.blocks import Block
 from fedort.simulation.faults import corrupt_data, corrupt_delta
 from fedort.simulation.secure import make_collector
 from fedort.store.bundle import Bundle
@@ -59,7 +59,7 @@ class Worker:
                 update, state = self.participant.work(task, given, client, data, state)
             except DivergedError as error:
                 if task.kind == "train":
-                    raise ClientDiverged(client, error.cause) from None
+                    raise diverged(block.committed + 1, f"on client {client}", error.cause) from None
                 update, state = Update((client,), {}), {}  # as on a server, the evaluation goes on
             collector.check(update)
             if fault:

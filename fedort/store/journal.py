@@ -8,6 +8,7 @@ import copy
 import errno
 import logging
 import shutil
+import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -52,6 +53,7 @@ class Journal:
         self.staged_bundle = folder / _STAGED_BUNDLE
         self.checkpoints = Checkpoints(folder / ROUNDS)
         self._made = [path for path in (folder, *folder.parents) if not path.exists()]
+        self._spool: IO[bytes] | None = None
         self._lock = self._claim()
         try:
             self.header = self._read_header()
@@ -161,7 +163,16 @@ class Journal:
     def write_label_counts(self, counts: dict[str, list[int]]) -> None:
         write_document(self.folder / LABELS, counts)
 
+    def spool(self) -> IO[bytes]:
+        """An empty file without a name on the run's disk. It lasts until the next call, or `close`."""
+        if self._spool:
+            self._spool.close()
+        self._spool = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        return self._spool
+
     def close(self) -> None:
+        if self._spool:
+            self._spool.close()
         shutil.rmtree(self.staged_bundle, ignore_errors=True)
         if self.header is None:
             shutil.rmtree(self.folder / BUNDLE, ignore_errors=True)

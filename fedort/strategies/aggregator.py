@@ -41,14 +41,12 @@ class Aggregator:
         self._spool = spool
         # Allocated once, since fresh pages are slow to touch.
         self._totals = {name: np.empty(size) for name, size in channels.upload.sizes.items()}
-        self._updates: Updates | None = None
         self.clear()
 
     def clear(self) -> None:
         self._sum = Sum(self._totals)
-        shared, self._updates = self._split.shared, None
-        if self._strategy.reducer:
-            self._updates = Updates(self._spool(), shared.size, shared.trainable_size)
+        shared, reducer = self._split.shared, self._strategy.reducer
+        self._updates = Updates(self._spool(), shared.size, shared.trainable_size) if reducer else None
 
     def add(self, update: Update, staleness: int) -> None:
         """Add an update or a sum of updates, discounted by its staleness in rounds."""
@@ -93,9 +91,8 @@ class Aggregator:
                 state[CONTROL] = control + total.vectors["control"] * (total.scale / self._population)
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
-            return Checkpoint(
-                last.round + 1, split.together(reached, personal), state, ledger=ledger
-            ), total.scalars
+            whole = split.together(reached, personal)
+            return Checkpoint(last.round + 1, whole, state, ledger=ledger), total.scalars
 
     def _mean(self, total: Update) -> Array:
         vector, sums = total.vectors["delta"], total.scalars

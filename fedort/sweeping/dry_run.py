@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +49,6 @@ def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:
         open_journal(Path(scratch)) as journal,
     ):
         plan, clients = make_plan(settings, journal, DRIVER, hooks, partial(load_clients, data=data))
-        with closing(Writer(plan, journal)) as writer:
-            finish_data(writer, clients.population)
-            Clock(writer, clients).play_round()
+        writer = Writer(plan, journal)
+        finish_data(writer, clients.population)
+        Clock(writer, clients).play_round()

@@ -217,6 +217,24 @@ def test_survivors_that_are_here_and_keep_failing_do_not_hold_up_the_others(serv
     assert (run.metrics[0]["clients"], run.metrics[0]["attempts"]) == (0, 2)
 
 
+def test_a_survivor_that_returns_while_another_is_barred_is_asked_for_no_share(serve):
+    server = interrupted_unmasking(serve, SECURE | {"round.clients": 4, "rounds": 2}, restart=True)
+    staying, returning, barred = survivors = [Masked(server, number) for number in range(3)]
+    for device in survivors:
+        device.take_lease()
+    barred.fail()
+    returning.leave()
+    returning = Masked(server, 1)
+    play([staying, returning], ["keys"])  # enough for a sum in any other round
+    assert not returning.exchange(keys=returning.masker.keys, examples=2).HasField("prompt")
+
+    play(others := [Masked(server, number) for number in range(3, 7)], WHOLE)
+    assert status_of(returning.exchange)[0] == "NOT_FOUND"
+    leave([staying, returning, barred, *others])
+    assert_is_the_mean(run := server.wait(PATIENCE), others, others, number=2)
+    assert_same_weights(run.weights(1), initial_weights())
+
+
 def test_a_restart_before_unmasking_leaves_the_cohort_free(serve):
     server = serve(overrides := SECURE | {"round.clients": 3})
     play([Masked(server, number) for number in range(3)], PHASES[:2])

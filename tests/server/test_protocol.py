@@ -1,6 +1,7 @@
 """A real server, and devices that go wrong. That must cost only them."""
 
 import sys
+import threading
 from contextlib import suppress
 
 import grpc
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 
 import fedort
+from fedort.server.lease_manager import LeaseManager
+from fedort.store.journal import Journal
 from fedort.store.run import read_checkpoint
+from fedort.strategies.aggregator import Aggregator
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from tests.support.commands import PATIENCE, eventually
@@ -31,6 +35,25 @@ BAD_UPDATES = {
     ),
     "no examples": (lambda d: d.send(d.delta(1), scalars={"examples": 0, "seen": 1, "loss": 1}), "is 0"),
 }
+
+
+@pytest.mark.parametrize(("part", "step"), [(Aggregator, "finish"), (Journal, "commit")])
+def test_a_server_that_is_stopped_while_it_finishes_a_round_records_it(serve, monkeypatch, part, step):
+    begun, stopped, original = threading.Event(), threading.Event(), getattr(part, step)
+
+    def held_up(*arguments):
+        begun.set()
+        assert stopped.wait(PATIENCE)
+        return original(*arguments)
+
+    close = LeaseManager.close
+    monkeypatch.setattr(part, step, held_up)
+    monkeypatch.setattr(LeaseManager, "close", lambda manager: (close(manager), stopped.set()))
+    server = serve({"strategy.name": "median"})  # which reads the updates back from a file
+    device = leased(server, "ada")
+    assert device.send(device.delta(0.25)) == "" and begun.wait(PATIENCE)
+    server.stop()
+    assert [line["round"] for line in server.wait(PATIENCE).metrics] == [1]
 
 
 @pytest.mark.parametrize(("send", "refusal"), BAD_UPDATES.values(), ids=BAD_UPDATES)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
 
@@ -59,10 +59,7 @@ def gather(dispatcher: Dispatcher, service: Service) -> Facts:
 
 def exposition(facts: Facts) -> bytes:
     """The snapshot in Prometheus's text format."""
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_Collector(facts))
-    return generate_latest(registry)
+    return generate_latest(_Collector(facts))
 
 
 class _Collector:
@@ -70,6 +67,7 @@ class _Collector:
         self._facts = facts
 
     def collect(self) -> Iterator[Metric]:
+        yield from ProcessCollector(registry=None).collect()
         for name, key, meaning in (
             ("rounds_completed", "round", "Rounds that are committed and recorded"),
             ("rounds_planned", "rounds", "The experiment's rounds"),

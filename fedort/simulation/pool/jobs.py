@@ -36,12 +36,6 @@ class Job(msgspec.Struct, frozen=True):
     sums: dict[str, Place]
 
 
-class Ready(msgspec.Struct, frozen=True, tag=True):
-    """A worker has started."""
-
-    pass
-
-
 class Done(msgspec.Struct, frozen=True, tag=True):
     """A job's result. Its vectors are in the job's `sums`."""
 
@@ -50,18 +44,12 @@ class Done(msgspec.Struct, frozen=True, tag=True):
     scale: float
 
 
-class Diverged(msgspec.Struct, frozen=True, tag=True):
-    """A client's training diverged."""
-
-    client: str
-    cause: str
-
-
 class Failed(msgspec.Struct, frozen=True, tag=True):
     """A job raised an error."""
 
     message: str
     bad_input: bool
+    divergence: str | None  # a DivergedError's cause
 
 
-Reply = Ready | Done | Diverged | Failed
+Reply = Done | Failed | None  # None says that the worker has started

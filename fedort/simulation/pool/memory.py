@@ -39,31 +39,15 @@ class Layout:
         self.size += -(-math.prod(shape) * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
         return place
 
-
-class SharedMemory:
-    """A mapping of the shared file, indexed by place."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._map = mmap.mmap(descriptor, 0)
-
-    def __getitem__(self, place: Place) -> Array:
-        return place.within(self._map)
+    def allocate(self, descriptor: int) -> mmap.mmap:
+        """Grow a file to hold every place, and map it."""
+        os.ftruncate(descriptor, self.size + _ALIGNMENT)  # an empty file cannot be mapped
+        return mmap.mmap(descriptor, 0)
 
 
-class SharedFile:
-    """The anonymous file behind the shared memory."""
-
-    def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("fedort")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
-
-    def allocate(self, size: int) -> SharedMemory:
-        os.ftruncate(self.descriptor, size + _ALIGNMENT)  # an empty file cannot be mapped
-        return SharedMemory(self.descriptor)
-
-    def close(self) -> None:
-        """Close the descriptor. The memory is freed when its last array is."""
-        os.close(self.descriptor)
+def anonymous_file() -> int:
+    """The descriptor of a new file without a name. Its memory is freed once it is closed and unmapped."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("fedort")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
-from fedort.core.errors import FedortError, InputError
+from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.rounds.messages import Broadcast, Update
 from fedort.run.writer import Writer
-from fedort.simulation.blocks import Block, ClientDiverged
-from fedort.simulation.pool.jobs import ClientData, Diverged, Done, Failed, Job, Reply, Setup
+from fedort.simulation.blocks import Block
+from fedort.simulation.pool.jobs import ClientData, Done, Failed, Job, Reply, Setup
 from fedort.simulation.pool.memory import Layout, Place
 from fedort.simulation.pool.worker_processes import WorkerProcesses
 from fedort.simulation.secure import make_collector
@@ -38,19 +38,19 @@ class Pool:
             client: _reserve(layout, data, population.size_of(client)) for client, (data, _) in stored.items()
         }
 
-        self._memory = workers.file.allocate(layout.size)
+        self._memory = layout.allocate(workers.descriptor)
         folders = bytes(plan.bundle.folder), bytes(writer.journal.folder / CLIENTS)
         for worker in workers:
             workers.send(
                 worker, Setup(*folders, plan.hooks.compute, plan.experiment.fleet.faulty, writer.schema)
             )
         for client, share in self._shares.items():
-            moved = {name: self._memory[place] for name, place in share.arrays.items()}
+            moved = {name: place.within(self._memory) for name, place in share.arrays.items()}
             data = population.data_of(client)
             for name, array in data.arrays.items():
                 moved[name][...] = array
             if data.stream and share.streamed:
-                self._memory[share.streamed][...] = data.stream.rows
+                share.streamed.within(self._memory)[...] = data.stream.rows
             stored[client] = replace(data, arrays=moved), slice(None)  # so that the first copy is freed
         for worker in workers:
             workers.receive(worker)
@@ -73,9 +73,8 @@ class Pool:
                     sent += 1
                 if number in finished:
                     break
-                for worker in wait(
-                    list(self._workers)
-                ):  # idle ones too: they become readable only if they die
+                # Idle workers too: they become readable only if they die.
+                for worker in wait(list(self._workers)):
                     assert isinstance(worker, Connection)
                     reply = self._workers.receive(worker)
                     finished[busy.pop(worker)] = reply
@@ -88,7 +87,7 @@ class Pool:
             free = next(at for at, shown in enumerate(self._posted) if shown not in in_use)
             self._posted[free] = version
             for name, place in self._boards[free].items():
-                self._memory[place][...] = given[name]
+                place.within(self._memory)[...] = given[name]
         return self._boards[self._posted.index(version)]
 
     def _share(self, client: str) -> ClientData:
@@ -102,12 +101,12 @@ class Pool:
         return ClientData(data.source, places, bytes(content))
 
     def _update(self, block: Block, reply: Reply, slot: int) -> Update:
-        if isinstance(reply, Diverged):
-            raise ClientDiverged(reply.client, reply.cause)
         if isinstance(reply, Failed):
+            if reply.divergence is not None:
+                raise DivergedError(reply.message, reply.divergence)
             raise (InputError if reply.bad_input else FedortError)(reply.message)
         assert isinstance(reply, Done)
-        vectors = {name: self._memory[self._slots[slot][name]] for name in reply.vectors}
+        vectors = {name: self._slots[slot][name].within(self._memory) for name in reply.vectors}
         return Update(block.clients, reply.scalars, vectors, reply.scale)
 
 

@@ -1,5 +1,6 @@
 """The workers' processes, and the pipes to them."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from multiprocessing import Pipe
@@ -10,7 +11,7 @@ import msgspec
 from fedort.core.errors import FedortError
 from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.simulation.pool.jobs import Job, Reply, Setup
-from fedort.simulation.pool.memory import SharedFile
+from fedort.simulation.pool.memory import anonymous_file
 
 _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
@@ -19,7 +20,7 @@ class WorkerProcesses:
     """Starts and talks to the workers. Started early, they import their libraries in the meantime."""
 
     def __init__(self) -> None:
-        self.file = SharedFile()
+        self.descriptor = anonymous_file()  # of the shared memory
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
 
     def __len__(self) -> int:
@@ -33,7 +34,7 @@ class WorkerProcesses:
         while len(self) < size:
             ours, theirs = Pipe()
             with theirs:
-                files = (theirs.fileno(), self.file.descriptor)
+                files = (theirs.fileno(), self.descriptor)
                 self._processes[ours] = spawn("fedort.simulation.pool.process", files, files)
 
     def send(self, worker: Connection, job: Setup | Job) -> None:
@@ -52,7 +53,7 @@ class WorkerProcesses:
         for connection, process in self._processes.items():
             reap(process)
             connection.close()
-        self.file.close()
+        os.close(self.descriptor)
 
     def _death(self, worker: Connection) -> FedortError:
         process = self._processes[worker]
