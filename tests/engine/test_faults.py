@@ -8,7 +8,7 @@ import fedort
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.engine.faults import EngineError, run_error
-from fedort.store.bundle import EVAL_GRAPH, INDEX, Bundle
+from fedort.store.bundle import EVAL_GRAPH, INDEX, PORTABLE_GRAPH, Bundle
 from tests.support.bundles import write_model
 
 
@@ -47,7 +47,7 @@ def unloadable(source, folder, *graphs):
 
 
 def test_a_worker_that_cannot_load_the_model_says_so(engine, small_bundle, experiment_file, cli, tmp_path):
-    bundle = unloadable(small_bundle, tmp_path / "novel", f"{engine}_model.onnx")
+    bundle = unloadable(small_bundle, tmp_path / "novel", PORTABLE_GRAPH)
     options = "--workers", 2, "--engine", engine, "--set", f"model.path={bundle.folder}"
     command = cli("simulate", experiment_file, "-o", tmp_path / "run", *options)
     command.fails("cannot load the model", "Novel", status=1)
