@@ -120,6 +120,9 @@ def make_plan(
 
     driver.check(strategy, experiment)  # again, now that the cohort's size is known
     header = journal.header
+    # A run from before some key existed has another identity, and must keep its statistics all the same.
+    if header and (journal.settled or header.identity == identity):
+        schema = header.schema
     plan = Plan(
         run_id=header.id if header else secrets.token_hex(16),
         driver=driver,
@@ -127,7 +130,7 @@ def make_plan(
         experiment=experiment,
         identity=identity,
         bundle=replace(bundle, folder=journal.folder / BUNDLE),
-        schema=header.schema if header and header.identity == identity else schema,  # with its statistics
+        schema=schema,
         test=test,
         schedule=soundness.make_schedule(strategy, experiment),
         channels=Channels(strategy, split, experiment),
