@@ -135,7 +135,11 @@ def _show_bundle(console: Console, bundle: Facts) -> None:
 def _brief(value: Any) -> str:
     if not isinstance(value, tuple):
         return setting_text(value)
-    return listing((f"{entry:g}" if isinstance(entry, float) else entry for entry in value), 40)
+    return listing((f"{entry:g}" if isinstance(entry, float) else _entry(entry) for entry in value), 40)
+
+
+def _entry(value: Any) -> Any:
+    return setting_text(value) if isinstance(value, dict) else value
 
 
 def _table(console: Console, title: str, rows: list[tuple[Any, ...]]) -> None:

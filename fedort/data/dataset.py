@@ -3,10 +3,11 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedort.config.settings import PLAIN, Schema
 from fedort.core.arrays import Array
 
 _CHUNK_BYTES = 2**22
@@ -33,6 +34,7 @@ class Dataset:
     arrays: Mapping[str, Array]
     source: str  # for messages
     stream: Stream | None = None
+    schema: Schema = PLAIN  # by which it was preprocessed, and by which training augments it
 
     def __len__(self) -> int:
         return len(self.stream.rows if self.stream else next(iter(self.arrays.values())))
@@ -42,12 +44,13 @@ class Dataset:
         arrays = {name: array[rows] for name, array in self.arrays.items()}
         if self.stream:
             arrays.update(self.stream.read(self.stream.rows[rows]))
-        return Dataset(arrays, self.source)
+        return Dataset(arrays, self.source, schema=self.schema)
 
     def select(self, rows: Array | slice) -> "Dataset":
         """The given rows, without reading any streamed arrays."""
         stream = self.stream and Stream(self.stream.read, self.stream.rows[rows], self.stream.repeatable)
-        return Dataset({name: array[rows] for name, array in self.arrays.items()}, self.source, stream)
+        arrays = {name: array[rows] for name, array in self.arrays.items()}
+        return Dataset(arrays, self.source, stream, self.schema)
 
     def map(self, name: str, change: Callable[[Array], Array]) -> "Dataset":
         """A copy in which a function is applied to one array.
@@ -55,13 +58,13 @@ class Dataset:
         For a streamed array, that happens on reading.
         """
         if name in self.arrays or (stream := self.stream) is None:
-            return Dataset({**self.arrays, name: change(self.arrays[name])}, self.source, self.stream)
+            return replace(self, arrays={**self.arrays, name: change(self.arrays[name])})
 
         def read(rows: Array) -> Mapping[str, Array]:
             arrays = stream.read(rows)
             return {**arrays, name: change(arrays[name])}
 
-        return Dataset(self.arrays, self.source, Stream(read, stream.rows, stream.repeatable))
+        return replace(self, stream=replace(stream, read=read))
 
     def chunks(self) -> Iterator["Dataset"]:
         """Yield every example in order, a few megabytes at a time."""
@@ -80,7 +83,7 @@ class Dataset:
                     arrays[name] = np.empty((len(self), *part.shape[1:]), part.dtype)
                 arrays[name][done : done + len(part)] = part
             done += len(chunk)
-        return Dataset(arrays, self.source)
+        return Dataset(arrays, self.source, schema=self.schema)
 
     def digest(self) -> str:
         """A hash of the values, which is the same whichever file and number format they came in."""

@@ -59,6 +59,12 @@ def read(
     return _read_object(source, name)
 
 
+def makes_items(source: Source) -> bool:
+    """Whether a source runs code of its own for each item, so that two readings of it may differ."""
+    is_plain = isinstance(source, str | os.PathLike | Mapping) or type(source) in (list, tuple)
+    return not (is_plain or frames.is_frame(source))
+
+
 def read_test(settings: DataSettings) -> Examples | None:
     """An experiment's test data, if it has any."""
     if not settings.test:

@@ -10,6 +10,7 @@ import numpy as np
 from fedort.config.settings import LocalSettings
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
+from fedort.data.augmentation.augmenter import augmented
 from fedort.data.dataset import Dataset
 from fedort.engine.module import TrainingModule
 
@@ -52,9 +53,8 @@ def plan_steps(
 ) -> Iterator[tuple[Dataset, int]]:
     """Each step's batch, and the key that decides its dropout and noise."""
     smallest = module.bundle.index.smallest_batch
-    for step, batch in enumerate(
-        _batches(data, local.batch_size, local.step_count(len(data)), seed, smallest), 1
-    ):
+    batches = _batches(data, local.batch_size, local.step_count(len(data)), seed, smallest)
+    for step, batch in enumerate(augmented(batches, data.schema, module.bundle.signature, seed), 1):
         yield batch, derive(seed, "step", step) if module.is_random else 0
 
 

@@ -15,6 +15,7 @@ from fedort.config.settings import BUILTIN_DATA, Schema
 from fedort.config.user_code import is_reference
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, shape_text
+from fedort.data.augmentation.canvas import check_augment
 from fedort.data.examples import Examples
 from fedort.data.partition.population import Population, load_population
 from fedort.data.schema.infer_schema import infer
@@ -38,6 +39,7 @@ class FlowerModel:
         scratch = tempfile.mkdtemp(prefix="fedort-")
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         self.bundle = build_bundle(experiment.model, experiment.seed, Path(scratch, "bundle"))
+        check_augment(experiment.data.schema, self.bundle.signature)
         manifest = self.bundle.manifest
         self.split = ParameterSplit(manifest, personal_names(manifest, experiment.strategy.personal))
         self.shared, self.personal = self.split.apart(self.bundle.initial_weights())

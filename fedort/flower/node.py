@@ -23,7 +23,7 @@ from fedort.flower.model import FlowerModel
 from fedort.flower.records import Arrays, to_arrays, to_record
 from fedort.flower.settings import ROUND_KEYS, amount, check_carries_over, check_population, training_task
 from fedort.participant import Participant
-from fedort.rounds.messages import State
+from fedort.rounds.messages import State, Task
 
 NodeData = Callable[[Context], Source]
 
@@ -85,7 +85,7 @@ class Node:
         weights, match = model.read(arrays)
         with self.loaded.lock:
             given = {"weights": weights, "personal": model.personal}
-            update, kept = self.loaded.participant.work(task, given, *self._client(), self._kept())
+            update, kept = self.loaded.participant.work(task, given, *self._client(task), self._kept())
         trained, examples = update.vectors["delta"], int(update.scalars["examples"])
         trained[model.split.trainable] += weights[model.split.trainable]
         state[_PROGRESS] = ConfigRecord({"round": number})
@@ -109,7 +109,7 @@ class Node:
     def _kept(self) -> State:
         return to_arrays(self.context.state.array_records.get(_PERSONAL, {}))
 
-    def _client(self) -> tuple[str, Dataset]:
+    def _client(self, task: Task | None = None) -> tuple[str, Dataset]:
         """The id that a simulation would give this node, from which its shuffles derive, and its data."""
         model, config = self.loaded.model, self.context.node_config
         part, parts = _whole(config, "partition-id"), _whole(config, "num-partitions")
@@ -136,7 +136,8 @@ class Node:
                 f"this node's {given}, but the experiment's data is shared among {len(clients)} clients; "
                 "make data.clients the number of nodes, which count from 0"
             )
-        return clients[part], model.population.data_of(clients[part])
+        client, population = clients[part], model.population
+        return client, population.data_for(client, task) if task else population.data_of(client)
 
 
 def _whole(config: Mapping[str, Any], key: str) -> int | None:

@@ -38,6 +38,7 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     overrides: dict[str, Any] = {
         "strategy": plain(experiment.strategy.resolved()),
         "data.partition": plain(experiment.data.partition.resolved()),
+        "data.augment": [plain(entry.resolved()) for entry in experiment.data.augment],
         "compression.upload": plain(experiment.compression.upload.resolved()),
     }
     if experiment.privacy.clip:

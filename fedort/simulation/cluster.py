@@ -22,7 +22,7 @@ from fedort.core.errors import FedortError, InputError
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.engine.compute import Compute
-from fedort.rounds.messages import Broadcast, State, Update
+from fedort.rounds.messages import Broadcast, State, Task, Update
 from fedort.run.writer import Writer
 from fedort.simulation.blocks import Block
 from fedort.simulation.worker import Worker
@@ -133,13 +133,16 @@ class Cluster:
     def _submit(self, block: Block, given: Any) -> Any:
         stateful = block.clients if block.task.keeps_state else ()
         states = {c: self._states.read(c, block.committed, block.counted[c]) for c in stateful}
-        return self._task.remote(self._setup, block, given, states, *map(self._data_of, block.clients))
+        datasets = (self._data_of(client, block.task) for client in block.clients)
+        return self._task.remote(self._setup, block, given, states, *datasets)
 
-    def _data_of(self, client: str) -> Any:
+    def _data_of(self, client: str, task: Task) -> Any:
         """A client's data for a task. Data in memory goes into Ray's store once, and nodes cache it."""
         if client not in self._data:
-            data = self._population.data_of(client)
-            if data.stream or not isinstance(self._population, Stored):
+            data = self._population.data_for(client, task)
+            if not isinstance(self._population, Stored):
+                return data
+            if data.stream:
                 return data.take(slice(None))
             self._data[client] = ray.put(data)
         return self._data[client]

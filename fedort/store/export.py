@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from onnx import numpy_helper
 
 from fedort.config.settings import PLAIN, Schema
@@ -22,7 +23,7 @@ def trained_model(bundle: Bundle, weights: Weights, schema: Schema = PLAIN) -> o
         if name in initializers:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(initializers[name].data_type)
             initializers[name].CopyFrom(numpy_helper.from_array(value.astype(dtype, copy=False), name))
-    write_record(model, SchemaRecord(schema=schema, shape=bundle.signature[0].shape))
+    write_record(model, SchemaRecord(schema=replace(schema, augment=()), shape=bundle.signature[0].shape))
     return model
 
 

@@ -69,3 +69,19 @@ def test_they_reach_the_simulation_s_weights(release_1, cli, tmp_path, old_side,
         fedort.Experiment.load(experiment, overrides), tmp_path / "simulated", workers=1
     )
     assert_same_weights(served.weights(), simulated.weights(), 1e-6)
+
+
+def test_a_released_device_refuses_to_train_without_the_augmentation(release_1, cli, serve, tmp_path):
+    server = serve({"data.augment": "noise"})
+    device = cli.client(server.address, tmp_path / "clients" / "ada.npz", cwd=release_1)
+    device.fails("unknown field `augment`", "upgrade it")
+    assert fedort.Run(tmp_path / "run").metrics == []
+
+
+def test_a_released_run_keeps_its_statistics_though_it_lacks_the_newer_keys(release_1, cli, tmp_path):
+    experiment = shutil.copytree(HERE / "1", tmp_path / "stored") / "experiment.toml"
+    keys = {"data.standardize": True, "model.path": str(experiment.with_name("bundle"))}
+    first = cli.simulate(experiment, tmp_path / "run", keys | {"rounds": 1}, cwd=release_1).exits(0)
+    resumed = cli.simulate(experiment, tmp_path / "run", keys | {"rounds": 2}).exits(0)
+    assert "standardizing" in first.stderr
+    assert "resuming" in resumed.stderr and "standardizing" not in resumed.stderr

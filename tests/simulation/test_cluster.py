@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fedort
+from tests.support.commands import as_options
 from tests.support.federation import ENDLESS, assert_same_weights, untimed
 from tests.support.isolation import isolated
 
@@ -50,6 +51,15 @@ def test_without_an_address_ray_starts_here(cli, experiment_file, finished_run, 
     arguments = ["simulate", experiment_file, "-o", tmp_path / "ray", "--backend", "ray", "--workers", 1]
     cli.python(*isolated("-m", "fedort", *arguments), environment=ray_folder).exits(0)
     assert_same_weights(fedort.Run(tmp_path / "ray").weights(), finished_run.weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", ["clients", "tests.support.datasets:Jittered"])
+def test_augmentation_is_the_pool_s(cli, experiment_file, simulate, tmp_path, ray_folder, train):
+    keys = {"data.train": train, "data.clients": 3, "data.augment": "noise"}
+    arguments = ["simulate", experiment_file, "-o", tmp_path / "ray", "--backend", "ray", "--workers", 1]
+    cli.python(*isolated("-m", "fedort", *arguments, *as_options(keys)), environment=ray_folder).exits(0)
+    assert_same_weights(fedort.Run(tmp_path / "ray").weights(), simulate(keys).weights())
 
 
 def test_a_missing_ray_names_the_extra(simulate, monkeypatch):

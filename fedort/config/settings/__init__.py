@@ -1,5 +1,6 @@
 """The tables of an experiment file. docs/experiments.md describes each key."""
 
+from fedort.config.settings.augmentation import Augmentation
 from fedort.config.settings.base import Count, Fraction, Names, Section
 from fedort.config.settings.compression import UNCOMPRESSED, Compression, CompressionSettings
 from fedort.config.settings.data import BUILTIN_DATA, DataSettings, Partition
@@ -18,6 +19,7 @@ __all__ = [
     "LOSS_KINDS",
     "PLAIN",
     "UNCOMPRESSED",
+    "Augmentation",
     "Clip",
     "Compression",
     "CompressionSettings",

@@ -14,6 +14,7 @@ Amount = Annotated[float, Meta(ge=0, le=3e38)]
 Positive = Annotated[float, Meta(gt=0, le=3e38)]
 Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Proportion = Annotated[float, Meta(ge=0, le=1)]
+Pixels = Annotated[int, Meta(ge=1, le=2**14)]
 Names = tuple[str, ...]
 
 REQUIRED = object()

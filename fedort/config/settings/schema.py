@@ -1,18 +1,17 @@
 """The schema: the part of [data] that devices are sent."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from msgspec import Meta
 from msgspec.structs import replace
 
-from fedort.config.settings.base import Names, Number, Positive, Section
+from fedort.config.settings.augmentation import Augmentation
+from fedort.config.settings.base import Names, Number, Pixels, Positive, Section
 
 Label = str | bool | int | float
-Pixels = Annotated[int, Meta(ge=1, le=2**14)]
 
 
 class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
-    """How any site's data becomes the model's input: columns, classes and preprocessing.
+    """How any site's data becomes the model's input: columns, classes, preprocessing and augmentation.
 
     Devices refuse a key that they do not know, and keys at their default are not sent.
     """
@@ -31,6 +30,7 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     resize: Literal["stretch", "crop"] = "stretch"
     channels: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["channels-first", "channels-last"] | None = None
+    augment: tuple[Augmentation, ...] = ()
 
     def __post_init__(self) -> None:
         for key in ("target", "features", "classes", "mean", "std", "image_size"):

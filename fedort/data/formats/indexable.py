@@ -44,7 +44,7 @@ def own_classes(items: Any, key: Any) -> list[str]:
 
 
 class IndexableExamples(Examples):
-    """Examples from an indexable dataset. Items are fetched for each batch, so random augmentation works."""
+    """Examples from an indexable dataset. Items are fetched each time, so they may be random."""
 
     form = "a dataset in Python"
 

@@ -1,9 +1,12 @@
 """The clients of a simulation, and the examples that each one holds."""
 
 import hashlib
+import itertools
+import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -13,17 +16,23 @@ from fedort.config.settings import BUILTIN_DATA, DataSettings, Schema
 from fedort.config.user_code import is_reference, resolve, users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
+from fedort.core.randomness import derive, permutation
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.formats.folders import client_files, holds_clients
+from fedort.data.generators import seeded
 from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.partition.shares import DEFAULT_CLIENTS, Numbered, deal
+from fedort.data.readings import Readings, reading_count
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.labels import class_count
 from fedort.data.schema.preprocessing import preprocess
 from fedort.data.schema.statistics import Moments, measure
-from fedort.data.sources import Source, read
+from fedort.data.sources import Source, makes_items, read
+from fedort.rounds.messages import Task
+
+log = logging.getLogger(__name__)
 
 _LABEL_SAMPLE = 100  # clients
 _VIRTUAL_SAMPLE = 1000  # clients whose statistics stand for a whole virtual population
@@ -50,6 +59,14 @@ class Population(ABC):
     @abstractmethod
     def finish(self, schema: Schema) -> None:
         """Start preprocessing the data by the final schema, which has any measured statistics."""
+
+    def data_for(self, client: str, task: Task) -> Dataset:
+        """A client's examples for one task."""
+        return self.data_of(client)
+
+    def readings_for(self, client: str, task: Task) -> Readings:
+        """The same as arrays in memory, which can be sent to another process."""
+        return Readings.of([self.data_of(client).take(slice(None))])
 
     def size_of(self, client: str) -> int:
         return len(self.data_of(client))
@@ -110,27 +127,69 @@ class Virtual(Population):
         self._make, self.signature, self._finished = make, signature, False
         self._text_format = settings.text_format
         self.clients = Numbered(settings.clients or DEFAULT_CLIENTS)
-        self.schema = infer(settings.schema, signature, [self._examples(self.clients[0])], test)
-        self.digest = self.data_of(self.clients[0]).digest()
-        if self.data_of(self.clients[0]).digest() != self.digest:
-            raise InputError(
-                "data.train: the function gave client 0 other data the second time; seed it by its argument"
-            )
+        first = self._source(self.clients[0])
+        with self._reading(first, self.clients[0]) as examples:
+            self.schema = infer(settings.schema, signature, [examples], test)
+        self.digest = self._digest(first, self.clients[0])
 
     def position(self, client: str) -> int:
         return int(client.rpartition("-")[2])
 
     def data_of(self, client: str) -> Dataset:
-        data = self._examples(client).gather(self.schema, self.signature).take(slice(None))
-        return preprocess(data, self.schema, self.signature) if self._finished else data
+        return self._read(self._source(client), client)
+
+    def data_for(self, client: str, task: Task) -> Dataset:
+        return self.readings_for(client, task).dataset()
+
+    def readings_for(self, client: str, task: Task) -> Readings:
+        source = self._source(client)
+        seeds = (derive(task.seed, "reading", task.kind, task.round, client, n) for n in itertools.count())
+        readings = [self._read(source, client, next(seeds))]
+        for _ in range(reading_count(task, len(readings[0])) - 1 if makes_items(source) else 0):
+            readings.append(self._read(source, client, next(seeds)))
+        return Readings.of(readings)
 
     def finish(self, schema: Schema) -> None:
         self.schema, self._finished = schema, True
 
-    def _examples(self, client: str) -> Examples:
+    def _source(self, client: str) -> Source:
         with users_code(f"data.train: making the data of {client}"):
-            source = self._make(self.position(client))
-        return read(source, name=f"the data of {client}", text_format=self._text_format)
+            return self._make(self.position(client))
+
+    @contextmanager
+    def _reading(self, source: Source, client: str, seed: int | None = None) -> Iterator[Examples]:
+        """Open a client's data. Within the context, a dataset's own random draws follow from the seed."""
+        with ExitStack() as stack:
+            if makes_items(source):
+                stack.enter_context(users_code(f"data.train: reading the data of {client}"))
+                stack.enter_context(seeded(source, derive(seed, client)))
+            yield read(source, name=f"the data of {client}", text_format=self._text_format)
+
+    def _read(self, source: Source, client: str, seed: int | None = None) -> Dataset:
+        """Read every example once."""
+        with self._reading(source, client, seed) as examples:
+            data = examples.gather(self.schema, self.signature)
+            if seed is not None and makes_items(source):
+                # Shuffled, so that a generator which starts over in each round gives an item other draws.
+                order = permutation(len(data), seed)
+                data = data.take(order).select(order.argsort())
+            data = data.take(slice(None))
+        return preprocess(data, self.schema, self.signature) if self._finished else data
+
+    def _digest(self, source: Source, client: str) -> str:
+        """The digest of one client's data, by which a resume notices that the function has changed."""
+        data = self._read(source, client)
+        if (digest := data.digest()) == self.data_of(client).digest():
+            return digest
+        if not makes_items(source) or digest == self._read(source, client).digest():
+            raise InputError(
+                "data.train: the function gave client 0 other data the second time; seed it by its argument"
+            )
+        log.warning(
+            "data.train: the dataset draws from a generator that fedort cannot seed, so this run will not "
+            "repeat exactly; to have it repeat, keep the generator as an attribute of the dataset"
+        )
+        return hashlib.sha256(f"{len(data)} examples".encode()).hexdigest()
 
 
 class ReadAhead:

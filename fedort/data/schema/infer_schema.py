@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fedort.config.settings import Schema
 from fedort.core.errors import InputError, listing
 from fedort.core.signature import Field, Signature
+from fedort.data.augmentation.canvas import check_augment
 from fedort.data.examples import Examples
 from fedort.data.formats.arrays import ArrayExamples
 from fedort.data.formats.indexable import USUAL_TARGETS
@@ -174,6 +175,7 @@ def _check(schema: Schema, signature: Signature) -> None:
             raise InputError(f"data.categories: {name} is not one of data.features")
     if not signature:
         return
+    check_augment(schema, signature)
     counts = [count for field in signature if field.target and (count := field.high and field.high + 1)]
     if schema.classes and len(schema.classes) > max(counts, default=0):
         has = f"has {max(counts)}" if counts else "is no classifier"

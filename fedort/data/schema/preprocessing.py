@@ -1,5 +1,6 @@
 """Scales and standardizes the model's first input: (x · scale − mean) / std."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,11 +23,18 @@ def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
 
 
 def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:
-    """Apply the schema's scale, mean and std to a dataset."""
+    """Apply the schema's scale, mean and std to a dataset, which keeps the schema for training."""
     assert not schema.awaits_statistics
+    data = replace(data, schema=schema)
     if not schema.preprocesses:
         return data
     return data.map(signature[0].name, partial(apply, schema=schema, field=signature[0], source=data.source))
+
+
+def mean_and_std(schema: Schema, field: Field) -> tuple[Array, Array]:
+    """The schema's mean and std, shaped to broadcast over the field's examples."""
+    along = (-1, *(1,) * (len(field.shape) - 1 - channel_axis(schema, field.shape))) if field.shape else (-1,)
+    return np.reshape(schema.mean or 0, along), np.reshape(schema.std or 1, along)
 
 
 def apply(raw: Array, schema: Schema, field: Field, source: str) -> Array:
@@ -34,8 +42,7 @@ def apply(raw: Array, schema: Schema, field: Field, source: str) -> Array:
 
     It works in float64, so a feature far from zero keeps its digits until centred.
     """
-    along = (-1, *(1,) * (len(field.shape) - 1 - channel_axis(schema, field.shape))) if field.shape else (-1,)
-    mean, std = np.reshape(schema.mean or 0, along), np.reshape(schema.std or 1, along)
+    mean, std = mean_and_std(schema, field)
     result = np.empty(raw.shape, field.dtype)
     step = max(1, _CHUNK_VALUES // raw[0].size)
     for at in range(0, len(raw), step):

@@ -19,7 +19,7 @@ class Setup(msgspec.Struct, frozen=True):
 
 
 class ClientData(msgspec.Struct, frozen=True, array_like=True):
-    """One client's data: in shared memory, or for a virtual client in `content`."""
+    """One client's data: in shared memory, or for a virtual client as `Readings` in `content`."""
 
     source: str
     arrays: dict[str, Place]

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection, wait
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
-from fedort.rounds.messages import Broadcast, Update
+from fedort.rounds.messages import Broadcast, Task, Update
 from fedort.run.writer import Writer
 from fedort.simulation.blocks import Block
 from fedort.simulation.pool.jobs import ClientData, Done, Failed, Job, Reply, Setup
@@ -65,7 +65,7 @@ class Pool:
                     version = blocks[sent].task.version
                     in_use = {blocks[at].task.version for at in busy.values()}
                     board = self._post(version, broadcasts[version], in_use)
-                    shares = [self._share(client) for client in blocks[sent].clients]
+                    shares = [self._share(client, blocks[sent].task) for client in blocks[sent].clients]
                     self._workers.send(
                         idle[-1], Job(blocks[sent], board, shares, self._slots[sent % len(self._slots)])
                     )
@@ -90,11 +90,11 @@ class Pool:
                 place.within(self._memory)[...] = given[name]
         return self._boards[self._posted.index(version)]
 
-    def _share(self, client: str) -> ClientData:
+    def _share(self, client: str, task: Task) -> ClientData:
         if client in self._shares:
             return self._shares[client]
-        data, layout = self._population.data_of(client), Layout()
-        places = _places(layout, data, len(data))
+        data, layout = self._population.readings_for(client, task), Layout()
+        places = {name: layout.reserve(a.dtype.name, a.shape) for name, a in data.arrays.items()}
         content = bytearray(layout.size)
         for name, place in places.items():
             place.within(content)[...] = data.arrays[name]
@@ -112,8 +112,5 @@ class Pool:
 
 def _reserve(layout: Layout, data: Dataset, rows: int) -> ClientData:
     streamed = layout.reserve("int64", (rows,)) if data.stream else None
-    return ClientData(data.source, _places(layout, data, rows), streamed=streamed)
-
-
-def _places(layout: Layout, data: Dataset, rows: int) -> dict[str, Place]:
-    return {name: layout.reserve(a.dtype.name, (rows, *a.shape[1:])) for name, a in data.arrays.items()}
+    places = {name: layout.reserve(a.dtype.name, (rows, *a.shape[1:])) for name, a in data.arrays.items()}
+    return ClientData(data.source, places, streamed=streamed)

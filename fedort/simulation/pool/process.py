@@ -10,9 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.core.processes import follow_parent
 from fedort.data.dataset import Dataset, Read, Stream
+from fedort.data.readings import Readings
 from fedort.simulation.pool.jobs import ClientData, Done, Failed, Job, Reply, Setup
 from fedort.simulation.worker import Worker
 from fedort.store.bundle import Bundle
@@ -20,7 +22,12 @@ from fedort.store.client_states import ClientStates
 
 
 def serve(
-    job: Job, worker: Worker, states: ClientStates, memory: mmap, reopen: Callable[[str], Read]
+    job: Job,
+    worker: Worker,
+    states: ClientStates,
+    memory: mmap,
+    reopen: Callable[[str], Read],
+    schema: Schema,
 ) -> Reply:
     """Compute one job, and turn any failure into a reply."""
 
@@ -28,8 +35,10 @@ def serve(
         arrays = {
             n: p.within(memory if share.content is None else share.content) for n, p in share.arrays.items()
         }
+        if share.content is not None:
+            return Readings(arrays, share.source, schema).dataset()
         stream = Stream(reopen(share.source), share.streamed.within(memory)) if share.streamed else None
-        return Dataset(arrays, share.source, stream)
+        return Dataset(arrays, share.source, stream, schema)
 
     given, sums = (
         {name: place.within(memory) for name, place in places.items()} for places in (job.broadcast, job.sums)
@@ -65,7 +74,7 @@ def main(pipe: str, memory: str) -> None:
             job = decoder.decode(connection.recv_bytes())
         except (EOFError, ConnectionError):
             return
-        reply = serve(job, worker, states, shared, reopen)
+        reply = serve(job, worker, states, shared, reopen, setup.schema)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,15 @@ def test_shuffles_schedule_holdout_schema_and_metrics_are_a_simulation_s(load, s
     np.testing.assert_allclose(fedort.Predictor(theirs)(raw), fedort.Predictor(ours)(raw), atol=1e-5)
 
 
+def test_augmentation_is_a_simulation_s(load, simulate, tmp_path):
+    (tmp_path / "own.py").write_text("from tests.support.datasets import Jittered as data")
+    settings = {"data.augment": ["flip", "noise"], "data.image_size": [2, 3]}
+    settings |= {"data.train": "own.py:data", "data.clients": 3}
+    assert_same_weights(to_arrays(in_flower(load(settings)).arrays), simulate(settings).weights(), 1e-6)
+    with pytest.raises(fedort.InputError, match="flip needs a picture"):
+        initial_arrays(load({"data.augment": "flip"}))
+
+
 def test_the_config_s_mu_and_learning_rate(load, simulate):
     run = simulate({"strategy": {"name": "fedprox", "mu": 0.7}, "local.lr": 0.03})
     result = in_flower(load(), FedProx(proximal_mu=0.7), train_config=ConfigRecord({"lr": 0.03}))

@@ -1,0 +1,1 @@
+"""`data.augment`: random changes to each training batch."""
