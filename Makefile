@@ -24,6 +24,11 @@ test: $(VENV)/dev
 test-slow: $(VENV)/dev
 	$(PYTEST) -m slow $(ARGS)
 
+# The tests of PyTorch modules as models. PyTorch gets an environment of its own, so that no other test has it.
+.PHONY: test-torch
+test-torch: .venv-torch/ready
+	.venv-torch/bin/pytest tests/pytorch $(ARGS)
+
 test-gpu:
 	bash .ci/test-gpu $(PYTHON)
 
@@ -72,6 +77,12 @@ $(VENV)/base: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
 $(VENV)/dev: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/base
+
+.venv-torch/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
+		hypothesis psutil pytest torch==2.13.0
+	touch $@
 
 # Stubs come from the oldest gRPC that we support, since they run only on that version and newer ones.
 .venv-stubs/ready:

@@ -34,6 +34,7 @@ from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
 
 PathLike = str | os.PathLike[str]
+PASSED = "<passed in Python>"  # in place of the path of a model or data that a program has in memory
 
 
 @checked
@@ -100,6 +101,8 @@ class Experiment(Section, frozen=True, kw_only=True):
         parsed = validation.convert(overridden(table, overrides), cls)
 
         def locate(text: str) -> str:
+            if text == PASSED:
+                return text
             beside_file, here = folder / _expand_home(text), Path(text)
             typed_in_a_shell = any(text == str(value) for value in overrides.values())
             found = here if typed_in_a_shell and here.exists() and not beside_file.exists() else beside_file
@@ -118,9 +121,16 @@ class Experiment(Section, frozen=True, kw_only=True):
         )
 
 
-def as_experiment(source: Experiment | PathLike) -> Experiment:
-    """The experiment itself, or the one in the file at that path."""
-    return source if isinstance(source, Experiment) else Experiment.load(source)
+ExperimentLike = Experiment | PathLike | Mapping[str, Any]
+
+
+def as_experiment(source: ExperimentLike, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    """The experiment itself, or the one that nested dicts or the file at that path describe."""
+    if isinstance(source, Experiment):
+        return source.override(overrides) if overrides else source
+    if isinstance(source, Mapping):
+        return Experiment.from_dict(overridden(source, overrides or {}))
+    return Experiment.load(source, overrides)
 
 
 def locate_model(model: ModelSettings, locate: Callable[[str], str]) -> ModelSettings:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from fedort.config.experiment import PASSED
 from fedort.config.settings import BUILTIN_DATA, DETECTED, DataSettings, TextFormat
 from fedort.core.errors import InputError, listing
 from fedort.data.examples import Examples
@@ -51,6 +52,8 @@ def read(
     `split` chooses within built-in data and a folder of IDX files, and `root` is where built-in data lies.
     `name` is what messages call data that is not in a file.
     """
+    if isinstance(source, str) and source == PASSED:
+        raise InputError(f"the experiment's data.{split} was passed in Python; pass it again")
     if isinstance(source, str) and source in BUILTIN_DATA:
         return ArrayExamples(read_fashion_mnist(split, root), source, "built-in data", grey=True)
     if isinstance(source, str | os.PathLike):

@@ -1,5 +1,6 @@
 """Run a trained model."""
 
+import copy
 import os
 import re
 import sys
@@ -35,7 +36,7 @@ _NEWEST_IR = 10  # that ORT 1.19 loads; later versions only add number formats
 
 @checked
 class Predictor:
-    """Runs a run's model, or any ONNX file, on NumPy arrays or DLPack tensors such as PyTorch's.
+    """Runs a run's model, or any ONNX model, on NumPy arrays or DLPack tensors such as PyTorch's.
 
     Call it with the inputs in order, by name, or as one dict. It returns one output, or a dict of several,
     as the kind of array that it was given. A model with a fixed batch size is run a batch at a time.
@@ -47,23 +48,24 @@ class Predictor:
 
     def __init__(
         self,
-        source: Run | str | os.PathLike[str],
+        source: Run | onnx.ModelProto | str | os.PathLike[str],
         *,
         round: RoundChoice = None,
         provider: str = "cpu",
         threads: int = 0,
     ) -> None:
-        if not isinstance(source, Run) and Path(source).is_dir():
+        if not isinstance(source, Run | onnx.ModelProto) and Path(source).is_dir():
             source = Run(source)
         if isinstance(source, Run):
             bundle, self._name = Bundle.open(source.folder / BUNDLE), str(source.folder)
             model = trained_model(
                 bundle, bundle.manifest.join(source.weights(round)), read_schema(source.folder)
             )
-        elif round is not None:
-            raise InputError(f"{os.fspath(source)}: round applies to a run, not to an ONNX file")
         else:
-            model, self._name = _read(Path(source)), os.fspath(source)
+            self._name = "the model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
+            if round is not None:
+                raise InputError(f"{self._name}: round applies to a run, not to an ONNX file")
+            model = copy.copy(source) if isinstance(source, onnx.ModelProto) else _read(Path(source))
         model.ir_version = min(model.ir_version, _NEWEST_IR)
         open_on_provider, options = _opener(provider), session_options(threads)
         try:

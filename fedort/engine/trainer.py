@@ -24,9 +24,12 @@ from fedort.engine.divergence import explained
 from fedort.engine.evaluator import Evaluator
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
+from fedort.engine.predictor import Predictor
 from fedort.engine.rules import make_rule
-from fedort.store.bundle import Bundle
-from fedort.store.export import export
+from fedort.store.export import export, trained_model
+from fedort.store.modules import Module, load_into
+from fedort.store.run import RoundChoice, Run
+from fedort.store.start import open_start
 
 
 class Tensors(Mapping[str, Array]):
@@ -61,7 +64,9 @@ class Tensors(Mapping[str, Array]):
 
 @checked
 class Trainer:
-    """Trains a prepared bundle, starting from its initial weights.
+    """Trains a prepared bundle from its initial weights, or a run's model from the end of a `round`.
+
+    A run brings its schema, and with `client` that client's personal parameters. It is only read.
 
     Data is whatever a Client takes. The optimizer's arguments are those of an experiment's [local] table, and
     `schema` has the keys of its [data] table, which the first data completes. A `fused` trainer is faster,
@@ -70,8 +75,10 @@ class Trainer:
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        bundle: Run | str | os.PathLike[str],
         *,
+        round: RoundChoice = None,
+        client: str | None = None,
         optimizer: Literal["sgd", "adamw"] = "sgd",
         lr: float = 0.01,
         momentum: float = 0.0,
@@ -88,12 +95,13 @@ class Trainer:
         table = {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         self._local = validation.convert(table | {"betas": betas, "eps": eps}, LocalSettings)
         self._compute = Compute(engine, device, threads).resolved()
-        self._bundle = Bundle.open(Path(bundle)).verify()
+        self._bundle, weights, known = open_start(bundle, round, client, schema or {})
         self._module = load_module(self._bundle, make_rule(self._local), self._compute, fused=fused)
-        self._module.set_weights(self._bundle.initial_weights())
+        self._module.set_weights(weights)
         self._seed, self._calls, self._fused = seed, 0, fused
         self._module.lr = self._local.lr
-        self._loader = Loader(validation.convert(schema or {}, Schema, "schema"), self._bundle.signature)
+        self._loader = Loader(known, self._bundle.signature)
+        self._predicting: tuple[Weights, Schema, Predictor] | None = None
 
     @property
     def lr(self) -> float:
@@ -169,6 +177,19 @@ class Trainer:
         """The `loss` and, for a classifier, the `accuracy`, in inference mode."""
         examples = self._loader.load(data, "test")
         return self._evaluator.score(self.get_vector(), examples).as_metrics()
+
+    def predict(self, *inputs: Any, **named: Any) -> Any:
+        """The outputs with the current weights, in inference mode. It takes what a Predictor takes."""
+        weights, schema, last = self.get_vector(), self._loader.schema, self._predicting
+        if last is None or last[1] != schema or not np.array_equal(last[0], weights):
+            model, compute = trained_model(self._bundle, weights, schema), self._compute
+            predictor = Predictor(model, provider=compute.device, threads=compute.threads)
+            self._predicting = last = weights, schema, predictor
+        return last[2](*inputs, **named)
+
+    def load_into(self, module: Module) -> None:
+        """Put the current weights into a PyTorch module's parameters and buffers."""
+        load_into(module, self._bundle, self.get_vector())
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the user's own graph with the current weights."""

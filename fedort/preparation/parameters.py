@@ -67,7 +67,7 @@ class Parameters:
         )
         ties.tie_roles(inventory, self._ties, settings)
         self._adapted = lora.choose_targets(inventory, settings.lora) if settings.lora else []
-        self._masks = masks.single_bias_masks(inventory)
+        self._masks = masks.single_bias_masks(inventory) | masks.padding_masks(inventory)
         if settings.masks:
             self._masks |= masks.read_masks(Path(settings.masks), inventory)
         if both := self._masks.keys() & self._repeats.keys():

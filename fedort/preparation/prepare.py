@@ -6,19 +6,20 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, cast
+
+from msgspec.structs import replace
 
 from fedort.config import validation
-from fedort.config.experiment import Experiment, PathLike, locate_model
-from fedort.config.settings import ModelSettings
+from fedort.config.experiment import PASSED, Experiment, ExperimentLike, PathLike, as_experiment, locate_model
+from fedort.config.settings import Loss, ModelSettings
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL
 from fedort.preparation import cache
-from fedort.preparation.identity import check_agreement, model_identity
+from fedort.preparation.given import Model, given_model
+from fedort.preparation.identity import check_agreement
 from fedort.store.bundle import CPU_FORMS, INDEX, Bundle, is_bundle
-
-__all__ = ["build_bundle", "model_identity", "prepare"]
 
 log = logging.getLogger(__name__)
 
@@ -26,30 +27,49 @@ _STAGED = "bundle" + PARTIAL
 
 
 @checked
-def prepare(source: PathLike | Experiment, output: PathLike, **model: Any) -> Path:
-    """Prepare an ONNX file, or an experiment's model, into the folder `output`, and return that.
+def prepare(
+    source: ExperimentLike | Model,
+    output: PathLike,
+    *,
+    model: Model | None = None,
+    example_input: Any = None,
+    **keys: Any,
+) -> Path:
+    """Prepare a model, or an experiment's, into the folder `output`, and return that.
 
-    The keyword arguments are the keys of an experiment's [model] table. `loss` may also be an
-    `onnxblock.Block`, which is called with the names of the model's outputs.
+    A model is an ONNX file, an ONNX model in memory, or a PyTorch module with an `example_input`. Beside an
+    experiment, `model` stands in for its `model.path`. The other keyword arguments are the keys of the
+    [model] table. `loss` may also be an `onnxblock.Block`, which is called with the model's output names.
     """
     folder = Path(output)
     ours = {_STAGED, INDEX, *Bundle.open(folder).index.files} if is_bundle(folder) else {_STAGED}
     if folder.exists() and (folder.is_file() or any(path.name not in ours for path in folder.iterdir())):
         raise InputError(f"{folder}: it exists, and is more than a bundle to replace; name another folder")
 
-    if not isinstance(source, Experiment) and Path(source).suffix.lower() == ".toml":
-        source = Experiment.load(source)
-    table: dict[str, Any] = (
-        validation.plain(source.model) if isinstance(source, Experiment) else {"path": os.fspath(source)}
-    )
-    table |= {key: value for key, value in model.items() if value is not None}
-    seed = source.seed if isinstance(source, Experiment) else 0
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
-        if not isinstance(table.get("loss"), str | os.PathLike | Mapping | list | tuple | None):
-            table["loss"] = _block_as_file(table, seed, Path(scratch, "loss.onnx"))
-        settings = locate_model(validation.convert(table, ModelSettings, "model"), lambda path: path)
+    if _is_experiment(source):
+        given = given_model(model, example_input, "prepare")
+        experiment = as_experiment(source, given.overrides)
+        table, seed = validation.plain(experiment.model), experiment.seed
+    elif model is None:
+        given = given_model(cast(Model, source), example_input, "prepare")
+        table, seed = {"path": source if isinstance(source, str | os.PathLike) else PASSED}, 0
+    else:
+        raise InputError("prepare: source and model both give a model; leave one out")
+    table |= {key: value for key, value in keys.items() if value is not None}
+    is_block = not isinstance(table.get("loss"), str | os.PathLike | Mapping | list | tuple | None)
+    block = table.pop("loss") if is_block else None
+    stated = locate_model(validation.convert(table, ModelSettings, "model"), lambda path: path)
+    with given.on_disk(stated) as settings, tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+        if is_block:
+            settings = _with_block(settings, block, seed, Path(scratch, "loss.onnx"))
         _build_in_place(settings, seed, folder)
     return folder
+
+
+def _is_experiment(source: object) -> TypeGuard[ExperimentLike]:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() == ".toml"
+    return isinstance(source, Experiment | Mapping)
 
 
 def build_bundle(settings: ModelSettings, seed: int, folder: Path, afresh: bool = False) -> Bundle:
@@ -96,9 +116,9 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
     staged.rmdir()
 
 
-def _block_as_file(table: Mapping[str, Any], seed: int, path: Path) -> Path:
+def _with_block(settings: ModelSettings, block: Any, seed: int, path: Path) -> ModelSettings:
+    """The settings with one of ORT's blocks as the loss, which is saved at `path`."""
     from fedort.preparation.blocks import save_as_loss_graph
 
-    settings = validation.convert({**table, "loss": None}, ModelSettings, "model")
-    save_as_loss_graph(table["loss"], settings, seed, path)
-    return path
+    save_as_loss_graph(block, settings, seed, path)
+    return replace(settings, loss=(Loss(kind=str(path)),))

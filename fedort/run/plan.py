@@ -2,13 +2,13 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from fedort.aggregation.schedules import Schedule
 from fedort.config.experiment import Experiment
-from fedort.config.settings import Schema, StrategySettings
+from fedort.config.settings import ModelSettings, Schema, StrategySettings
 from fedort.config.validation import flatten, plain
 from fedort.coordinator.tasks import make_task
 from fedort.core.errors import InputError
@@ -18,7 +18,8 @@ from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.schema.infer_schema import infer
 from fedort.data.sources import read_test
 from fedort.engine.compute import DEFAULT, Compute
-from fedort.preparation.prepare import build_bundle, model_identity
+from fedort.preparation.given import GivenModel
+from fedort.preparation.prepare import build_bundle
 from fedort.privacy.mechanism import Mechanism
 from fedort.rounds.messages import Checkpoint, Task, TaskKind
 from fedort.rounds.personal import ParameterSplit, personal_names
@@ -44,6 +45,8 @@ class Hooks:
     callbacks: Iterable[Callback] = ()
     on_round: OnRound | None = None
     compute: Compute = DEFAULT
+    model: GivenModel = field(default_factory=GivenModel, kw_only=True)
+    test: Examples | None = field(default=None, kw_only=True)  # in place of data.test's
 
 
 @dataclass(frozen=True)
@@ -100,8 +103,9 @@ def make_plan(
     if not hooks.callbacks:
         check_stopping(experiment)
 
-    bundle = _prepare(experiment, journal, hooks.compute)
-    identity = identity_of(experiment, driver) | model_identity(experiment.model, bundle)
+    with hooks.model.on_disk(experiment.model) as model:
+        bundle = _prepare(experiment, model, journal, hooks.compute)
+        identity = identity_of(experiment, driver) | hooks.model.identity(model, bundle, journal)
     if hooks.strategy:
         identity["strategy.name"] = describe(hooks.strategy)
     check_resumable(journal, driver, experiment.rounds, identity, whole=False)
@@ -109,7 +113,7 @@ def make_plan(
     protection.check_statistics(experiment, split)
 
     data = experiment.data
-    examples = read_test(data)
+    examples = hooks.test or read_test(data)
     clients = load_clients(experiment, bundle, examples)
     schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None
@@ -140,11 +144,11 @@ def make_plan(
     return plan, clients
 
 
-def _prepare(experiment: Experiment, journal: Journal, compute: Compute) -> Bundle:
+def _prepare(experiment: Experiment, model: ModelSettings, journal: Journal, compute: Compute) -> Bundle:
     if journal.settled:
         bundle = read_bundle(journal.folder).verify()
     else:
-        bundle = build_bundle(experiment.model, experiment.seed, journal.staged_bundle)
+        bundle = build_bundle(model, experiment.seed, journal.staged_bundle)
     bundle.check_engine(compute.engine)
     bundle.check_batch(experiment.local.batch_size, "local.batch_size")
     return bundle

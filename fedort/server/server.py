@@ -13,14 +13,17 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from fedort.config.experiment import Experiment, PathLike, as_experiment
+from fedort.config.experiment import ExperimentLike, PathLike
 from fedort.core import open_files
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
+from fedort.data.sources import Source
 from fedort.engine.compute import Compute
+from fedort.preparation.given import Model
 from fedort.rounds.messages import Metrics
 from fedort.run.callbacks import Callback, OnRound
 from fedort.run.driver import Clients, Driver
+from fedort.run.given import join
 from fedort.run.plan import Hooks, Plan, make_plan
 from fedort.run.writer import Writer
 from fedort.server.admission import Admission
@@ -55,12 +58,13 @@ class Server:
     and `address` then says which. With a `credential`, it speaks TLS and serves only enrolled devices.
     `status` is the port, or HOST:PORT, of the status page and the metrics. None or "off" serves neither.
     A server does not train: `engine` only has it refuse a model that such devices could not train.
-    `on_round` is called from another thread with each round's metrics.
+    `on_round` is called from another thread with each round's metrics. `model`, `example_input` and `test`
+    are as for `simulate`, and a module gets the trained weights when `run` or `wait` returns.
     """
 
     def __init__(
         self,
-        experiment: Experiment | PathLike,
+        experiment: ExperimentLike,
         output: PathLike,
         *,
         listen: str,
@@ -68,11 +72,14 @@ class Server:
         insecure: bool = False,
         status: int | str | None = None,
         engine: str = "auto",
+        model: Model | None = None,
+        example_input: Any = None,
+        test: Source | None = None,
         strategy: Strategy | None = None,
         callbacks: Iterable[Callback] = (),
         on_round: OnRound | None = None,
     ) -> None:
-        self._experiment = as_experiment(experiment)
+        self._experiment, model_given, examples = join(experiment, model, example_input, test, "Server")
         if not (self._experiment.round.clients or self._experiment.data.clients):
             raise InputError("a server needs round.clients or data.clients, to know how many to wait for")
         if self._experiment.privacy.sampling != "none":
@@ -86,7 +93,9 @@ class Server:
         self._status = None if status in (None, "off") else status_address(str(status), insecure)
         self._admission = Admission(self._credential, self._experiment.server.max_calls)
         self._on_round = on_round
-        self._hooks = Hooks(strategy, tuple(callbacks), self._call_back, Compute(engine))
+        self._hooks = Hooks(
+            strategy, tuple(callbacks), self._call_back, Compute(engine), model=model_given, test=examples
+        )
         self._listening: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
         self._outcome: Future[None] = Future()
         self._thread: threading.Thread | None = None
@@ -127,7 +136,8 @@ class Server:
         if self._thread is None:
             raise FedortError("the Server has not started; call run, or start before wait")
         self._outcome.result(timeout)
-        return Run(self._output)
+        self._hooks.model.take_result(run := Run(self._output))
+        return run
 
     def stop(self) -> None:
         """Stop serving. Completed rounds are kept, and clients wait for the server to come back."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fedort.config.experiment import Experiment
 from fedort.coordinator.tasks import MakeTask
 from fedort.data.examples import Examples
+from fedort.data.given import GivenData
 from fedort.data.partition.population import MakeData, Population, ReadAhead, load_population
 from fedort.data.partition.schemes import held_out_count
 from fedort.rounds.messages import Checkpoint
@@ -31,14 +32,17 @@ def load_clients(
     settings: Experiment,
     bundle: Bundle,
     test: Examples | None,
-    data: MakeData | None,
+    data: MakeData | GivenData | None,
     ahead: ReadAhead | None = None,
 ) -> SimulatedClients:
     """Partition the data, and refuse clients that the model could not train on."""
     check_fault(settings.fleet.faulty, bundle.signature)
-    population = load_population(settings.data, bundle.signature, settings.seed, data, test, ahead)
+    if isinstance(data, GivenData):
+        population = data.population(settings.data, bundle.signature, settings.seed, test)
+    else:
+        population = load_population(settings.data, bundle.signature, settings.seed, data, test, ahead)
     if bundle.index.smallest_batch > 1:
-        for client in population.clients if data is None else ():  # a function's are made only when needed
+        for client in () if callable(data) else population.clients:  # a function's are made only when needed
             size = population.size_of(client)
             size -= held_out_count(size, settings.data.holdout)
             bundle.check_batch(size, f"{client}: the number of training examples")

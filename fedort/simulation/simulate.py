@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from fedort.config.experiment import Experiment, PathLike, as_experiment
+from fedort.config.experiment import Experiment, ExperimentLike, PathLike
 from fedort.coordinator.coordinator import RoundState
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError, suggestion
@@ -13,10 +13,13 @@ from fedort.core.extras import require
 from fedort.core.processes import cores
 from fedort.data.examples import Examples
 from fedort.data.partition.population import MakeData, Population, ReadAhead, label_counts
+from fedort.data.sources import Source
 from fedort.engine.compute import Compute
+from fedort.preparation.given import Model
 from fedort.privacy.noise import SeededNoise
 from fedort.run.callbacks import Callback, OnRound
 from fedort.run.driver import Driver
+from fedort.run.given import join, join_data
 from fedort.run.plan import Hooks, make_plan
 from fedort.run.writer import Writer
 from fedort.simulation.blocks import Backend
@@ -45,7 +48,7 @@ DRIVER = Driver(
 
 @checked
 def simulate(
-    experiment: Experiment | PathLike,
+    experiment: ExperimentLike,
     output: PathLike,
     *,
     workers: int | None = None,
@@ -53,7 +56,10 @@ def simulate(
     address: str | None = None,
     engine: str = "auto",
     device: str = "cpu",
-    data: MakeData | None = None,
+    model: Model | None = None,
+    example_input: Any = None,
+    data: MakeData | Source | None = None,
+    test: Source | None = None,
     strategy: Strategy | None = None,
     callbacks: Iterable[Callback] = (),
     on_round: OnRound | None = None,
@@ -61,12 +67,17 @@ def simulate(
     """Run an experiment into the folder `output`, or resume it there.
 
     `workers` defaults to one for each core. Neither it nor the `backend` changes the result. `address` names
-    a Ray cluster. `data`, a function from a client's number to its data, stands in for `data.train`, and
-    `strategy` for `strategy.name`. `on_round` is called with each round's metrics, once they are written.
-    `engine` and `device` say what the workers train with.
+    a Ray cluster. `on_round` is called with each round's metrics, once they are written. `engine` and
+    `device` say what the workers train with.
+
+    `model`, `data`, `test` and `strategy` stand in for `model.path`, `data.train`, `data.test` and
+    `strategy.name`. The model is an ONNX model, or a PyTorch module with an `example_input`, which gets the
+    trained weights. `data` is a list or dict of the clients' data, one data set to split, or a function from
+    a client's number to its data.
     """
-    settings = as_experiment(experiment)
-    if settings.data.train is None and data is None:
+    settings, given, examples = join(experiment, model, example_input, test, "simulate")
+    settings, train = join_data(settings, data, "simulate")
+    if settings.data.train is None and train is None:
         raise InputError(NO_DATA)
     if workers is not None and workers < 1:
         raise InputError(f"workers must be at least 1, not {workers}")
@@ -76,10 +87,11 @@ def simulate(
         raise InputError("an address names a Ray cluster, so it needs --backend ray")
     if backend == "ray":
         require("ray", "ray", "--backend ray")
-    hooks = Hooks(strategy, tuple(callbacks), on_round, Compute(engine, device).resolved())
+    compute = Compute(engine, device).resolved()
+    hooks = Hooks(strategy, tuple(callbacks), on_round, compute, model=given, test=examples)
 
     # The data is read while the model is prepared, and the workers start while the data is partitioned.
-    ahead = None if data else ReadAhead(settings.data)
+    ahead = None if train else ReadAhead(settings.data)
     size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(Path(output)))
@@ -88,7 +100,7 @@ def simulate(
         def load(resolved: Experiment, bundle: Bundle, test: Examples | None) -> SimulatedClients:
             if backend == "processes" and journal.recorded < settings.rounds:
                 processes.start(min(size, settings.round.clients or settings.data.clients or 1))
-            return load_clients(resolved, bundle, test, data, ahead)
+            return load_clients(resolved, bundle, test, train, ahead)
 
         plan, clients = make_plan(settings, journal, DRIVER, hooks, load)
         writer = Writer(plan, journal)
@@ -103,7 +115,8 @@ def simulate(
                 processes.start(min(size, plan.schedule.goal))
                 opened = Pool(processes, writer, clients.population)
             Simulator(writer, opened, clients).run()
-    return Run(output)
+    given.take_result(run := Run(output))
+    return run
 
 
 def finish_data(writer: Writer, population: Population) -> None:

@@ -19,7 +19,7 @@ from fedort.store.schemas import SchemaRecord, write_record
 def trained_model(bundle: Bundle, weights: Weights, schema: Schema = PLAIN) -> onnx.ModelProto:
     model = onnx.load_model(bundle.verify(TEMPLATE, TENSORS).folder / TEMPLATE)
     initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-    for name, value in _trained_values(bundle, weights, initializers).items():
+    for name, value in trained_values(bundle, weights, initializers).items():
         if name in initializers:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(initializers[name].data_type)
             initializers[name].CopyFrom(numpy_helper.from_array(value.astype(dtype, copy=False), name))
@@ -38,9 +38,10 @@ def export(bundle: Bundle, weights: Weights, path: Path, schema: Schema = PLAIN)
     return path
 
 
-def _trained_values(
+def trained_values(
     bundle: Bundle, weights: Weights, initializers: Mapping[str, onnx.TensorProto]
 ) -> dict[str, Array]:
+    """The parameters by name, and the initializers that are made from them."""
     values = bundle.manifest.split(weights)
     free_places = bundle.tensors() if any(isinstance(r, Scatter) for r in bundle.index.recipes) else {}
 

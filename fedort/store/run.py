@@ -22,6 +22,7 @@ from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document
 from fedort.store.export import export
 from fedort.store.history import History
+from fedort.store.modules import Module, load_into
 
 log = logging.getLogger(__name__)
 
@@ -124,12 +125,22 @@ class Run:
             epsilon = checkpoint.metrics.get("epsilon")
             spent = f", and has spent ε = {epsilon:.4g}" if epsilon else ""
             log.info("round %d has no line in %s yet%s", checkpoint.round, self.folder / METRICS, spent)
-        if client is None and (personal := self._split().personal_names):
-            way_out = "; take one client's with --client ID" * (self._header.driver == "simulate")
-            log.warning(
-                "%s stayed on the clients, so the export has them untrained%s", listing(personal), way_out
-            )
+        if client is None:
+            self._warn_of_personal("the export", "--client ID")
         return export(read_bundle(self.folder), weights, target, read_schema(self.folder))
+
+    def load_into(self, module: Module, round: RoundChoice = None, *, client: str | None = None) -> None:
+        """Put the values that `export` would write into a PyTorch module's parameters and buffers."""
+        load_into(module, read_bundle(self.folder), self._weights(self._checkpoint(round), client))
+        if client is None:
+            self._warn_of_personal("the module", "run.load_into(module, client=ID)")
+
+    def _warn_of_personal(self, target: str, option: str) -> None:
+        if personal := self._split().personal_names:
+            way_out = f"; take one client's with {option}" * (self._header.driver == "simulate")
+            log.warning(
+                "%s stayed on the clients, so %s has them untrained%s", listing(personal), target, way_out
+            )
 
     def _history(self) -> History:
         return read_history(self.folder, self._header)

@@ -44,6 +44,7 @@ def sweep(
     yields its `on_round`. The other options, such as `workers`, are `simulate`'s.
     """
     check_options(simulate, options)
+    _require_files(options)
     folder = Path(output)
     points = expand(experiment, grid or {}, seeds, overrides or {})
     known = _known_runs(folder)
@@ -73,6 +74,14 @@ def sweep(
     write_csv(folder / SUMMARY, results.summary)
     write_csv(folder / RUNS, results.runs)
     return results
+
+
+def _require_files(options: Mapping[str, Any]) -> None:
+    """Refuse a model or data in memory. A module would carry each run's result into the next."""
+    for name, key in ("model", "model.path"), ("data", "data.train"), ("test", "data.test"):
+        if options.get(name) is not None and not (name == "data" and callable(options[name])):
+            how = "with fedort.prepare" if name == "model" else "to files"
+            raise InputError(f"sweep takes no {name} in memory; write it {how}, and name that in {key}")
 
 
 def _known_runs(folder: Path) -> dict[str, Path]:

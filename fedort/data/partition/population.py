@@ -226,7 +226,7 @@ def load_population(
     if make is None and is_reference(source):
         make = resolve(source, "data.train")
     if make is None and _is_one_file(source):
-        return _split((ahead or ReadAhead(settings)).take(), settings, signature, seed, test)
+        return split((ahead or ReadAhead(settings)).take(), settings, signature, seed, test)
     if settings.partition.kind != "iid":
         what = "a function makes" if make else "a folder holds"
         raise InputError(f"data.partition splits one file, and here {what} each client's data; remove it")
@@ -258,9 +258,10 @@ def _is_one_file(source: str) -> bool:
     return source in BUILTIN_DATA or not (is_reference(source) or holds_clients(Path(source)))
 
 
-def _split(
+def split(
     examples: Examples, settings: DataSettings, signature: Signature, seed: int, test: Examples | None
 ) -> Population:
+    """The clients among which data.partition divides one data set."""
     schema = infer(settings.schema, signature, [examples], test, settings.partition.column)
     data, target = gather(examples, schema, signature, HOST_BYTES), class_target(signature)
     classes = data.arrays[target.name].ravel() if target else None
@@ -280,10 +281,17 @@ def _from_folder(settings: DataSettings, signature: Signature, test: Examples | 
             f"{settings.train}: the folder holds {len(files)} clients, but data.clients is {settings.clients}"
         )
     sites = {client: read(path, text_format=settings.text_format) for client, path in files.items()}
+    return from_sites(sites, settings, signature, test)
+
+
+def from_sites(
+    sites: dict[str, Examples], settings: DataSettings, signature: Signature, test: Examples | None
+) -> Population:
+    """The clients that have these examples. `sites` is emptied, which frees them one by one."""
     schema = infer(settings.schema, signature, list(sites.values()), test)
     shares: dict[str, tuple[Dataset, Array | slice]] = {}
     room = HOST_BYTES
-    for client in files:
+    for client in list(sites):
         data = gather(sites.pop(client), schema, signature, room)
         room -= sum(array.nbytes for array in data.arrays.values())
         shares[client] = data, slice(None)

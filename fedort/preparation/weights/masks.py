@@ -16,6 +16,7 @@ from fedort.data.formats.npz import Npz
 from fedort.graph.builder import op
 from fedort.graph.nodes import building
 from fedort.graph.structure import add_initializer, redirect, unused_name
+from fedort.preparation.weights.provenance import PADDING_ROW
 from fedort.preparation.weights.roles import Initializer, Inventory
 from fedort.store.bundle import Scatter
 
@@ -53,6 +54,17 @@ def single_bias_masks(inventory: Inventory) -> dict[str, Array]:
             first_half = np.broadcast_to(np.arange(array.shape[1]) < array.shape[1] // 2, array.shape)
             if array[first_half].any() and not array[~first_half].any():
                 masks[name] = first_half
+    return masks
+
+
+def padding_masks(inventory: Inventory) -> dict[str, Array]:
+    """Masks that hold the row of an embedding's `padding_idx`, unless another layer shares the table."""
+    masks = {}
+    for name, entry in inventory.items():
+        row = entry.value.metadata_props.get(PADDING_ROW)
+        if row and entry.role == "weight" and all(use.kind == "embedding" for use in entry.uses):
+            masks[name] = np.ones(entry.array.shape, bool)
+            masks[name][int(row)] = False
     return masks
 
 

@@ -12,7 +12,7 @@ from fedort.core.arrays import Array
 from fedort.graph.builder import Value
 from fedort.preparation.refusal import Refusal
 from fedort.preparation.weights.patterns import filter_kind, is_mask, is_position_table, is_uniform
-from fedort.preparation.weights.provenance import declared_kind, folded_from, module_tensors
+from fedort.preparation.weights.provenance import declared_kind, folded_from, module_tensors, recorded_role
 from fedort.preparation.weights.uses import Usage, Use, is_vector, layer_of
 
 _MADE_UP_NAME = re.compile(r"val_\d+|.*(Const|/[xy]):0|p2o\.helper\.constant\.\d+|Constant@\d+")
@@ -24,6 +24,11 @@ _BUFFER_NAME = re.compile(
     r"(.*[./_])?(mean|std|var|variance|pe|cos|sin|inv_freq|freqs|mask|eps|epsilon|window|buffer)(_cached?)?",
     re.I,
 )
+_RECORDED = {
+    "weight": "a parameter in PyTorch",
+    "frozen": "requires_grad is False in PyTorch",
+    "constant": "a buffer in PyTorch",
+}
 
 
 @dataclass
@@ -138,6 +143,8 @@ class _Judge:
             return _Verdict("constant", "a setting", False)
         if any(use.kind in ("mean", "variance") for use in found.uses):
             return _Verdict("statistic", "BatchNorm's running statistics", False)
+        if (role := recorded_role(found.value)) in _RECORDED:
+            return _Verdict(role, _RECORDED[role], False)
         if declared not in (None, "PARAMETER"):
             return _Verdict("constant", "a buffer in PyTorch", False)
         if formula:  # the exporter's record does not say which parameters were frozen

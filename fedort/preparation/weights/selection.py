@@ -36,10 +36,12 @@ def select(inventory: Inventory, settings: ModelSettings, new: Collection[str]) 
     unwanted = {entry.name for entry in matching(inventory, settings.freeze or (), "freeze")}
     only_wanted = settings.train is not None or settings.lora is not None
     for name, entry in inventory.items():
-        if entry.role == "weight" and name in unwanted:
+        if entry.role in ("weight", "frozen") and name in unwanted:
             entry.become("frozen", "model.freeze")
         elif entry.role == "weight" and only_wanted and name not in wanted and name not in new:
             entry.become("frozen", "not in model.train")
+        elif entry.role == "frozen" and name in new:
+            entry.become("weight", "model.head")
         elif entry.role != "statistic" and name in wanted and name not in unwanted:
             entry.become("weight", "model.train")
         elif name in unwanted:
