@@ -81,7 +81,7 @@ $(VENV)/dev: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
 .venv-torch/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		hypothesis psutil pytest torch==2.13.0
+		hypothesis onnxscript psutil pytest torch==2.13.0
 	touch $@
 
 # Stubs come from the oldest gRPC that we support, since they run only on that version and newer ones.

@@ -81,7 +81,7 @@ def _require_files(options: Mapping[str, Any]) -> None:
     for name, key in ("model", "model.path"), ("data", "data.train"), ("test", "data.test"):
         if options.get(name) is not None and not (name == "data" and callable(options[name])):
             how = "with fedort.prepare" if name == "model" else "to files"
-            raise InputError(f"sweep takes no {name} in memory; write it {how}, and name that in {key}")
+            raise InputError(f"sweep takes no {name} argument; write it {how}, and name that in {key}")
 
 
 def _known_runs(folder: Path) -> dict[str, Path]:

@@ -24,7 +24,9 @@ def make(seed=0):
 
 
 def state(net):
-    return {name: value.numpy().copy() for name, value in net.state_dict().items() if value.is_floating_point()}
+    return {
+        name: value.numpy().copy() for name, value in net.state_dict().items() if value.is_floating_point()
+    }
 
 
 @pytest.fixture
@@ -98,9 +100,13 @@ def test_a_server_takes_a_module(cell, tmp_path):
     cell(simulated := make(), output="simulated")
     net, test = make(), federation.central_data()
     experiment = {"rounds": 2, "data": {"clients": 3}}
-    server = fedort.Server(experiment, tmp_path / "run", listen="127.0.0.1:0", model=net, example_input=X, test=test)
+    server = fedort.Server(
+        experiment, tmp_path / "run", listen="127.0.0.1:0", model=net, example_input=X, test=test
+    )
     with server, ThreadPoolExecutor() as pool:
-        clients = [fedort.Client(server.address, data, id=id) for id, data in federation.client_data().items()]
+        clients = [
+            fedort.Client(server.address, data, id=id) for id, data in federation.client_data().items()
+        ]
         list(pool.map(fedort.Client.run, clients))
         run = server.wait()
     assert_same_weights(state(net), state(simulated), 1e-6)
@@ -132,7 +138,10 @@ class Unexportable(nn.Linear):
     ("wrong", "message"),
     [
         ({"example_input": None}, "pass example_input"),
-        ({"example_input": X[:, :5]}, r"Sequential: it fails on example_input \(input: float32 of shape \(4, 5\)"),
+        (
+            {"example_input": X[:, :5]},
+            r"Sequential: it fails on example_input \(input: float32 of shape \(4, 5\)",
+        ),
         ({"example_input": X[0]}, "with the batch as the first axis"),
         ({"example_input": (X, np.arange(4))}, "without the labels"),
         ({"example_input": X[:0]}, "one example or more"),
@@ -140,7 +149,7 @@ class Unexportable(nn.Linear):
         ({"net": nn.Sequential}, "model takes a ModelProto, .* not type"),
         ({"net": nn.LazyLinear(3)}, "weight is lazy"),
         ({"net": nn.Sequential(nn.BatchNorm1d(6, momentum=None))}, "0 has momentum=None"),
-        ({"net": Unexportable(6, 3)}, "Unexportable: PyTorch cannot export it: .*lgamma"),
+        ({"net": Unexportable(6, 3)}, "Unexportable: PyTorch cannot export it.*lgamma"),
         ({"net": nn.Linear(6, 3).requires_grad_(False)}, "^Linear: nothing is left to train"),
         ({"model": {"head": 5}}, "replace the module's last layer"),
         ({"data": [DataLoader(TensorDataset(torch.zeros(4, 6)))]}, r"data\[0\] is a DataLoader.*\.dataset"),
@@ -156,3 +165,13 @@ def test_the_manual_s_page(demo_folder, tmp_path, cli):
     blocks = [e.text for e in EXAMPLES if (e.page, e.language) == ("notebooks.md", "python")]
     script = "\n".join([*blocks, "assert fedort.Run('digits').metrics[-1]['test_accuracy'] > 0.8"])
     cli.python("-c", script, cwd=shutil.copytree(demo_folder, tmp_path / "demo")).exits(0)
+
+
+def test_without_a_module_pytorch_is_not_imported(experiment_file, small_model, tmp_path, cli):
+    script = f"""
+import sys, fedort, onnx
+run = fedort.simulate({str(experiment_file)!r}, "run", model=onnx.load({str(small_model)!r}), workers=1)
+fedort.Trainer(run).predict([[0.0] * 6])
+assert "torch" not in sys.modules
+"""
+    cli.python("-c", script, cwd=tmp_path).exits(0)

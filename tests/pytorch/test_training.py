@@ -63,8 +63,37 @@ class BuiltInBatch(nn.Module):
         return self.out(self.conv(x).view(len(x), -1))
 
 
+class OnlyForDynamo(nn.Sequential):
+    """The TorchScript exporter has no rule for `diff`."""
+
+    def __init__(self):
+        super().__init__(*convolutional(), nn.Linear(CLASSES, CLASSES), nn.Linear(CLASSES, CLASSES))
+        self[-1].weight = self[-2].weight
+        self[-1].bias.requires_grad = False
+
+    def forward(self, x):
+        return super().forward(x.diff(dim=3, prepend=x[..., :1]))
+
+
+class FixedBackbone(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.out = nn.Linear(6, 5), nn.Linear(6, 5), nn.Linear(5, CLASSES)
+
+    def forward(self, x):
+        with torch.no_grad():
+            features = self.left(x)
+        return self.out(features + self.right(x).detach())
+
+
 def convolutional():
-    layers = [nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.Tanh(), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)]
+    layers = [
+        nn.Conv2d(2, 3, 3, bias=False),
+        nn.BatchNorm2d(3),
+        nn.Tanh(),
+        nn.Conv2d(3, 3, 1),
+        nn.BatchNorm2d(3),
+    ]
     net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(27, CLASSES))
     net[4].eval()  # as is usual in fine-tuning
     return net
@@ -95,6 +124,8 @@ def tokens(count):
 
 CASES = {
     "batch-norm": (convolutional, pictures),
+    "dynamo": (OnlyForDynamo, pictures),
+    "no-grad": (FixedBackbone, vectors),
     "lstm": (Recurrent, tokens),
     "tied": (Tied, tokens),
     "misleading": (Misleading, vectors),
@@ -114,14 +145,14 @@ def labelled(inputs, count):
     return inputs(count), torch.randint(CLASSES, (count,))
 
 
-def pytorch_fedavg(net, clients, rounds, steps, lr):
+def pytorch_fedavg(net, clients, rounds, steps, lr, decay):
     """Full-batch FedAvg with torch.optim.SGD. Returns the state."""
     state, total = copy.deepcopy(net.state_dict()), sum(len(y) for _, y in clients)
     for _ in range(rounds):
         mean = dict.fromkeys(state, 0)
         for x, y in clients:
             net.load_state_dict(state)
-            optimizer = torch.optim.SGD(net.parameters(), lr, momentum=0.5, weight_decay=0.01)
+            optimizer = torch.optim.SGD(net.parameters(), lr, momentum=0.5, weight_decay=decay)
             for _ in range(steps):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(net(x), y).backward()
@@ -136,18 +167,23 @@ def test_it_trains_as_in_pytorch(case, tmp_path, caplog):
     make, inputs = CASES[case]
     net, twin = (torch.manual_seed(1) and make() for _ in range(2))
     clients, (x, y) = [labelled(inputs, 9), labelled(inputs, 9)], labelled(inputs, 11)
-    local = {"lr": 0.2, "epochs": 2, "batch_size": 16, "momentum": 0.5, "weight_decay": 0.01}
+    decay = 0.0 if case == "sharing-memory" else 0.01  # PyTorch would decay that memory twice
+    local = {"lr": 0.2, "epochs": 2, "batch_size": 16, "momentum": 0.5, "weight_decay": decay}
     given = {"model": net, "example_input": x[:1], "data": clients, "test": (x, y)}
     run = fedort.simulate({"rounds": 2, "local": local}, tmp_path / "run", workers=1, **given)
 
-    expected = pytorch_fedavg(twin, clients, rounds=2, steps=2, lr=0.2)
-    if case == "batch-norm":  # ONNX's variance is the biased one, over the 81 values of each channel
+    expected = pytorch_fedavg(twin, clients, rounds=2, steps=2, lr=0.2, decay=decay)
+    if case in (
+        "batch-norm",
+        "dynamo",
+    ):  # ONNX's variance is the biased one, over the 81 values of each channel
         first = 0.9**4
         expected["1.running_var"] = first + (expected["1.running_var"] - first) * 80 / 81
     for name, value in net.state_dict().items():
         if value.is_floating_point():
             torch.testing.assert_close(value, expected[name], rtol=0, atol=5e-6, msg=f"{name}: {{}}".format)
 
+    assert fedort.simulate({"rounds": 2, "local": local}, run.folder, **given).metrics == run.metrics
     with torch.no_grad():
         scores = net.eval()(x)
     exported = fedort.Predictor(run.export(tmp_path / "trained.onnx"))
@@ -208,7 +244,9 @@ def test_keyword_inputs_named_outputs_and_lora(tmp_path):
         data=[data | {"y": torch.arange(8) % CLASSES}],
         workers=1,
     )
-    assert [name for name, old in before.items() if not torch.equal(old, net.state_dict()[name])] == ["left.weight"]
+    assert [name for name, old in before.items() if not torch.equal(old, net.state_dict()[name])] == [
+        "left.weight"
+    ]
     expected = net(**data, scale=2.0)["logits"]
     torch.testing.assert_close(fedort.Predictor(run)(**data)["logits"], expected, rtol=0, atol=5e-6)
 
@@ -222,7 +260,8 @@ def test_exporting_leaves_the_module_and_the_generator_as_they_were(tmp_path):
         return [layer.training for layer in net.modules()], [value.tolist() for value in values]
 
     before = facts()
-    trainer = fedort.Trainer(fedort.prepare(net, tmp_path / "bundle", example_input=x))
+    with torch.inference_mode():
+        trainer = fedort.Trainer(fedort.prepare(net, tmp_path / "bundle", example_input=x))
     assert facts() == before
     for name, value in trainer.weights.items():
         np.testing.assert_array_equal(value, net.state_dict()[name])
@@ -235,10 +274,12 @@ class Unfaithful(nn.Linear):
 
     def forward(self, x):
         self.calls += 1
-        return super().forward(x) if self.training else super().forward(x).softmax(1)
+        scores = super().forward(x)
+        return scores + (scores.round() - scores).detach() if self.training else scores.softmax(1)
 
 
 def test_what_the_export_cannot_follow_is_named(tmp_path, caplog):
     fedort.prepare(Unfaithful(), tmp_path / "bundle", example_input=vectors(2))
+    assert "Unfaithful calls detach() on a value made from weight, bias" in caplog.text
     assert "Unfaithful changes calls as it runs" in caplog.text
     assert "Unfaithful computes something else in eval mode" in caplog.text

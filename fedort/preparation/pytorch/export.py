@@ -1,10 +1,9 @@
 """Traces a module into an ONNX graph that keeps all that training needs."""
 
-import io
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,16 +19,16 @@ from fedort.core.errors import InputError, listing
 from fedort.engine.runtime import cpu_session
 from fedort.preparation.passes.modes import to_inference_form
 from fedort.preparation.passes.noise_off import random_nodes, switch_off_noise
+from fedort.preparation.pytorch.autograd import gradient_reach
 from fedort.preparation.pytorch.example import Example
+from fedort.preparation.pytorch.exporters import gist, to_onnx
 from fedort.preparation.pytorch.working_copy import working_copy
 from fedort.preparation.weights.provenance import PADDING_ROW, ROLE
 
 log = logging.getLogger(__name__)
 
-_OPSET = 17
 _TRACED, _OTHER = 2, 3  # batch sizes. BatchNorm needs two examples, and a batch of one would broadcast
 _TOLERANCE = 1e-2  # of an output's range, which leaves room for 16-bit floats
-_BY_HAND = 'export it yourself, as docs/models.md shows, and pass model=onnx.load("model.onnx")'
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,15 @@ class Export:
 def export_module(module: nn.Module, example_input: Any) -> Export:
     """Export a module. It is left as it was, and so is PyTorch's random generator."""
     example = Example.read(example_input, module)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer's, about a call that the user did not write
         expected, is_random = _evaluate(module, example)
-        model = _trace(module, example, free_batch=True)
+        outputs, frozen = _try_training(module, example)
+        model = _trace(module, example, outputs, frozen, free_batch=True)
         traced_size, other_size = _agreement(model, example, expected)
         if traced_size and not other_size and not is_random:
             # The size is built into the graph, as by len(x). `prepare` can free a batch that is declared so.
-            model = _trace(module, example, free_batch=False)
+            model = _trace(module, example, outputs, frozen, free_batch=False)
     if traced_size is False and not is_random:
         log.warning(
             "%s computes something else in eval mode than its export, which follows training mode with "
@@ -70,56 +70,67 @@ def _evaluate(module: nn.Module, example: Example) -> tuple[list[dict[str, Array
     return outputs, not torch.equal(state, torch.get_rng_state())
 
 
-def _trace(module: nn.Module, example: Example, free_batch: bool) -> onnx.ModelProto:
-    twin, file = working_copy(module), io.BytesIO()
-    with torch.no_grad(), _running(example):
-        outputs = dict(_named(example.call(twin, *example.batch(_TRACED).values())))
+def _try_training(module: nn.Module, example: Example) -> tuple[list[str], list[str]]:
+    """The names of the outputs in training mode, and of the parameters that get no gradient."""
+    twin, outputs = working_copy(module), dict[str, torch.Tensor]()
+
+    def run() -> Iterable[torch.Tensor]:
+        with _running(example):
+            outputs.update(_named(example.call(twin, *example.batch(_TRACED).values())))
+        return outputs.values()
+
+    reach = gradient_reach(twin, run)
     if not outputs:
         raise InputError("it returns no tensor; let forward return a tensor, or a tuple or dict of them")
-    if free_batch:
-        _warn_of_moving_buffers(module, twin)
-
-    twin = working_copy(module)  # that call has moved the running statistics
-    forward = twin.forward
-    twin.forward = lambda *inputs: tuple(value for _, value in _named(example.call(forward, *inputs)))
-    try:
-        torch.onnx.export(
-            twin,
-            tuple(example.batch(_TRACED).values()),
-            file,
-            dynamo=False,  # which keeps each BatchNorm's mode, and needs no further package
-            opset_version=_OPSET,
-            training=torch.onnx.TrainingMode.PRESERVE,
-            do_constant_folding=False,
-            keep_initializers_as_inputs=True,  # or it stores equal weights once
-            input_names=list(example.tensors),
-            output_names=list(outputs),
-            dynamic_axes={name: {0: "batch"} for name in example.tensors if free_batch},
+    if reach.partial:
+        log.warning(
+            "%s calls detach() on a value made from %s. ONNX has no such thing, so the gradient passes there",
+            type(module).__name__,
+            listing(reach.partial, 3),
         )
-    except Exception as error:
-        raise InputError(f"PyTorch cannot export it: {_gist(error)}. Change that, or {_BY_HAND}") from error
-    model = onnx.ModelProto.FromString(file.getvalue())
-    _restore_tensors(model.graph, module)
+    _warn_of_moving_buffers(module, twin)
+    return list(outputs), reach.none
+
+
+def _trace(
+    module: nn.Module, example: Example, outputs: list[str], frozen: list[str], free_batch: bool
+) -> onnx.ModelProto:
+    def flattened() -> nn.Module:
+        """A fresh copy that takes and returns plain tensors."""
+        fresh = working_copy(module)
+        forward = fresh.forward
+        fresh.forward = lambda *inputs: tuple(value for _, value in _named(example.call(forward, *inputs)))
+        return fresh
+
+    model = to_onnx(flattened, example.batch(_TRACED), outputs, free_batch)
+    _restore_tensors(model.graph, module, frozen)
     return model
 
 
-def _restore_tensors(graph: onnx.GraphProto, module: nn.Module) -> None:
+def _restore_tensors(graph: onnx.GraphProto, module: nn.Module, frozen: list[str]) -> None:
     """Give each initializer the value that it had before tracing, and record what it is in the module."""
     tensors = module.state_dict(keep_vars=True)
+    fixed = {id(module.get_parameter(name)) for name in frozen}  # a tied one has several names
     padding = {id(m.weight): m.padding_idx for m in module.modules() if isinstance(m, nn.Embedding)}
+    _remove(graph.input, {initializer.name for initializer in graph.initializer})
+    _remove(graph.value_info, tensors.keys())
     for initializer in graph.initializer:
         if (tensor := tensors.get(initializer.name)) is None:
             continue
-        initializer.raw_data = (
-            tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
-        )
-        declared = next(value for value in graph.input if value.name == initializer.name)
-        record = graph.value_info.add(name=declared.name, type=declared.type).metadata_props
-        graph.input.remove(declared)
-        role = "weight" if tensor.requires_grad else "frozen"
+        flat = tensor.detach().cpu().reshape(-1).contiguous()
+        initializer.raw_data = flat.view(torch.uint8).numpy().tobytes()
+        declared = onnx.helper.make_tensor_type_proto(initializer.data_type, initializer.dims)
+        record = graph.value_info.add(name=initializer.name, type=declared).metadata_props
+        role = "frozen" if id(tensor) in fixed else "weight"
         record.add(key=ROLE, value=role if isinstance(tensor, nn.Parameter) else "constant")
         if padding.get(id(tensor)) is not None:
             record.add(key=PADDING_ROW, value=str(padding[id(tensor)]))
+
+
+def _remove(values: Any, names: Collection[str]) -> None:
+    for at in reversed(range(len(values))):
+        if values[at].name in names:
+            del values[at]
 
 
 def _agreement(
@@ -130,7 +141,7 @@ def _agreement(
     `prepare` explains a graph that does not run.
     """
     inference = ir.from_proto(model)
-    to_inference_form(list(inference.graph.all_nodes()), _OPSET)
+    to_inference_form(list(inference.graph.all_nodes()), inference.opset_imports[""])
     if random_nodes(inference):
         switch_off_noise(inference)
     names, verdicts = [value.name for value in model.graph.output], list[bool | None]([None, None])
@@ -196,10 +207,6 @@ def _running(example: Example) -> Iterator[None]:
         yield
     except Exception as error:
         raise InputError(
-            f"it fails on example_input ({example}): {_gist(error)}. Give the inputs as forward takes them, "
+            f"it fails on example_input ({example}): {gist(error)}. Give the inputs as forward takes them, "
             "without the labels, and with the batch as the first axis of each, such as x[:2]"
         ) from error
-
-
-def _gist(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}".rstrip(". ")

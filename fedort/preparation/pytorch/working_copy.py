@@ -36,6 +36,8 @@ def working_copy(module: nn.Module) -> nn.Module:
 
 
 def _refuse_untrainable(module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("it is compiled to TorchScript; pass the module that it was made from")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise InputError(f"{name} is lazy, and has no shape yet; call the module on a batch first")

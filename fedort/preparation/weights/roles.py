@@ -26,7 +26,7 @@ _BUFFER_NAME = re.compile(
 )
 _RECORDED = {
     "weight": "a parameter in PyTorch",
-    "frozen": "requires_grad is False in PyTorch",
+    "frozen": "PyTorch gives it no gradient",
     "constant": "a buffer in PyTorch",
 }
 
