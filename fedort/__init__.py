@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from fedort.core.text import escape_log_records as _escape_log_records
 
 if TYPE_CHECKING:
-    from fedort import strategies
+    from fedort import algorithms, strategies
+    from fedort.algorithms.algorithm import Algorithm
     from fedort.client.client import Client
     from fedort.client.control import Activity
     from fedort.config.experiment import Experiment
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Activity",
+    "Algorithm",
     "Client",
     "DivergedError",
     "Experiment",
@@ -35,6 +37,7 @@ __all__ = [
     "Run",
     "Server",
     "Trainer",
+    "algorithms",
     "prepare",
     "report",
     "simulate",
@@ -46,6 +49,7 @@ __all__ = [
 # Imported on first use, so that a device loads only what a client needs.
 _HOMES = {
     "Activity": "client.control",
+    "Algorithm": "algorithms.algorithm",
     "Client": "client.client",
     "DivergedError": "core.errors",
     "Experiment": "config.experiment",
@@ -68,7 +72,7 @@ _escape_log_records()
 
 
 def __getattr__(name: str) -> object:
-    if name in ("strategies", "flower"):  # the second needs an extra, so `import *` leaves it out
+    if name in ("algorithms", "strategies", "flower"):  # the last needs an extra, so `import *` leaves it out
         return importlib.import_module(f"fedort.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fedort' has no attribute {name!r}")

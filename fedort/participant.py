@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedort.algorithms import release1
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive
@@ -16,12 +17,11 @@ from fedort.engine.divergence import explained
 from fedort.engine.evaluator import Evaluator, Score
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
-from fedort.engine.module import TrainingModule
-from fedort.engine.rules import make_rule
+from fedort.engine.module import Learner
 from fedort.privacy.noise import Noise, secret_noise
-from fedort.rounds.local_rules import ControlVariates, NormalizedSteps, Proximal
 from fedort.rounds.messages import Broadcast, State, Task, Update
-from fedort.rounds.personal import ParameterSplit
+from fedort.rounds.personal import ParameterSplit, with_own_weights
+from fedort.rounds.program import Program
 from fedort.store.bundle import Bundle
 from fedort.strategies.stages import Stages
 
@@ -38,11 +38,16 @@ class Participant:
         on_step: Callable[[Progress], None] | None = None,
     ) -> None:
         self.noise: Noise = secret_noise  # a simulation puts a seeded source here
+        self.program: Program | None = None  # the driver's to set, before a task that names an algorithm
+        self.load_learner: Callable[[Program], Learner] = lambda program: load_module(
+            bundle, program, compute
+        )
         self._on_step = on_step
         self._bundle = bundle
         self._compute = compute
         self._split = ParameterSplit(bundle.manifest)
-        self._module: TrainingModule | None = None
+        self._traced: tuple[object, Program] | None = None
+        self._loaded: tuple[Program, Learner] | None = None
         self._evaluator: Evaluator | None = None
         self._stages: Stages | None = None
 
@@ -51,32 +56,28 @@ class Participant:
     ) -> tuple[Update, State]:
         """Train or evaluate. Returns the update, and the state that the client keeps if that counts."""
         training, held_out = hold_out(data, task.holdout, task.seed, client)
-        weights = self.model(task, given, state)
+        stages, weights = self.stages(task), given["weights"]
+        if task.personal:
+            weights = self._split.together(
+                weights, state["personal"] if "personal" in state else given["personal"]
+            )
         if task.kind == "train":
-            return self._train(task, weights, given, client, training, state)
-        return self._evaluate(weights, client, held_out), {}
+            return self._train(stages, weights, given, client, training, state)
+        return self._evaluate(with_own_weights(weights, state), client, held_out), {}
 
     def load(self, task: Task) -> None:
         """Load everything that this run's tasks need, so that the bundle's files can be removed."""
-        self._split_for(task)
-        self._module_for(task)
+        self._learner(self.stages(task).program)
         if task.holdout:
             self._evaluator = Evaluator(self._bundle, self._compute)
 
     def stages(self, task: Task) -> Stages:
-        """The clipping, noise and compression that this task applies to an update."""
+        """The task's program, and the clipping, noise and compression that it applies to an update."""
         if self._stages is None or self._stages.task != task:
-            self._split_for(task)
-            self._stages = Stages(task, self._split)
+            if task.personal != self._split.personal_names:
+                self._split = ParameterSplit(self._bundle.manifest, task.personal)
+            self._stages = Stages(task, self._split, self._program_for(task))
         return self._stages
-
-    def model(self, task: Task, given: Broadcast, state: State) -> Weights:
-        """The client's full weights: the global ones, joined with its personal ones."""
-        self._split_for(task)
-        if not task.personal:
-            return given["weights"]
-        personal = state["personal"] if "personal" in state else given["personal"]
-        return self._split.together(given["weights"], personal)
 
     def score(self, weights: Weights, data: Dataset) -> Score:
         """Evaluate the weights on the data. Raises DivergedError if the loss is not finite."""
@@ -87,61 +88,85 @@ class Participant:
         return score
 
     def _train(
-        self, task: Task, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
+        self, stages: Stages, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
     ) -> tuple[Update, State]:
-        seed = derive(task.seed, "train", task.round, client)
+        task, program = stages.task.for_client(client), stages.program
         try:
-            vectors, loss, kept = self._fit(task, weights, given, seed, data, state)
+            vectors, loss, kept = self._fit(task, program, weights, given, client, data, state)
         except DivergedError as error:
             if not task.clipping:
-                module = self._module_for(task)
-                raise explained(error, module, weights, data, task.local, seed, task.round == 1) from None
+                raise
             # Reporting a failure would leak something about the data that ε does not account for.
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
-            vectors, loss, kept = {"delta": np.zeros(self._split.shared.size, np.float32)}, 0, dict(state)
+            vectors = {name: np.zeros(size, np.float32) for name, size in stages.packing.sizes.items()}
+            loss, kept = 0, dict(state)
         scalars = task.counts(len(data)) | ({} if task.clipping else {"loss": loss})
-        update, left_out = self.stages(task).outgoing(client, vectors, scalars, state, self.noise)
-        if "control" in vectors:  # as the server decodes it, so that c stays the mean of the cᵢ
-            kept["control"] = state.get("control", np.float32(0)) + update.vectors["control"]
+        update, left_out = stages.outgoing(client, vectors, scalars, state, self.noise)
+        for sent, total in program.accumulations():
+            kept[total.key] = kept.get(total.key, np.float32(0)) + update.vectors[sent.key]
         return update, kept | left_out
 
     def _fit(
-        self, task: Task, weights: Weights, given: Broadcast, seed: int, data: Dataset, state: State
+        self,
+        task: Task,
+        program: Program,
+        weights: Weights,
+        given: Broadcast,
+        client: str,
+        data: Dataset,
+        state: State,
     ) -> tuple[dict[str, Array], float, State]:
-        """Train locally. Returns the vectors to send, the summed loss, and the personal parameters."""
-        split, module = self._split, self._module_for(task)
-        module.set_weights(weights)
-        module.reset_rule()
-        if isinstance(task.rule, Proximal):
-            module.set_references(split.shared, given["weights"])
-        elif isinstance(task.rule, ControlVariates):
-            module.set_references(split.shared, given["control"] - state.get("control", np.float32(0)))
-        result = fit(module, data, task.local, seed, self._on_step)
+        """Run the program. Returns the vectors to send, the summed loss, and what the client keeps."""
+        module, seed = self._learner(program), derive(task.seed, "train", task.round, client)
 
+        def start() -> None:
+            module.set_weights(weights)
+            known = [(v, weights) for v in program.of("received")] + [
+                (v, given[v.key]) for v in program.of("server")
+            ]
+            module.reset(known + [(v, state[v.key]) for v in program.of("kept") if v.key in state])
+            module.set_scalars(round=task.round)
+
+        start()
+        try:
+            result = fit(module, data, task.local, seed, self._on_step)
+            vectors, kept = self._results(module, program, given)
+        except DivergedError as error:
+            if task.clipping:
+                raise
+            raise explained(error, module, start, data, task.local, seed, task.round == 1) from None
+        return vectors, result.loss * task.local.examples_seen(len(data)), kept
+
+    def _results(self, module: Learner, program: Program, given: Broadcast) -> tuple[dict[str, Array], State]:
+        split = self._split
         shared, personal = split.apart(module.get_weights())
-        vectors: dict[str, Array] = {"delta": shared}
-        kept: State = {"personal": personal} if task.personal else {}
+        vectors = {"delta": shared} | {variable.key: module.read(variable) for variable in program.of("sent")}
+        kept = {variable.key: module.read(variable) for variable in program.of("kept")}
+        kept |= {"personal": personal} if split.personal_names else {}
         with np.errstate(all="ignore"):
             delta = shared[split.trainable]  # BatchNorm's statistics are sent as values, not changes
-            delta -= given["weights"][split.trainable]
-            if isinstance(task.rule, ControlVariates):
-                vectors["control"] = -given["control"] - delta / np.float32(result.steps * task.local.lr)
-            elif isinstance(task.rule, NormalizedSteps):
-                delta /= task.rule.effective(result.steps, task.local.momentum)
+            if assigned := program.of("delta"):
+                delta[...] = module.read(assigned[0])
+            else:
+                delta -= given["weights"][split.trainable]
             total = sum(float(np.einsum("i->", vector)) for vector in (*vectors.values(), *kept.values()))
         if not math.isfinite(total):  # one sum is quicker to check than every value
             raise DivergedError("training diverged: a weight became NaN or infinite")
-        return vectors, result.loss * task.local.examples_seen(len(data)), kept
+        return vectors, kept
 
-    def _split_for(self, task: Task) -> None:
-        if task.personal != self._split.personal_names:
-            self._split = ParameterSplit(self._bundle.manifest, task.personal)
+    def _program_for(self, task: Task) -> Program:
+        if task.algorithm:
+            assert self.program and self.program.fingerprint == task.algorithm.fingerprint
+            return self.program
+        recipe = task.rule, task.local.as_optimizer(), task.personal
+        if self._traced is None or self._traced[0] != recipe:
+            self._traced = recipe, release1.program_for(task.rule, recipe[1], self._split)
+        return self._traced[1]
 
-    def _module_for(self, task: Task) -> TrainingModule:
-        rule = make_rule(task.local, task.rule, (p.name for p in self._split.shared.parameters))
-        if self._module is None or self._module.rule != rule:
-            self._module = load_module(self._bundle, rule, self._compute, fused=True)
-        return self._module
+    def _learner(self, program: Program) -> Learner:
+        if self._loaded is None or self._loaded[0] is not program:
+            self._loaded = program, self.load_learner(program)
+        return self._loaded[1]
 
     def _evaluate(self, weights: Weights, client: str, data: Dataset) -> Update:
         if not len(data):

@@ -1,12 +1,15 @@
 """Server rules turn a round's mean change Δ̄ into the step that the global weights take."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array
+from fedort.core.errors import InputError
+from fedort.core.manifest import Manifest
 from fedort.rounds.messages import State
 
 
@@ -17,6 +20,17 @@ class Aggregate:
     round: int
     weights: Array  # before the step, read-only
     delta: Array  # Δ̄, in float64
+    sent: Mapping[str, Any] = field(default_factory=dict)  # the mean of each value that the algorithm sends
+    clients: int = 1  # in the mean. Under differential privacy, the number that the sum is divided by
+    population: int | None = None  # data.clients
+    manifest: Manifest | None = None  # whose `split` gives a vector's tensors by name
+
+    @property
+    def participation(self) -> float:
+        """The cohort's share of the population."""
+        if not self.population:
+            raise InputError("the server rule needs the number of all clients; set data.clients")
+        return self.clients / self.population
 
 
 class ServerRule(Protocol):

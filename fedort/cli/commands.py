@@ -53,6 +53,7 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
 @flags.tensorboard
 @flags.engine
 @flags.device
+@click.option("--eager", is_flag=True, help="Run the algorithm's Python on NumPy's arrays here, to debug it.")
 def simulate(
     experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
 ) -> None:

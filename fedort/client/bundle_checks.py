@@ -1,13 +1,13 @@
 """Safety checks on a downloaded bundle, since a device does not trust its server."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
 from fedort.core.errors import FedortError
 from fedort.core.manifest import Manifest
+from fedort.rounds.program import CALL
 from fedort.store.bundle import CONSTANTS, Bundle
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
@@ -34,24 +34,27 @@ def check_bundle(bundle: Bundle, names: list[str], max_bytes: int) -> None:
     check_size("weights", 4 * manifest.size, max_bytes)
     for name in names:
         if name.endswith(".onnx"):
-            _check_graph(bundle.folder / name)
+            check_graph(name, (bundle.folder / name).read_bytes())
 
 
-def _check_graph(path: Path) -> None:
+def check_graph(name: str, content: bytes, may_call: bool = False) -> None:
+    """Refuse a graph that could reach outside the bundle. A program's stage may call the model."""
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        model = onnx.ModelProto.FromString(content)
     except DecodeError:
-        raise _refusal(f"{path.name} is not ONNX") from None
+        raise _refusal(f"{name} is not ONNX") from None
     local = {function.domain for function in model.functions}
     for part in _parts(model):
         if isinstance(part, onnx.TensorProto):
             places = [entry.value for entry in part.external_data if entry.key == "location"]
             if set(places) - {CONSTANTS}:
-                raise _refusal(f"{path.name} refers to a file outside the bundle: {places!r:.200}")
+                raise _refusal(f"{name} refers to a file outside the bundle: {places!r:.200}")
+        elif may_call and isinstance(part, onnx.NodeProto) and part.op_type == CALL:
+            continue
         elif isinstance(part, onnx.NodeProto) and (
             part.op_type.startswith(_REACHING) or part.domain not in (*_DOMAINS, *local)
         ):
-            raise _refusal(f"{path.name} has an operator that could reach outside it: {part.op_type!r:.200}")
+            raise _refusal(f"{name} has an operator that could reach outside it: {part.op_type!r:.200}")
 
 
 def _parts(message: Message) -> Iterator[Message]:

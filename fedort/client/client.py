@@ -210,7 +210,16 @@ class Client:
         )
         self._control.check_eligible()
         Session(
-            self.id, connection, bundle, schema, self._data, state, self._compute, self._model, self._terms
+            self.id,
+            connection,
+            bundle,
+            schema,
+            self._data,
+            state,
+            self._compute,
+            self._model,
+            self._terms,
+            self._max_bytes,
         ).run(request)
 
 

@@ -90,7 +90,10 @@ class Connection:
             f"/{protocol.SERVICE.full_name}/Upload", None, pb.UploadReply.FromString
         )
         self._caller = pb.Caller(
-            protocol_version=protocol.VERSION, client_id=client_id, instance=self.instance
+            protocol_version=protocol.VERSION,
+            client_id=client_id,
+            instance=self.instance,
+            task_format=protocol.TASK_FORMAT,
         )
         self._chunk_bytes = protocol.CHUNK_BYTES
         self._has_answered = self._wants_model = False

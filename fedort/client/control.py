@@ -8,7 +8,7 @@ from typing import Literal
 
 from fedort.core.errors import FedortError
 
-Stage = Literal["downloading", "training", "uploading", "reported"]
+ActivityStage = Literal["downloading", "training", "uploading", "reported"]
 _ELIGIBILITY_SECONDS = 1.0  # between two questions to the hook
 _LONGEST_PAUSE_SECONDS = 60.0  # between two calls of a data function that has nothing
 
@@ -17,7 +17,7 @@ _LONGEST_PAUSE_SECONDS = 60.0  # between two calls of a data function that has n
 class Activity:
     """What a client is doing. `done` and `total` are bytes in a transfer, and otherwise steps."""
 
-    stage: Stage
+    stage: ActivityStage
     round: int
     done: int
     total: int
@@ -71,6 +71,8 @@ class Control:
                     return
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def tell(self, stage: Stage, number: int, done: int, total: int, loss: float | None = None) -> None:
+    def tell(
+        self, stage: ActivityStage, number: int, done: int, total: int, loss: float | None = None
+    ) -> None:
         if self._on_progress:
             self._on_progress(Activity(stage, number, done, total, loss))

@@ -1,4 +1,4 @@
-"""The state that a device keeps between rounds: personal parameters, control variates and residuals."""
+"""What a device keeps between rounds: personal parameters, an algorithm's variables and residuals."""
 
 import logging
 

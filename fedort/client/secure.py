@@ -45,7 +45,7 @@ class _SecureSender(Sender):
         self, connection: Connection, lease: pb.Lease, task: Task, packing: Packing, min_cohort: int
     ) -> None:
         super().__init__(connection, lease, task)
-        self._fixed_point = FixedPoint(task, packing.sizes, packing.changes)
+        self._fixed_point = FixedPoint(task, packing)
         self._min_cohort = min_cohort
 
     def check(self, update: Update) -> None:

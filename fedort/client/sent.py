@@ -4,6 +4,7 @@ Fresh local noise would average out. A hidden sum, repeated with one update chan
 """
 
 import hashlib
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
@@ -33,19 +34,19 @@ class SentUpdate:
         self._owner = f"{lease.run_id}/{client}/sent"
         self._receipt = states.home(self._owner).with_suffix(".json")
         self._is_noisy = bool(task.clipping and task.clipping.noise)
-        form = task.rule, task.weighted, task.clipping, task.compression
+        form = task.rule, task.weighted, task.clipping, task.compression, *filter(None, [task.algorithm])
         asked = msgspec.json.encode([lease.weights.digest, task.round, *form])
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
 
-    def recall(self) -> Update | None:
-        """The update stored for this task, if any. Raises Declined if the round's noise is used up."""
+    def recall(self, names: Iterable[str]) -> Update | None:
+        """The stored update for this task, if any. Raises Declined if the round's noise is used up."""
         kept = self._states.read(self._owner, self._task.round)
         if not np.array_equal(kept.get("asked", ()), self._asked):
             self._refuse_a_second_draw()
             return None
         self._write_receipt()
         scalars = msgspec.json.decode(kept["scalars"].tobytes())
-        vectors: State = {name: kept[name] for name in ("delta", "control") if name in kept}
+        vectors: State = {name: kept[name] for name in names}
         packed = (kept["packed"],) if "packed" in kept else tuple(vectors.values())
         return Update((self._client,), scalars, vectors, scalars["weight"], packed)
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
+from fedort.client.programs import fetch_program
 from fedort.client.secure import Terms
 from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.client.sent import SentUpdate
@@ -23,9 +24,8 @@ from fedort.engine.compute import Compute
 from fedort.engine.faults import EngineError
 from fedort.engine.loop import Progress
 from fedort.participant import Participant
-from fedort.rounds.local_rules import ControlVariates
 from fedort.rounds.messages import Task, Update
-from fedort.rounds.personal import ParameterSplit
+from fedort.rounds.personal import ParameterSplit, with_own_weights
 from fedort.store.bundle import Bundle
 from fedort.store.export import export
 from fedort.wire import federation_pb2 as pb
@@ -48,8 +48,9 @@ class Session:
         compute: Compute,
         model_path: Path | None,
         terms: Terms,
+        max_bytes: int,
     ) -> None:
-        self._terms = terms
+        self._terms, self._max_bytes = terms, max_bytes
         self._id, self._connection, self._control = client, connection, connection.control
         self._bundle, self._schema, self._data, self._folder = bundle, schema, data, folder
         self._kept = KeptState(folder.kept, client)
@@ -104,6 +105,9 @@ class Session:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
         self._round = task.round
         try:
+            known = self._participant.program
+            if task.algorithm and not (known and known.fingerprint == task.algorithm.fingerprint):
+                self._participant.program = fetch_program(self._connection, lease, task, self._max_bytes)
             sender = self._terms.sender(self._connection, lease, task, self._participant.stages(task).packing)
             sender.send(self._update_for(lease, task, sender))
         except Refused as refusal:
@@ -128,7 +132,7 @@ class Session:
             self._last_work = None
             if sender.must_repeat or (task.clipping and task.clipping.noise):
                 self._sent = SentUpdate(self._folder.kept, self._id, lease, task)
-                if (update := self._sent.recall()) is None:
+                if (update := self._sent.recall(self._participant.stages(task).packing.sizes)) is None:
                     self._sent.keep(update := self._work(lease, task, sender))
             else:
                 update = self._work(lease, task, sender)
@@ -145,8 +149,8 @@ class Session:
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
         split = ParameterSplit(self._bundle.manifest, task.personal)
-        with_control = training and isinstance(task.rule, ControlVariates)
-        given = self._vectors.fetch(lease, task.round, split, state, with_control)
+        read = self._participant.stages(task).program.of("server") if training else []
+        given = self._vectors.fetch(lease, task.round, split, state, read)
         self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
@@ -160,14 +164,19 @@ class Session:
         if self._model_kept == (model.run_id, model.round) or self._schema.awaits_statistics:
             return
         split = ParameterSplit(self._bundle.manifest, model.personal)
-        state = self._kept.read(model, model.round + 1) if model.personal else {}
+        state = self._kept.read(model, model.round + 1) if model.personal or model.counted_round else {}
         is_trained = model.round > 0 and ("personal" in state or not model.personal)
         is_this_runs = self._model_kept is not None and self._model_kept[0] == model.run_id
         if path.exists() and not is_trained and not (is_this_runs and model.round):
             return  # an untrained model must not replace a trained one
-        given = self._vectors.fetch(model, model.round, split, state, with_control=False)
+        given = self._vectors.fetch(model, model.round, split, state)
         personal = state.get("personal", given.get("personal", np.empty(0)))
-        export(self._bundle, split.together(given["weights"], personal), path, self._schema)
+        export(
+            self._bundle,
+            with_own_weights(split.together(given["weights"], personal), state),
+            path,
+            self._schema,
+        )
         self._model_kept = model.run_id, model.round
 
     def _on_step(self, progress: Progress) -> None:

@@ -1,6 +1,7 @@
 """Downloads the vectors that a lease names."""
 
 import mmap
+from collections.abc import Iterable
 
 from fedort.client.connection import Connection
 from fedort.codecs.packing import Packing
@@ -9,6 +10,7 @@ from fedort.core.arrays import Weights
 from fedort.core.errors import FedortError, InputError
 from fedort.rounds.messages import Broadcast, State
 from fedort.rounds.personal import ParameterSplit
+from fedort.rounds.program import Variable
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.protocol import VectorDigest
 
@@ -22,14 +24,18 @@ class Vectors:
         self._memory: dict[str, mmap.mmap] = {}
 
     def fetch(
-        self, offer: pb.Lease | pb.Model, number: int, split: ParameterSplit, state: State, with_control: bool
+        self,
+        offer: pb.Lease | pb.Model,
+        number: int,
+        split: ParameterSplit,
+        state: State,
+        variables: Iterable[Variable] = (),
     ) -> Broadcast:
-        """The vectors that a task of round `number` needs, valid until the next call."""
+        """Round `number`'s weights, and these variables of the server's. Valid until the next call."""
         sizes = {"weights": split.shared.size}
         if split.personal_names and "personal" not in state:
             sizes["personal"] = split.personal.size
-        if with_control:
-            sizes["control"] = split.shared.trainable_size
+        sizes |= {variable.key: variable.size for variable in variables}
         blobs = {**offer.extras, "weights": offer.weights}
         for name, size in sizes.items():
             blob = blobs.get(name, pb.Blob())

@@ -1,6 +1,6 @@
 """Packs named vectors into one run of bytes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,33 +13,39 @@ from fedort.core.arrays import Array
 class Packing:
     """The byte layout of named vectors under a codec.
 
-    In each vector, the first `changes` values go through the codec. BatchNorm's statistics do not.
+    In each vector, the first `changes` values go through the codec. BatchNorm's statistics do not, and nor do
+    the vectors that `exact` names.
     """
 
-    def __init__(self, compression: Compression, sizes: Mapping[str, int], changes: int) -> None:
-        self.kind, self.sizes, self.changes = compression.kind, sizes, changes
-        self._codec = make_codec(compression)
-        self.is_exact = isinstance(self._codec, Exact)
+    def __init__(
+        self, compression: Compression, sizes: Mapping[str, int], changes: int, exact: Collection[str] = ()
+    ) -> None:
+        self.kind, self.sizes = compression.kind, sizes
+        self.changes = {name: 0 if name in exact else changes for name in sizes}
+        self._codecs = {name: Exact() if name in exact else make_codec(compression) for name in sizes}
+        self.is_exact = self.kind == "none"
         self._layouts = {
-            name: [*self._codec.layout(changes), ("<f4", size - changes)] for name, size in sizes.items()
+            name: [*self._codecs[name].layout(n), ("<f4", sizes[name] - n)]
+            for name, n in self.changes.items()
         }
         self.nbytes = sum(np.dtype(kind).itemsize * n for each in self._layouts.values() for kind, n in each)
 
-    def encode(self, vector: Array, seed: int = 0) -> Parts:
-        return [*self._codec.encode(vector[: self.changes], seed), vector[self.changes :]]
+    def encode(self, name: str, vector: Array, seed: int = 0) -> Parts:
+        changes = self.changes[name]
+        return [*self._codecs[name].encode(vector[:changes], seed), vector[changes:]]
 
-    def decode(self, parts: Parts) -> Array:
-        changes = self._codec.decode(parts[:-1], self.changes)
+    def decode(self, name: str, parts: Parts) -> Array:
+        changes = self._codecs[name].decode(parts[:-1], self.changes[name])
         return np.concatenate([changes, parts[-1]]) if len(parts[-1]) else changes
 
     def unpack(self, content: Any) -> dict[str, Array]:
-        return {name: self.decode(parts) for name, parts in self._parts(content)}
+        return {name: self.decode(name, parts) for name, parts in self._parts(content)}
 
     def largest_change(self, content: Any) -> float:
         """A bound on the first vector's changes, or NaN if any value would not decode to a finite one."""
         bounds = [
-            (self._codec.largest(parts[:-1], self.changes), magnitude(parts[-1]))
-            for _, parts in self._parts(content)
+            (self._codecs[name].largest(parts[:-1], self.changes[name]), magnitude(parts[-1]))
+            for name, parts in self._parts(content)
         ]
         return 0 if not bounds else bounds[0][0] if np.isfinite(bounds).all() else np.nan
 

@@ -19,6 +19,7 @@ from fedort.config.settings import (
     DataSettings,
     FleetSettings,
     LocalSettings,
+    Loss,
     ModelSettings,
     Names,
     PrivacySettings,
@@ -114,7 +115,7 @@ class Experiment(Section, frozen=True, kw_only=True):
         return replace(
             parsed,
             callbacks=tuple(map(code, parsed.callbacks)),
-            model=locate_model(parsed.model, locate),
+            model=locate_model(parsed.model, locate, code),
             data=_locate_data(parsed.data, locate),
             strategy=replace(parsed.strategy, name=code(parsed.strategy.name)),
             fleet=replace(parsed.fleet, trace=parsed.fleet.trace and locate(parsed.fleet.trace)),
@@ -133,17 +134,25 @@ def as_experiment(source: ExperimentLike, overrides: Mapping[str, Any] | None = 
     return Experiment.load(source, overrides)
 
 
-def locate_model(model: ModelSettings, locate: Callable[[str], str]) -> ModelSettings:
-    """The same settings, with every file's path passed through `locate`."""
-    for term in model.loss or ():
+def locate_model(
+    model: ModelSettings, locate: Callable[[str], str], code: Callable[[str], str] = str
+) -> ModelSettings:
+    """The same settings, with each file's path passed through `locate`, and each function through `code`."""
+
+    def located(term: Loss) -> Loss:
+        if is_reference(term.kind):
+            term = replace(term, kind=Loss().kind, function=term.kind)
         if term.is_graph and not term.kind.lower().endswith(".onnx"):
-            hint = suggestion(term.kind, [*LOSS_KINDS, "a loss graph's .onnx file"])
+            hint = suggestion(term.kind, [*LOSS_KINDS, "a loss graph's .onnx file", "file.py:function"])
             raise InputError(f"model.loss: unknown kind {term.kind!r}; {hint}")
+        kind = locate(term.kind) if term.is_graph else term.kind
+        return replace(term, kind=kind, function=term.function and code(term.function))
+
     return replace(
         model,
         path=model.path and locate(model.path),
         masks=model.masks and locate(model.masks),
-        loss=model.loss and tuple(replace(t, kind=locate(t.kind)) if t.is_graph else t for t in model.loss),
+        loss=model.loss and tuple(map(located, model.loss)),
     )
 
 

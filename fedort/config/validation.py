@@ -66,6 +66,14 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
         case inspect.UnionType(types=(inspect.VarTupleType() as listed, inspect.DictType() as named, *_)):
             chosen = named if isinstance(value, Mapping) else listed
             return None if value is None or value == "" else _tidy(value, chosen, place, known)
+        case inspect.UnionType(types=(inspect.IntType() as one, inspect.VarTupleType(), *_)) if (
+            value is not None
+        ):
+            if isinstance(value, list | tuple):
+                return [_tidy(bound, one, place, known) for bound in value]
+            return None if value == "" else _tidy(value, one, place, known)
+        case inspect.DictType(value_type=inspect.StructType() as entry) if isinstance(value, Mapping):
+            return {key: _tidy(table, entry, f"{place}.{key}", known) for key, table in value.items()}
         case inspect.DictType(value_type=entry) if isinstance(value, Mapping) and entry != inspect.AnyType():
             # TOML reads a name with dots in it as tables within tables.
             return {key: _tidy(v, entry, f"{place}.{key}", known) for key, v in flatten(value).items()}

@@ -18,6 +18,7 @@ import numpy as np
 from fedort.aggregation.schedules import Poisson, Schedule
 from fedort.config.experiment import Experiment
 from fedort.coordinator import events
+from fedort.coordinator.cohorts import Cohorts
 from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
 from fedort.coordinator.holdout import Holdout
 from fedort.coordinator.seats import Seats
@@ -63,6 +64,7 @@ class Coordinator:
         self._make_task = make_task
         self._stopwatch = stopwatch
         self._seats = Seats()
+        self._cohorts = Cohorts(aggregator.channels.strategy.cohort_rule, experiment.privacy.hides_clients)
         self._candidates = 0
         for flight in checkpoint.timeline.flights:
             self._seats.working[flight.client] = make_task(checkpoint, "train", flight.round, 0)
@@ -149,7 +151,8 @@ class Coordinator:
             )
             order = islice(order, wanted)
         drawn = (candidates[at] for at in order)
-        clients = tuple(islice((c for c in drawn if seats.is_free(c) and event.is_available(c)), wanted))
+        free = (c for c in drawn if seats.is_free(c) and event.is_available(c))
+        clients = self._cohorts.choose(free, wanted, task, seats.invited, self.checkpoint)
         if len(clients) < (1 if seats.invited else self._schedule.least_to_start):
             return []
         seats.invite(task, clients)
@@ -169,6 +172,7 @@ class Coordinator:
             seats.arrive(clients)
         if all(client in seats.owed and seats.arrived[client] == task for client in clients):
             seats.owed.difference_update(clients)
+            self._cohorts.note(update)
             self._aggregator.add(update, staleness=self.checkpoint.round - task.version)
 
     def _drop(self, event: events.Dropped) -> None:
@@ -244,6 +248,7 @@ class Coordinator:
             metrics={"round": reached.round, "seconds": self._stopwatch()} | metrics,
             timeline=timeline or reached.timeline,
             counted=last.counted | counted,
+            participation=self._cohorts.after(last, tasks),
         )
         return Commit(self._newest)
 

@@ -22,7 +22,7 @@ def make_task(
     attempt: int,
 ) -> Task:
     """The task for one attempt at a round, with that round's learning rate and clipping norm."""
-    local, strategy = experiment.local, channels.strategy
+    local, strategy = experiment.local.relative(), channels.strategy
     if local.schedule:
         local = replace(local, lr=local.lr * local.schedule.at(round_number), schedule=None)
     return Task(
@@ -37,4 +37,5 @@ def make_task(
         channels.split.personal_names,
         experiment.compression.upload.resolved(),
         mechanism.clipping(last) if mechanism else None,
+        algorithm=channels.traced,
     )

@@ -59,6 +59,10 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def trainable_size(self) -> int:
         return sum(parameter.size for parameter in self.trainable)
 
+    def of_weights(self) -> "Manifest":
+        """The layout of the trained weights alone."""
+        return Manifest(self.trainable)
+
     @property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()

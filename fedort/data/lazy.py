@@ -30,4 +30,5 @@ def to_numpy(values: Any) -> Array:
         return values.fetch(np.arange(len(values)))
     if hasattr(values, "detach"):  # PyTorch converts neither a gradient nor another device's memory
         values = values.detach().cpu()
+        values = values.float() if str(values.dtype) == "torch.bfloat16" else values  # which NumPy lacks
     return np.asarray(values)

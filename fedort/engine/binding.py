@@ -12,13 +12,14 @@ class BoundGraph:
 
     def __init__(self, session: Any) -> None:
         self.input_names = [value.name for value in session.get_inputs()]
+        self.output_names = [value.name for value in session.get_outputs()]
         self._session = session
         self._binding = session.io_binding()
 
     def run(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], batch: Mapping[str, Array]
     ) -> None:
-        """Run it once.
+        """Run it once. An output whose tensor is None is left to ORT.
 
         Everything is bound anew, since binding copies an input whose reader is on another device.
         """
@@ -29,6 +30,9 @@ class BoundGraph:
             else:
                 binding.bind_ortvalue_input(name, inputs[name])
         for name, tensor in outputs.items():
-            binding.bind_ortvalue_output(name, tensor)
+            if tensor is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_ortvalue_output(name, tensor)
         binding.synchronize_inputs()
         self._session.run_with_iobinding(binding)

@@ -1,7 +1,7 @@
 """Find the node at which NaN or infinity began, by repeating the first steps of training that diverged."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -13,8 +13,8 @@ from fedort.core.errors import LOWER_RATE, DivergedError
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import DEFAULT
 from fedort.engine.graph_files import graph_session, read_graph
-from fedort.engine.loop import plan_steps
-from fedort.engine.module import TrainingModule, random_key
+from fedort.engine.loop import begin, plan_steps
+from fedort.engine.module import Learner, random_key
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
 _STEPS = 20  # are repeated. A later divergence has grown over many steps, and no one node is its cause
@@ -22,17 +22,20 @@ _STEPS = 20  # are repeated. A later divergence has grown over many steps, and n
 
 def explained(
     error: DivergedError,
-    module: TrainingModule,
-    start: Weights,
+    module: Learner,
+    restart: Callable[[], None],
     data: Dataset,
     local: LocalSettings,
     seed: int,
     untrained: bool,
 ) -> DivergedError:
-    """The error with its cause, if that is found. `untrained` says that no step came before `start`."""
+    """The error with its cause, if that is found.
+
+    `restart` puts the module back as it was before training, and `untrained` says that no step came before.
+    """
     end = module.get_weights()
-    module.set_weights(start)
-    module.reset_rule()
+    restart()
+    begin(module, data, local, seed)
     cause = ""
     for step, (batch, key) in enumerate(itertools.islice(plan_steps(module, data, local, seed), _STEPS), 1):
         before = module.get_weights()
@@ -44,10 +47,8 @@ def explained(
     return DivergedError(f"{error}. {cause}", cause) if cause else error
 
 
-def _cause(
-    module: TrainingModule, weights: Weights, batch: Dataset, key: int, step: int, untrained: bool
-) -> str:
-    feeds = {**module.manifest.split(weights), **batch.arrays, RANDOM_KEY: random_key(key)}
+def _cause(module: Learner, weights: Weights, batch: Dataset, key: int, step: int, untrained: bool) -> str:
+    feeds = {**module.bundle.manifest.split(weights), **batch.arrays, RANDOM_KEY: random_key(key)}
     if (place := _first_place(module.bundle, module.engine, feeds)) is None:
         return f"It began in step {step}, in the optimizer's update. {LOWER_RATE}"
     if untrained and step == 1:

@@ -1,6 +1,8 @@
-"""Derive what ORT's training `Module` loads from the portable graph: an in-place graph, and a checkpoint."""
+"""What ORT's training `Module` loads, derived from standard graphs: in-place writes, and a checkpoint."""
 
 import json
+from collections import Counter
+from collections.abc import Mapping
 
 import flatbuffers
 import numpy as np
@@ -9,39 +11,87 @@ from onnx import TensorProto, helper
 
 from fedort.core.manifest import Manifest, Parameter
 from fedort.graph.builder import Value, building_into, op
-from fedort.graph.proto import ProtoGraph, Symbol, drop_unused_nodes, take_outputs
+from fedort.graph.proto import ProtoGraph, Symbol, drop_unused, reads, take, take_outputs
+from fedort.rounds.program import SAME_SHAPES
 from fedort.store.bundle import CONV_GRAD, GRADIENT, GRADIENT_BUFFER, HIDDEN_OUTPUT, NEXT_VALUE
 
 _RESET = "lazy_reset_grad"  # the input by which a Module has the gradient buffers overwritten
+_WRITE = "InPlaceAccumulatorV2"
 _OFFSET = "UOffsetTRelative"
 
 
 def make_in_place(model: onnx.ModelProto, manifest: Manifest) -> None:
     """Write each gradient into its buffer and each statistic over itself, where they were outputs."""
-    _use_conv_grad(model.graph)
+    use_conv_grad(model.graph)
     ends = take_outputs(model.graph, lambda node: node.output[0].startswith((GRADIENT, NEXT_VALUE)))
-    results, target = (
-        {node.output[0]: Symbol(node.input[0]) for node in ends},
-        ProtoGraph(model.graph, "fedort/write/"),
-    )
-    buffers = {p.name: target.add_input(p.shape, p.name + GRADIENT_BUFFER) for p in manifest.trainable}
-    reset = target.add_input((1,), _RESET, TensorProto.BOOL)
-    with building_into(target):
+    results = {node.output[0]: Symbol(node.input[0]) for node in ends}
+    add_gradient_buffers(model.graph, manifest)
+    with building_into(target := ProtoGraph(model.graph, "fedort/write/")):
         for p in manifest.parameters:
-            if p.name in buffers:
-                write_in_place(target, buffers[p.name], results[GRADIENT + p.name], reset)
+            if p.role == "weight":
+                _write(target, p.name + GRADIENT_BUFFER, results[GRADIENT + p.name], Symbol(_RESET))
             else:
-                write_in_place(target, Symbol(p.name), results[NEXT_VALUE + p.name], np.bool_(True))
+                _write(target, p.name, results[NEXT_VALUE + p.name], np.bool_(True))
 
 
-def write_in_place(target: ProtoGraph, tensor: Value, value: Value, overwrite: Value) -> None:
+def as_function(graph: onnx.GraphProto) -> None:
+    """The reverse of `make_in_place`, for a bundle of release 1, which may have no other graph."""
+    for node in take_outputs(graph, lambda node: node.op_type == _WRITE):
+        name = node.input[0].removesuffix(GRADIENT_BUFFER)
+        kind = NEXT_VALUE if name == node.input[0] else GRADIENT
+        graph.node.append(helper.make_node("Identity", [node.input[1]], [kind + name]))
+
+
+def add_gradient_buffers(graph: onnx.GraphProto, manifest: Manifest) -> None:
+    """Add the inputs that a Module insists on, whether the graph uses them or not."""
+    target = ProtoGraph(graph, "")
+    for p in manifest.trainable:
+        target.add_input(p.shape, p.name + GRADIENT_BUFFER)
+    target.add_input((1,), _RESET, TensorProto.BOOL)
+
+
+def write_results(graph: onnx.GraphProto, results: Mapping[str, str]) -> None:
+    """Write each result over its input. No write starts until every result has been computed."""
+    makers = {y: node for node in graph.node for y in node.output}
+    constants = {tensor.name for tensor in graph.initializer}
+    uses = Counter([*(name for node in graph.node for name in reads(node)), *results.values()])
+
+    def may_share_memory(value: str) -> bool:
+        """Whether ORT might hand on a changed input itself, as it does for x + 0 or a Reshape."""
+        if (node := makers.get(value)) is None:
+            return value in results
+        operands = [name for name in node.input if name not in constants]
+        is_view = node.op_type in ("Reshape", "Expand", "Squeeze", "Unsqueeze") or len(operands) == 1
+        return is_view and bool(operands) and may_share_memory(operands[0])
+
+    with building_into(target := ProtoGraph(graph, "fedort/write/")):
+        writes, sums = dict[str, Value](), set()
+        for name, value in results.items():
+            node = makers.get(value)
+            if (
+                node
+                and node.op_type == "Add"
+                and node.input[0] == name
+                and uses[value] == 1
+                and node.doc_string == SAME_SHAPES
+            ):
+                sums.add(value)
+                value = node.input[1]
+            writes[name] = op.Max(Symbol(value), Symbol(value)) if may_share_memory(value) else Symbol(value)
+        take(graph.node, lambda node: node.output[0] in sums)
+        ready = op.Group(*writes.values(), *(Symbol(y.name) for y in graph.output), domain="com.microsoft")
+        adding = op.Not(ready)
+        for name, written in writes.items():
+            _write(target, name, written, adding if results[name] in sums else ready)
+
+
+def _write(target: ProtoGraph, tensor: str, value: Value, overwrite: Value) -> None:
     """Put the value into the tensor, or add it there if `overwrite` is false."""
-    done = op.InPlaceAccumulatorV2(tensor, value, overwrite, domain="com.microsoft")
-    target.graph.node[-1].output[0] = name = done.name + HIDDEN_OUTPUT
-    target.add_output(Symbol(name), TensorProto.BOOL)
+    done = op(_WRITE, Symbol(tensor), value, overwrite, domain="com.microsoft")
+    target.name_output(done, done.name + HIDDEN_OUTPUT, TensorProto.BOOL)
 
 
-def _use_conv_grad(graph: onnx.GraphProto) -> None:
+def use_conv_grad(graph: onnx.GraphProto) -> None:
     """Put ORT's own kernel, which is faster, in place of the nodes that make a convolution's gradients."""
     kernels: dict[str, onnx.NodeProto] = {}
     for node in graph.node:
@@ -56,7 +106,7 @@ def _use_conv_grad(graph: onnx.GraphProto) -> None:
                     helper.make_node("ConvGrad", inputs, outputs, domain="com.microsoft", **geometry)
                 )
                 kernels[key] = node
-    drop_unused_nodes(graph)
+    drop_unused(graph, spared=[value.name for value in graph.input])
 
 
 def nominal_checkpoint(manifest: Manifest) -> bytes:

@@ -4,16 +4,16 @@ from fedort.engine.compute import Compute
 from fedort.engine.faults import trying_to
 from fedort.engine.module import TrainingModule
 from fedort.engine.portable import PortableModule
-from fedort.engine.rules import Rule
 from fedort.engine.training import OrtModule
+from fedort.rounds.program import Program
 from fedort.store.bundle import Bundle
 
 
-def load_module(bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> TrainingModule:
-    """The bundle's model on the chosen engine and device, with the rule as its optimizer."""
+def load_module(bundle: Bundle, program: Program, compute: Compute) -> TrainingModule:
+    """The bundle's model on the chosen engine and device, with the program that trains it."""
     if "auto" in (compute.engine, compute.device):  # a worker does not try its GPU all over again
         compute = compute.resolved()
     bundle.check_engine(compute.engine)
     kind = OrtModule if compute.engine == "training" else PortableModule
     with trying_to("load the model"):
-        return kind(bundle, rule, compute, fused=fused)
+        return kind(bundle, program, compute)

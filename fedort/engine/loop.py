@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
 from fedort.data.augmentation.augmenter import augmented
 from fedort.data.dataset import Dataset
-from fedort.engine.module import TrainingModule
+from fedort.engine.module import Learner
 
 _GATHERED_BYTES = 2**18
 
@@ -28,14 +29,14 @@ class Progress:
 
 
 def fit(
-    module: TrainingModule,
+    module: Learner,
     data: Dataset,
     local: LocalSettings,
     seed: int,
     on_step: Callable[[Progress], bool | None] | None = None,
 ) -> Progress:
-    """Train for the epochs or steps of `local`, or until `on_step` returns True."""
-    module.lr = local.lr
+    """Run `begin`, the epochs or steps of `local`, and `finish`. `on_step` ends the steps with True."""
+    begin(module, data, local, seed)
     examples, total = 0, 0.0
     for step, (batch, key) in enumerate(plan_steps(module, data, local, seed), 1):
         loss = module.step(batch, key)
@@ -45,17 +46,38 @@ def fit(
         total += loss * size
         if on_step and on_step(Progress(step, examples, total / examples, loss)):
             break
+    module.set_scalars(steps=step)
+    module.run("finish", partial(_in_order, module, data, local.batch_size, seed))
     return Progress(step, examples, total / examples, loss)
 
 
+def begin(module: Learner, data: Dataset, local: LocalSettings, seed: int) -> None:
+    """Set the round's scalars, and run the algorithm's `begin`."""
+    module.set_scalars(
+        lr=local.lr, examples=len(data), total_steps=local.step_count(len(data)), steps=0, epoch=0
+    )
+    module.run("begin", partial(_in_order, module, data, local.batch_size, seed))
+
+
 def plan_steps(
-    module: TrainingModule, data: Dataset, local: LocalSettings, seed: int
+    module: Learner, data: Dataset, local: LocalSettings, seed: int
 ) -> Iterator[tuple[Dataset, int]]:
-    """Each step's batch, and the key that decides its dropout and noise."""
-    smallest = module.bundle.index.smallest_batch
+    """Each step's batch, and the key that decides its dropout and noise. It sets the step's scalars."""
+    smallest, per_epoch = module.bundle.index.smallest_batch, math.ceil(len(data) / local.batch_size)
     batches = _batches(data, local.batch_size, local.step_count(len(data)), seed, smallest)
     for step, batch in enumerate(augmented(batches, data.schema, module.bundle.signature, seed), 1):
+        module.set_scalars(steps=step - 1, epoch=(step - 1) // per_epoch)
         yield batch, derive(seed, "step", step) if module.is_random else 0
+
+
+def _in_order(module: Learner, data: Dataset, size: int, seed: int) -> Iterator[tuple[Dataset, int]]:
+    """All the data once, for `client.average`. The scalar `share` is each batch's part of the whole."""
+    starts = list(range(0, len(data), size))
+    if len(starts) > 1 and len(data) - starts[-1] < module.bundle.index.smallest_batch:
+        del starts[-1]  # the batch before takes it in
+    for start, end in itertools.pairwise([*starts, len(data)]):
+        module.set_scalars(share=(end - start) / len(data))
+        yield data.take(slice(start, end)), derive(seed, "average", start)
 
 
 def _batches(data: Dataset, size: int, steps: int, seed: int, smallest: int) -> Iterator[Dataset]:

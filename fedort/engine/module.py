@@ -1,53 +1,83 @@
-"""What the two engines share: a bundle loaded on a device, with a local rule."""
+"""What the two engines share: a bundle loaded on a device, with the program that trains it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 import numpy as np
 
 from fedort.core.arrays import Array, Weights
-from fedort.core.manifest import Manifest
 from fedort.data.dataset import Dataset
-from fedort.engine import step_graphs, tensors
-from fedort.engine.binding import BoundGraph
+from fedort.engine import tensors
 from fedort.engine.compute import Compute
+from fedort.engine.cuda_graphs import use_oldest_opset
 from fedort.engine.faults import run_error, trying_to
-from fedort.engine.fragment import Fragment
-from fedort.engine.rules import Rule
-from fedort.engine.runtime import open_session, session_options
+from fedort.engine.linking import Linked, link
+from fedort.engine.parts import PartGraphs
 from fedort.engine.tensors import Tensor
-from fedort.store.bundle import GRADIENT, RANDOM_KEY, Bundle
+from fedort.rounds.program import SCALAR, STEP_SIZE, Method, Program, Variable
+from fedort.store.bundle import RANDOM_KEY, Bundle
+
+Batches = Callable[[], Iterable[tuple[Dataset, int]]]  # all of a client's data, each batch with its key
+Runner = Callable[[Mapping[str, Array]], float]  # runs one stage on a batch's arrays, and gives any loss
 
 
-class TrainingModule(ABC):
-    """A model loaded for training, with its optimizer.
+class Learner(Protocol):
+    """A model that runs an algorithm: as graphs in an engine, or eagerly."""
 
-    Call `set_weights` first. Weights and the rule's state then stay on the device from step to step.
-
-    Fused, a step is one run of one graph. Unfused, it is `backward` and then `update`, and the loss's own
-    gradients can be read and changed between the two.
-    """
-
+    bundle: Bundle
     engine: str
     is_random: bool
 
-    def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, fused: Fragment | None) -> None:
-        """`fused` is the rule's part of the engine's graph, if it has one."""
-        self.rule = rule
-        self.lr = 0.0
-        self.bundle = bundle
-        self.manifest = manifest = bundle.manifest
-        self._smallest_batch = bundle.index.smallest_batch
-        self._shape = (manifest.size,)
-        self._rule_graph = None
-        if fused is None:
-            model, fused = step_graphs.separate(manifest, rule)
-            options = session_options(compute.threads)
-            self._rule_graph = BoundGraph(open_session(model.SerializeToString(), options, compute.gpu))
-        self._fragment = fused
-        self._tensors = {name: tensors.zeros(shape, compute.gpu) for name, shape in fused.inputs.items()}
-        self._scalars: dict[str, float] = {}
-        self._steps = 0
+    def set_weights(self, weights: Weights) -> None: ...
+
+    def get_weights(self) -> Weights: ...
+
+    def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
+        """Give some variables these flat values, and all the others zeros."""
+
+    def read(self, variable: Variable) -> Array:
+        """A copy of a variable's values, flat."""
+
+    def set_scalars(self, **values: float) -> None: ...
+
+    def run(self, method: Method, batches: Batches) -> None:
+        """Run `begin` or `finish`."""
+
+    def step(self, batch: Dataset, key: int) -> float:
+        """Train on one batch, and return its loss. `key` decides the step's dropout and noise."""
+
+
+class TrainingModule(ABC):
+    """A model loaded for training, as a `Learner`. Call `set_weights` first.
+
+    Weights and variables stay on the device from step to step, and a step is one run of one graph.
+    """
+
+    engine: str
+
+    def __init__(self, bundle: Bundle, program: Program, compute: Compute) -> None:
+        self.bundle, self.manifest, self.program = bundle, bundle.manifest, program
+        self._compute, self._shape = compute, (bundle.manifest.size,)
+        self._optimize = all(part.optimize for part in program.parts.values())
+        self._shapes = {name: shape for v in program.variables for name, shape in v.tensors.items()}
+        self._scalars: dict[str, float] = {}  # the values of those that are read
+        self._unset: set[str] = set()  # the tensors that some stage reads before any has written them
+        self.is_random = False
+        self._tensors = {name: tensors.zeros(shape, compute.gpu) for name, shape in self._shapes.items()}
+
+        parts = PartGraphs(bundle, program.parts, self.engine, on_cpu=compute.gpu is None)
+        self._stages: dict[Method, list[tuple[Runner, bool]]] = {"begin": [], "step": [], "finish": []}
+        written: set[str] = set()
+        for stage in program.stages:
+            is_main = stage.method == "step" and not self._stages["step"]
+            linked = link(stage.graph, parts.find, self.manifest, with_parameters=is_main)
+            self._note_inputs({value.name for value in linked.model.graph.input}, written)
+            written.update(linked.results)
+            if compute.gpu is not None:
+                use_oldest_opset(linked.model)
+            self._stages[stage.method].append((self._load(linked, is_main), stage.over_data))
+        self._unset |= self._shapes.keys() - written
 
     def set_weights(self, weights: Weights) -> None:
         if weights.shape != self._shape:
@@ -59,49 +89,58 @@ class TrainingModule(ABC):
         with trying_to("give the weights"):
             return self._copy_out()
 
-    @abstractmethod
-    def parameter(self, name: str) -> Tensor:
-        """A parameter's tensor, which is valid until the next step."""
+    def tensor(self, name: str) -> Tensor:
+        """A parameter's or a variable's tensor, which is valid until the next step."""
+        return self._tensors[name]
 
-    @abstractmethod
-    def gradient(self, name: str) -> Tensor:
-        """The tensor of a weight's gradient, from the last `backward`."""
+    def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
+        given = {name: part for variable, flat in values for name, part in variable.split(flat).items()}
+        with trying_to("set up the algorithm"):
+            for name in self._unset:
+                values_now = given[name] if name in given else np.zeros(self._shapes[name], np.float32)
+                tensors.write(self._tensors[name], values_now)
 
-    @trying_to("reset the optimizer")
-    def reset_rule(self) -> None:
-        """Forget momentum and moments."""
-        self._steps = 0
-        for name in self._fragment.states:
-            tensors.write(self._tensors[name], np.zeros(self._fragment.inputs[name], np.float32))
+    def read(self, variable: Variable) -> Array:
+        parts = [self._tensors[name].numpy().ravel() for name in variable.tensors]
+        return np.concatenate(parts or [np.empty(0, np.float32)])
 
-    @trying_to("set up the local rule")
-    def set_references(self, manifest: Manifest, vector: Weights) -> None:
-        """Give the rule its reference for each weight."""
-        for p in manifest.trainable:
-            if name := self._fragment.references.get(p.name):
-                tensors.write(self._tensors[name], vector[p.offset : p.offset + p.size])
+    def set_scalars(self, **values: float) -> None:
+        if "lr" in values:
+            values[STEP_SIZE] = -values["lr"]
+        for name, value in values.items():
+            if self._scalars.get(name, value) != value:
+                self._scalars[name] = value
+                with np.errstate(over="ignore"):  # an infinite step is reported as divergence
+                    tensors.write(self._tensors[SCALAR + name], np.array(value, np.float32))
+
+    def run(self, method: Method, batches: Batches) -> None:
+        for run, over_data in self._stages[method]:
+            if over_data:
+                for batch, key in batches():
+                    self._on_batch(run, batch, key)
+            else:
+                with trying_to(f"run the algorithm's {method}"):
+                    run({})
 
     def step(self, batch: Dataset, key: int) -> float:
-        """Train on one batch, and return its loss. `key` decides the step's dropout and noise."""
-        if self._rule_graph is None:
-            self._advance()
-            return self._loss(batch, key)
         loss = self.backward(batch, key)
-        self.update()
+        if len(self._stages["step"]) > 1:
+            self.update()
         return loss
 
     def backward(self, batch: Dataset, key: int) -> float:
-        assert self._rule_graph is not None
-        return self._loss(batch, key)
+        """Run a step's first stage. Only a Trainer's program has a second, which `update` runs."""
+        if self.bundle.index.smallest_batch > 1:
+            self.bundle.check_batch(len(batch), f"{batch.source}: the batch size")
+        return self._on_batch(self._stages["step"][0][0], batch, key)
 
     @trying_to("update the weights")
     def update(self) -> None:
-        assert self._rule_graph is not None
-        self._advance()
-        inputs = dict(self._tensors)
-        for p in self.manifest.trainable:
-            inputs |= {p.name: self.parameter(p.name), GRADIENT + p.name: self.gradient(p.name)}
-        self._rule_graph.run(inputs, {out: inputs[name] for out, name in self._fragment.results.items()}, {})
+        self._stages["step"][1][0]({})
+
+    @abstractmethod
+    def _load(self, linked: Linked, is_main: bool) -> Runner:
+        """Load one stage. The main one is the step's."""
 
     @abstractmethod
     def _copy_in(self, weights: Weights) -> None: ...
@@ -109,26 +148,17 @@ class TrainingModule(ABC):
     @abstractmethod
     def _copy_out(self) -> Weights: ...
 
-    @abstractmethod
-    def _run(self, batch: Mapping[str, Array]) -> float:
-        """Run the engine's graph, and return the loss."""
+    def _note_inputs(self, names: set[str], written: set[str]) -> None:
+        self._unset |= (names & self._shapes.keys()) - written
+        self.is_random |= RANDOM_KEY in names
+        for name in names - self._tensors.keys():
+            if name.startswith(SCALAR):
+                self._tensors[name] = tensors.zeros((), self._compute.gpu)
+                self._scalars[name.removeprefix(SCALAR)] = 0.0
 
-    def _advance(self) -> None:
-        self._steps += 1
-        scalars = self.rule.scalars(self.lr, self._steps)
-        if scalars != self._scalars:
-            self._scalars = scalars
-            with np.errstate(over="ignore"):  # an infinite step is reported as divergence
-                for name in scalars.keys() & self._tensors.keys():
-                    tensors.write(self._tensors[name], np.array(scalars[name], np.float32))
-
-    def _loss(self, batch: Dataset, key: int) -> float:
-        if self._smallest_batch > 1:
-            self.bundle.check_batch(len(batch), f"{batch.source}: the batch size")
+    def _on_batch(self, run: Runner, batch: Dataset, key: int) -> float:
         try:
-            return self._run(
-                {**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays
-            )
+            return run({**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays)
         except Exception as error:  # ORT's errors share no narrower base
             raise run_error(batch.source, error) from None
 

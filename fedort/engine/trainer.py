@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from msgspec.structs import asdict
 
+from fedort.algorithms import plain
 from fedort.config import validation
 from fedort.config.settings import LocalSettings, Schema
 from fedort.core.arguments import checked
@@ -25,7 +25,7 @@ from fedort.engine.evaluator import Evaluator
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
 from fedort.engine.predictor import Predictor
-from fedort.engine.rules import make_rule
+from fedort.rounds.personal import ParameterSplit
 from fedort.store.export import export, trained_model
 from fedort.store.modules import Module, load_into
 from fedort.store.run import RoundChoice, Run
@@ -79,12 +79,15 @@ class Trainer:
         *,
         round: RoundChoice = None,
         client: str | None = None,
-        optimizer: Literal["sgd", "adamw"] = "sgd",
+        optimizer: Literal["sgd", "adam", "adamw"] = "sgd",
         lr: float = 0.01,
         momentum: float = 0.0,
         weight_decay: float | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        nesterov: bool = False,
+        clip_norm: float | None = None,
+        groups: Iterable[Mapping[str, Any]] = (),
         seed: int | str | None = 0,
         engine: str = "auto",
         device: str = "cpu",
@@ -93,24 +96,29 @@ class Trainer:
         schema: Mapping[str, Any] | None = None,
     ) -> None:
         table = {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        self._local = validation.convert(table | {"betas": betas, "eps": eps}, LocalSettings)
+        more = {"betas": betas, "eps": eps, "nesterov": nesterov, "clip_norm": clip_norm, "groups": [*groups]}
+        self._local = validation.convert(table | more, LocalSettings).relative()
         self._compute = Compute(engine, device, threads).resolved()
         self._bundle, weights, known = open_start(bundle, round, client, schema or {})
-        self._module = load_module(self._bundle, make_rule(self._local), self._compute, fused=fused)
+        program = (plain.fused if fused else plain.unfused)(
+            self._local, ParameterSplit(self._bundle.manifest)
+        )
+        self._module = load_module(self._bundle, program, self._compute)
         self._module.set_weights(weights)
         self._seed, self._calls, self._fused = seed, 0, fused
-        self._module.lr = self._local.lr
+        self.lr = self._local.lr
         self._loader = Loader(known, self._bundle.signature)
         self._predicting: tuple[Weights, Schema, Predictor] | None = None
 
     @property
     def lr(self) -> float:
         """The learning rate, which may be changed between any two steps."""
-        return self._module.lr
+        return self._lr
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._module.lr = validation.convert({"lr": value}, LocalSettings).lr
+        self._lr = validation.convert({"lr": value}, LocalSettings).lr
+        self._module.set_scalars(lr=self._lr)
 
     @property
     def manifest(self) -> Manifest:
@@ -119,13 +127,14 @@ class Trainer:
 
     @property
     def weights(self) -> Tensors:
-        return Tensors(self.manifest.parameters, self._module.parameter)
+        return Tensors(self.manifest.parameters, self._module.tensor)
 
     @property
     def gradients(self) -> Tensors:
         """The loss's own gradients from the last batch, before weight decay and momentum."""
         self._require_unfused()
-        return Tensors(self.manifest.trainable, self._module.gradient)
+        names = plain.gradient_tensors(self._module.program, self.manifest)
+        return Tensors(self.manifest.trainable, lambda name: self._module.tensor(names[name]))
 
     def get_vector(self) -> Weights:
         """A copy of all parameters, flat."""
@@ -139,7 +148,7 @@ class Trainer:
 
     def reset_optimizer(self) -> None:
         """Forget momentum and moments, as a client does at the start of each round."""
-        self._module.reset_rule()
+        self._module.reset()
 
     def backward(self, batch: Source) -> float:
         """Compute the gradients of one batch, and return its loss. `update` applies them."""
@@ -166,12 +175,17 @@ class Trainer:
     ) -> Progress:
         """Train on shuffled batches, by default for one epoch. `on_step` stops it by returning True."""
         plan = {"epochs": epochs, "steps": steps, "batch_size": batch_size, "lr": self.lr}
-        local = validation.convert(asdict(self._local) | plan, LocalSettings)
+        local = validation.convert(validation.plain(self._local) | plan, LocalSettings)
         examples, seed, start = self._loader.load(data), self._next_seed(), self.get_vector()
+
+        def restart() -> None:
+            self._module.set_weights(start)
+            self._module.reset()
+
         try:
             return fit(self._module, examples, local, seed, on_step)
         except DivergedError as error:
-            raise explained(error, self._module, start, examples, local, seed, self._calls == 1) from None
+            raise explained(error, self._module, restart, examples, local, seed, self._calls == 1) from None
 
     def evaluate(self, data: Source) -> dict[str, float]:
         """The `loss` and, for a classifier, the `accuracy`, in inference mode."""

@@ -2,63 +2,75 @@
 
 from collections.abc import Mapping
 
+import onnx
+
 from fedort.core.arrays import Array, Weights
-from fedort.engine import step_graphs
-from fedort.engine.compute import Compute
+from fedort.engine.binding import BoundGraph
 from fedort.engine.cuda_graphs import shield
-from fedort.engine.graph_files import beside_constants, read_graph
-from fedort.engine.in_place import make_in_place, nominal_checkpoint
-from fedort.engine.module import TrainingModule
-from fedort.engine.rules import Rule
+from fedort.engine.graph_files import beside_constants, graph_session
+from fedort.engine.in_place import add_gradient_buffers, nominal_checkpoint, write_results
+from fedort.engine.linking import Linked
+from fedort.engine.module import Runner, TrainingModule
 from fedort.engine.runtime import ort, session_options, training_module
-from fedort.engine.tensors import Tensor
-from fedort.store.bundle import CHECKPOINT, PORTABLE_GRAPH, RANDOM_KEY, Bundle
+from fedort.graph.proto import ProtoGraph
+from fedort.store.bundle import CHECKPOINT
 
 _core = ort.capi._pybind_state
 
 
 class OrtModule(TrainingModule):
-    """Keeps the parameters in a `Module`, and moves them through its contiguous buffer."""
+    """Keeps the parameters in a `Module`, and moves them through its contiguous buffer.
+
+    The Module runs the step. A program's other stages are sessions that are bound to the same tensors.
+    """
 
     engine = "training"
 
-    def __init__(self, bundle: Bundle, rule: Rule, compute: Compute, *, fused: bool) -> None:
-        api, manifest = training_module("api"), bundle.manifest
-        model = read_graph(bundle, name := bundle.gradient_graph(self.engine), compute)
-        if name == PORTABLE_GRAPH:
-            make_in_place(model, manifest)
-        if compute.gpu is not None:
-            shield(model.graph, [p.name for p in manifest.parameters])
-        fragment = step_graphs.fuse_training(model.graph, manifest, rule) if fused else None
-        super().__init__(bundle, rule, compute, fragment)
+    def _load(self, linked: Linked, is_main: bool) -> Runner:
+        graph = linked.model.graph
+        for name in sorted(linked.results.keys() - {value.name for value in graph.input}):
+            ProtoGraph(graph, "").add_input(self._shapes[name], name)
+        if linked.results:
+            write_results(graph, linked.results)
+        if self._compute.gpu is not None:
+            shield(graph, linked.results)
+        if is_main:
+            return self._load_module(linked.model)
+        bound = BoundGraph(graph_session(linked.model, self.bundle, self._compute, self._optimize))
+        outputs = dict.fromkeys(bound.output_names)
 
-        options = session_options(compute.threads, bundle.index.optimize)
+        def run(batch: Mapping[str, Array]) -> float:
+            bound.run(self._tensors, outputs, batch)
+            return 0
+
+        return run
+
+    def _load_module(self, model: onnx.ModelProto) -> Runner:
+        api, bundle = training_module("api"), self.bundle
+        add_gradient_buffers(model.graph, self.manifest)
+        options = session_options(self._compute.threads, self._optimize and bundle.index.optimize)
         with beside_constants(model, bundle) as path:  # a Module loads only from paths
-            path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(manifest))
+            path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(self.manifest))
             self._state = api.CheckpointState.load_checkpoint(path.with_name(CHECKPOINT))
-            self._module = api.Module(path, self._state, device=compute.device, session_options=options)
+            self._module = api.Module(path, self._state, device=self._compute.device, session_options=options)
         self._input_names: list[str] = self._module.input_names()
-        self.is_random = RANDOM_KEY in self._input_names
-        self._fused = fused
         self._cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
-
-    def parameter(self, name: str) -> Tensor:
-        return ort.OrtValue(self._state.parameters[name]._parameter.data)
-
-    def gradient(self, name: str) -> Tensor:
-        return ort.OrtValue(self._state.parameters[name]._parameter.grad)
+        return self._train_step
 
     def _copy_in(self, weights: Weights) -> None:
         buffer = _core.OrtValue.ortvalue_from_numpy(weights, self._module._device)
         self._module.copy_buffer_to_parameters(buffer, trainable_only=False)
+        if self.manifest.parameters[0].name not in self._tensors:  # the first copy has allocated them
+            found = self._state.parameters
+            self._tensors |= {
+                p.name: ort.OrtValue(found[p.name]._parameter.data) for p in self.manifest.parameters
+            }
 
     def _copy_out(self) -> Weights:
         weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
         return weights
 
-    def _run(self, batch: Mapping[str, Array]) -> float:
-        if not self._fused:
-            self._module.lazy_reset_grad()
+    def _train_step(self, batch: Mapping[str, Array]) -> float:
         # What the Module's own call does, without the wrappers that would take a tenth of a small step.
         feeds, fetches = _core.OrtValueVector(), _core.OrtValueVector()
         for name in self._input_names:

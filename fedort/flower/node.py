@@ -85,13 +85,16 @@ class Node:
         weights, match = model.read(arrays)
         with self.loaded.lock:
             given = {"weights": weights, "personal": model.personal}
-            update, kept = self.loaded.participant.work(task, given, *self._client(task), self._kept())
+            client, data = self._client(task)
+            update, kept = self.loaded.participant.work(task, given, client, data, self._kept())
         trained, examples = update.vectors["delta"], int(update.scalars["examples"])
         trained[model.split.trainable] += weights[model.split.trainable]
         state[_PROGRESS] = ConfigRecord({"round": number})
         if kept:
             state[_PERSONAL] = to_record(kept)
-        reply = match.write(model.split.shared.split(trained), task.local.step_count(examples))
+        reply = match.write(
+            model.split.shared.split(trained), task.for_client(client).local.step_count(examples)
+        )
         return reply, examples, {"train_loss": update.scalars["loss"] / update.scalars["seen"]}
 
     def evaluate(self, arrays: Arrays) -> tuple[int, dict[str, float]]:

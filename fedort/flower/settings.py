@@ -53,7 +53,7 @@ def training_task(
     experiment: Experiment, config: Mapping[str, Any], number: int, personal: tuple[str, ...]
 ) -> Task:
     """The task for a Flower round: the experiment's, with any rate or μ from the message's config."""
-    local = experiment.local
+    local = experiment.local.relative()
     lr = local.lr
     if local.schedule:
         schedule = local.schedule.resolved()

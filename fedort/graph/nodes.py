@@ -57,6 +57,14 @@ def fresh_name() -> str:
     return f"fedort/{next(_numbers)}"
 
 
+def avoid_names(graph: ir.Graph) -> None:
+    """Make fresh names differ from those of a graph that another process has built."""
+    global _numbers
+    names = (x.name or "" for node in graph.all_nodes() for x in (node, *node.outputs, *node.inputs) if x)
+    taken = (int(found[1]) for name in names if (found := re.fullmatch(r"fedort/(\d+)", name)))
+    _numbers = itertools.count(max(next(_numbers), max(taken, default=0) + 1))
+
+
 def is_fresh(value: Value) -> bool:
     """Whether one of our nodes makes it, and it has been given no name that means something."""
     return value.producer() is not None and bool(re.fullmatch(r"fedort/\d+", value.name or ""))

@@ -1,16 +1,15 @@
 """A graph in protobuf form as the builder's target, and the few edits that the engines make to one."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partialmethod
 from typing import Any
 
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from fedort.core.arrays import Array
-from fedort.graph.builder import Operand, Value, op
+from fedort.graph.builder import IR_VERSION, OPSET, Value
 
 
 @dataclass(frozen=True)
@@ -18,16 +17,6 @@ class Symbol:
     """A value of a protobuf graph, by its name."""
 
     name: str
-
-    def _apply(self, op_type: str, other: Operand) -> Value:
-        return op(
-            op_type, self, float(other) if isinstance(other, int) else other
-        )  # all tensors here are floats
-
-    __add__ = partialmethod(_apply, "Add")
-    __sub__ = partialmethod(_apply, "Sub")
-    __mul__ = partialmethod(_apply, "Mul")
-    __truediv__ = partialmethod(_apply, "Div")
 
 
 class ProtoGraph:
@@ -41,20 +30,31 @@ class ProtoGraph:
         self, op_type: str, inputs: Sequence[Value], outputs: int, domain: str, attributes: Mapping[str, Any]
     ) -> list[Symbol]:
         names = [next(self._names) for _ in range(outputs)]
-        reads = [value.name if value else "" for value in inputs]
-        self.graph.node.append(helper.make_node(op_type, reads, names, domain=domain, **attributes))
+        given = [value.name if value else "" for value in inputs]
+        self.graph.node.append(helper.make_node(op_type, given, names, domain=domain, **attributes))
         return [Symbol(name) for name in names]
 
     def add_constant(self, array: Array) -> Symbol:
         self.graph.initializer.append(numpy_helper.from_array(array, name := next(self._names)))
         return Symbol(name)
 
-    def add_input(self, shape: tuple[int, ...], name: str = "", kind: int = TensorProto.FLOAT) -> Symbol:
-        self.graph.input.append(helper.make_tensor_value_info(name := name or next(self._names), kind, shape))
+    def add_input(self, shape: tuple[int, ...] | None, name: str, kind: int = TensorProto.FLOAT) -> Symbol:
+        self.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return Symbol(name)
 
     def add_output(self, value: Symbol, kind: int = TensorProto.FLOAT) -> None:
         self.graph.output.append(helper.make_tensor_value_info(value.name, kind, None))
+
+    def name_output(self, value: Symbol, name: str, kind: int = TensorProto.FLOAT) -> None:
+        """Make the result of the last node an output of that name."""
+        assert self.graph.node[-1].output == [value.name]
+        self.graph.node[-1].output[0] = name
+        self.add_output(Symbol(name), kind)
+
+
+def empty_model() -> onnx.ModelProto:
+    graph, opsets = helper.make_graph([], "fedort", [], []), [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -79,12 +79,32 @@ def take_outputs(graph: onnx.GraphProto, chosen: Callable[[onnx.NodeProto], bool
     return nodes
 
 
-def drop_unused_nodes(graph: onnx.GraphProto) -> None:
-    """Remove the nodes that no output needs. The nodes must be in order."""
-    needed = {output.name for output in graph.output}
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The names that a node reads, in its subgraphs too."""
+    yield from node.input
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield from (name for inner in attribute.g.node for name in reads(inner))
+            yield from (output.name for output in attribute.g.output)
+
+
+def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Make a node read other values, in its subgraphs too."""
+    node.input[:] = [names.get(name, name) for name in node.input]
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            rename_reads(inner, names)
+        for output in attribute.g.output:
+            output.name = names.get(output.name, output.name)
+
+
+def drop_unused(graph: onnx.GraphProto, spared: Collection[str] = ()) -> None:
+    """Remove the nodes, initializers and inputs that no output needs. The nodes must be in order."""
+    needed = {*spared, *(output.name for output in graph.output)}
     for at, node in reversed(list(enumerate(graph.node))):
         if needed.isdisjoint(filter(None, node.output)):
             del graph.node[at]
         else:
-            inner = (each for attribute in node.attribute for each in all_nodes(attribute.g))
-            needed.update(node.input, *(each.input for each in inner))
+            needed.update(reads(node))
+    for entries in graph.initializer, graph.input:
+        take(entries, lambda entry: entry.name not in needed)

@@ -1,8 +1,10 @@
 """Write a bundle's graphs, and the files with which ORT's training API can load it unaided."""
 
 import hashlib
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import onnx
 import onnx_ir as ir
@@ -15,7 +17,15 @@ from fedort.graph.builder import IR_VERSION, Value
 from fedort.graph.serialization import to_proto
 from fedort.graph.structure import cloned, prune
 from fedort.preparation.tracing.trace import DOMAINS
-from fedort.store.bundle import CHECKPOINT, CONSTANTS, OPTIMIZER_GRAPH, PORTABLE_GRAPH, TRAINING_GRAPH, Bundle
+from fedort.store.bundle import (
+    CHECKPOINT,
+    CONSTANTS,
+    OPTIMIZER_GRAPH,
+    PORTABLE_GRAPH,
+    TENSORS,
+    TRAINING_GRAPH,
+    Bundle,
+)
 
 _SHARED_FROM_BYTES = 4096  # smaller constants stay in the graph, where shape inference can read them
 _ALIGNMENT = 64
@@ -49,6 +59,19 @@ class GraphWriter:
         self._path = folder / CONSTANTS
         self._path.touch()
         self._offsets: dict[bytes, int] = {}
+        self._may_grow = True
+
+    @classmethod
+    def sharing(cls, bundle: Bundle, folder: Path) -> Self:
+        """A writer for graphs that will run beside this bundle's. They keep any new constants inside."""
+        for name in CONSTANTS, TENSORS:
+            shutil.copyfile(bundle.folder / name, folder / name)
+        writer = cls(folder)
+        writer._may_grow = False
+        for value in ir.load(bundle.folder / PORTABLE_GRAPH).graph.initializers.values():
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                writer._offsets[hashlib.sha256(tensor.tobytes()).digest()] = tensor.offset or 0
+        return writer
 
     def save(self, model: ir.Model, name: str) -> None:
         proto = finished(model)
@@ -56,6 +79,8 @@ class GraphWriter:
             for tensor in proto.graph.initializer:
                 if len(content := tensor.raw_data) >= _SHARED_FROM_BYTES:
                     if (key := hashlib.sha256(content).digest()) not in self._offsets:
+                        if not self._may_grow:
+                            continue
                         self._offsets[key] = file.tell()
                         file.write(content + bytes(-len(content) % _ALIGNMENT))
                     onnx.external_data_helper.set_external_data(

@@ -21,7 +21,7 @@ from fedort.store.bundle import CPU_FORMS, EVAL_GRAPH, PORTABLE_GRAPH, Bundle, I
 def write_graphs(training: ir.Model, evaluation: ir.Model, index: Index, folder: Path) -> Index:
     """Differentiate, check and write the two models, whose parameters are inputs. Returns the next index."""
     writer, rewrites = GraphWriter(folder), Counter[str]()
-    cpu_training = _for_cpu(training, index, rewrites)
+    cpu_training = for_cpu(training, index, rewrites)
     loss_graph = finished(training, training.graph.outputs[:1]).SerializeToString()
     steps = differentiate(training.graph, index.manifest)
     writer.save(training, PORTABLE_GRAPH)
@@ -33,7 +33,7 @@ def write_graphs(training: ir.Model, evaluation: ir.Model, index: Index, folder:
     if rewrites.total():
         differentiate(cpu_training.graph, index.manifest)
         writer.save(cpu_training, CPU_FORMS[PORTABLE_GRAPH])
-        writer.save(_for_cpu(evaluation, index, Counter()), CPU_FORMS[EVAL_GRAPH])
+        writer.save(for_cpu(evaluation, index, Counter()), CPU_FORMS[EVAL_GRAPH])
 
     for candidate in _candidates(index, dict(+rewrites)):
         engines = ["portable"] * (candidate != index) + ["training"] * has_training()
@@ -48,7 +48,7 @@ def write_graphs(training: ir.Model, evaluation: ir.Model, index: Index, folder:
     )
 
 
-def _for_cpu(model: ir.Model, index: Index, log: lowering.Log) -> ir.Model:
+def for_cpu(model: ir.Model, index: Index, log: lowering.Log) -> ir.Model:
     """A copy with the rewrites that make training quicker on a CPU, and slower on a GPU."""
     copy, names = cloned(model), {weight.name for weight in index.manifest.trainable}
     weights = [value for value in copy.graph.inputs if value.name in names]

@@ -1,25 +1,26 @@
-"""Runs the pipeline apart from the caller, so that a crash in ORT becomes a refusal."""
+"""Prepares a model apart from the caller, so that a crash in ORT becomes a refusal."""
 
+import importlib
 import sys
 import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import msgspec
 
-from fedort.config import validation
-from fedort.config.settings import ModelSettings
 from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import cause_of_death, follow_parent, reap, spawn
 
 _ERRORS = {"input": InputError, "other": FedortError}
 
 
-def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
-    """Prepare the model into the folder in a child process, and raise whatever error that reports."""
+def run_apart(module: str, subject: str, *arguments: object) -> None:
+    """Call `main` of a module of this package in a child process, and raise whatever error that reports.
+
+    `subject` names what is being prepared, for messages.
+    """
     ours, theirs = Pipe()
     with ours, tempfile.TemporaryFile() as noise:  # ORT prints whatever its log level
         with theirs:
@@ -27,7 +28,7 @@ def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
         try:
             activity = "starting"
             with suppress(EOFError, ConnectionError):
-                ours.send_bytes(msgspec.json.encode([validation.plain(settings), seed, str(folder)]))
+                ours.send_bytes(msgspec.json.encode([module, subject, arguments]))
                 while True:
                     kind, text = msgspec.json.decode(ours.recv_bytes())
                     if kind == "done":
@@ -41,7 +42,7 @@ def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
                 last_words = noise.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise FedortError(f"the process that prepares models {death}: {last_words}")
             raise InputError(
-                f"{settings.path or settings.name}: ONNX Runtime {death} while {activity}. "
+                f"{subject}: ONNX Runtime {death} while {activity}. "
                 "Export the model without that part, or check that memory did not run out"
             )
         finally:
@@ -50,7 +51,6 @@ def build_apart(settings: ModelSettings, seed: int, folder: Path) -> None:
 
 def main(pipe: str) -> None:
     follow_parent()
-    from fedort.preparation.pipeline import build
     from fedort.preparation.tracing.trace import watchers
 
     connection, activities = Connection(int(pipe)), ["starting"]
@@ -62,19 +62,18 @@ def main(pipe: str) -> None:
         activities[0] = activity
         tell("doing", activity)
 
-    table, seed, folder = msgspec.json.decode(connection.recv_bytes())
-    settings = validation.convert(table, ModelSettings)
+    module, subject, arguments = msgspec.json.decode(connection.recv_bytes())
+    work = importlib.import_module(f"fedort.preparation.{module}").main
     watchers.append(note)
     try:
-        build(settings, seed, Path(folder))
+        work(*arguments)
     except FedortError as error:
         tell("input" if isinstance(error, InputError) else "other", str(error))
     except OSError as error:
-        tell("other", f"{error.filename or folder}: {error.strerror}")
+        tell("other", f"{error.filename or subject}: {error.strerror}")
     except Exception as error:  # a graph so malformed that one of our own assumptions failed
         cause = " ".join(traceback.format_exception_only(error)[-1].split())[:300]
-        name = settings.path or settings.name
-        tell("input", f"{name}: the model is malformed or unsupported; while {activities[0]}: {cause}")
+        tell("input", f"{subject}: the model is malformed or unsupported; while {activities[0]}: {cause}")
     else:
         tell("done")
 

@@ -11,8 +11,8 @@ from fedort.graph.nodes import FLOAT, building
 from fedort.graph.structure import add_initializer
 from fedort.preparation.gradients import Step, backward, flow
 from fedort.preparation.tracing.shapes import zeros_like
-from fedort.preparation.tracing.trace import announce
-from fedort.store.bundle import GRADIENT, LOSS_GRADIENT
+from fedort.preparation.tracing.trace import announce, dtype
+from fedort.store.bundle import EXPOSED, GRADIENT, LOSS_GRADIENT
 
 
 def differentiate(graph: ir.Graph, manifest: Manifest) -> list[Step]:
@@ -34,3 +34,13 @@ def add_outputs(graph: ir.Graph, prefix: str, results: Mapping[Value, Value]) ->
         for parameter, result in results.items():
             graph.outputs.append(output := op.Identity(result))
             output.name, output.dtype, output.shape = prefix + parameter.name, FLOAT, parameter.shape
+
+
+def expose(graph: ir.Graph, values: Mapping[str, Value]) -> list[Value]:
+    """Put these values out, so that they stay in the graph whether the loss needs them or not."""
+    with building(graph):
+        outputs = {name: op.Identity(value) for name, value in values.items()}
+    for name, output in outputs.items():
+        output.name, output.dtype = EXPOSED + name, ir.DataType.from_numpy(dtype(output))
+        graph.outputs.append(output)
+    return list(outputs.values())

@@ -1,11 +1,13 @@
 """What makes two [model] tables the same model, wherever their files lie."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 from fedort.config import validation
 from fedort.config.experiment import locate_model
 from fedort.config.settings import Loss, ModelSettings
+from fedort.config.user_code import resolve
 from fedort.core.errors import InputError
 from fedort.core.files import file_digest
 from fedort.store.bundle import INDEX, Bundle, is_bundle
@@ -18,7 +20,13 @@ def portable_settings(settings: ModelSettings) -> dict[str, Any]:
         return "sha256:" + file_digest(Path(path, INDEX) if is_bundle(Path(path)) else Path(path))
 
     table = validation.plain(locate_model(settings, digest))
-    return table | {"loss": table["loss"] or [validation.plain(Loss())]}
+    table["loss"] = table["loss"] or [validation.plain(Loss())]
+    for term in table["loss"]:
+        if reference := term.pop("function"):  # release 1's terms have no such key
+            module = inspect.getmodule(resolve(reference, "model.loss"))
+            source = getattr(module, "__file__", None) or reference
+            term["function"] = f"{digest(source)}:{reference.rpartition(':')[2]}"
+    return table
 
 
 def model_identity(settings: ModelSettings, bundle: Bundle) -> dict[str, Any]:

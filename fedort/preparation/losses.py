@@ -24,6 +24,7 @@ class Term:
 
     total: Value
     count: Value
+    compared: tuple[Value, Value] = (None, None)  # the scores that it reads, and their targets
     correct: Value = None  # for classifiers: how many labels were predicted, and out of how many
     labels: Value = None
     looked_through: str | None = None
@@ -39,12 +40,18 @@ def builtin_term(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
     if loss.kind == "bce":
         logits, note = binary_logits(output)
         hits = as_float(op.Equal(op.Greater(logits, 0.0), op.Greater(target, 0.5)))
-        return Term(_sum(op.Softplus(logits) - logits * target), count, _sum(hits), count, note)
+        return Term(
+            _sum(op.Softplus(logits) - logits * target), count, (logits, target), _sum(hits), count, note
+        )
     error = output - target
     if loss.kind == "huber":
         near = op.Clip(error, -loss.delta, loss.delta)
-        return Term(_sum(near * (error - 0.5 * near)), count)
-    return Term(op("ReduceSumSquare" if loss.kind == "mse" else "ReduceL1", error, keepdims=0), count)
+        return Term(_sum(near * (error - 0.5 * near)), count, (output, target))
+    return Term(
+        op("ReduceSumSquare" if loss.kind == "mse" else "ReduceL1", error, keepdims=0),
+        count,
+        (output, target),
+    )
 
 
 def _cross_entropy(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
@@ -83,7 +90,7 @@ def _cross_entropy(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
     positions = count_of(logits, [a for a in range(axes) if a != axis])
     correct = _sum(_times(as_float(op.Equal(predicted, labels)), counted))
     count, judged = (positions if v is None else _sum(v) for v in (weights, counted))
-    return Term(total, count, correct, judged, note)
+    return Term(total, count, (logits, given), correct, judged, note)
 
 
 def _sum(x: Value) -> Value:

@@ -1,5 +1,6 @@
 """Attach the loss to the model: built-in terms, the user's own graphs, and their weighted sum."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from fedort.algorithms.tracing.formula import trace_formula
 from fedort.config.settings import Loss
+from fedort.config.user_code import portable, resolve
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.signature import Field
@@ -23,7 +26,7 @@ from fedort.preparation.samples import Sizes, sample
 from fedort.preparation.tracing.shapes import count_of, join
 from fedort.preparation.tracing.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
 from fedort.preparation.weights.roles import Inventory
-from fedort.store.bundle import EVAL_OUTPUTS, LOSS
+from fedort.store.bundle import EVAL_OUTPUTS, IN_THE_LOSS, LOSS
 
 
 @dataclass
@@ -39,7 +42,7 @@ class Objective:
 
     def attach(self, losses: Sequence[Loss], loss_graphs: Mapping[str, ir.Graph]) -> None:
         """Make the graph's outputs the loss, followed by the sums that evaluation adds up."""
-        with building(self.graph, "the loss"):
+        with building(self.graph, IN_THE_LOSS):
             terms = [
                 self._graph_term(loss, loss_graphs[loss.kind]) if loss.is_graph else self._term(loss)
                 for loss in losses
@@ -64,7 +67,15 @@ class Objective:
         output = batch_first(self.outputs[loss.output], loss.output, self.graph.inputs[0])
         term = builtin_term(loss, output, loss.output, lambda wanted: self._feed(wanted, output, loss))
         self.looked_through += filter(None, [term.looked_through])
-        return term
+        if loss.function is None:
+            return term
+        formula = trace_formula(
+            resolve(loss.function, "model.loss"), *(trace(x).samples for x in term.compared)
+        )
+        with building(None, f"{IN_THE_LOSS} {portable(loss.function)}"):
+            (mean,) = inline(ir.serde.deserialize_graph(formula.graph), term.compared)
+        examples = count_of(self.graph.inputs[0], [0])
+        return dataclasses.replace(term, total=mean * examples, count=examples)
 
     def _graph_term(self, loss: Loss, body: ir.Graph) -> Term:
         """The term that a user's loss graph gives.

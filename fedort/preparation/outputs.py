@@ -46,6 +46,19 @@ def choose_outputs(
     return resolved, {name: tensor for name, tensor in (usable | inner).items() if name in read} or usable
 
 
+def exposed_values(graph: ir.Graph, names: Sequence[str]) -> dict[str, str]:
+    """The tensor behind each name of `model.expose`."""
+    tensors = {str(v.name): str(v.name) for node in graph for v in node.outputs if v.name} | _float_outputs(
+        graph
+    )
+    for name in names:
+        if name not in tensors:
+            raise Refusal(
+                f"model.expose: it has no output or inner tensor {name}; {suggestion(name, tensors)}"
+            )
+    return {name: tensors[name] for name in names}
+
+
 def _float_outputs(graph: ir.Graph) -> dict[str, str]:
     """The tensor to read for each float output. scikit-learn's come wrapped in a ZipMap."""
     usable = {}

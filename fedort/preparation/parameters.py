@@ -94,9 +94,13 @@ class Parameters:
         self.recipes += self._ties
         prune(graph)
 
-    def settle(self, graph: ir.Graph, training_norms: Collection[ir.Node]) -> tuple[Manifest, Weights]:
+    def settle(
+        self, graph: ir.Graph, training_norms: Collection[ir.Node], exposed: Collection[ir.Value]
+    ) -> tuple[Manifest, Weights]:
         """Make the parameters the graph's last inputs, and return their manifest and initial values."""
-        reached = flow(graph, [entry.value for entry in self._with_role("weight")], graph.outputs[:1])
+        reached = flow(
+            graph, [entry.value for entry in self._with_role("weight")], [graph.outputs[0], *exposed]
+        )
         moving = {value for node in training_norms for value in node.inputs[3:]}
         for entry in self._with_role("weight"):
             if entry.value not in reached:

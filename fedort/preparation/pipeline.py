@@ -1,14 +1,15 @@
 """From an ONNX file to a bundle, step by step. It runs in a child process, since ORT can crash."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import onnx_ir as ir
 import safetensors.numpy
 from msgspec.structs import replace
 
+from fedort.config import validation
 from fedort.config.settings import Loss, ModelSettings
 from fedort.core.errors import InputError, listing
 from fedort.engine.runtime import ort
@@ -19,13 +20,13 @@ from fedort.preparation import lowering
 from fedort.preparation.bundling import write_graphs
 from fedort.preparation.checks.additivity import couples_examples
 from fedort.preparation.checks.forward import check_forward
-from fedort.preparation.gradient_graph import add_outputs
+from fedort.preparation.gradient_graph import add_outputs, expose
 from fedort.preparation.guesses import subject
 from fedort.preparation.identity import portable_settings
 from fedort.preparation.inputs import holds_numbers, read_inputs
 from fedort.preparation.loss_graphs import load_loss_graph
 from fedort.preparation.objective import Objective
-from fedort.preparation.outputs import choose_outputs
+from fedort.preparation.outputs import choose_outputs, exposed_values
 from fedort.preparation.parameters import Parameters
 from fedort.preparation.passes.batch import WAY_OUT
 from fedort.preparation.passes.modes import choose_batch_norm, needs_two_examples, use_batch_statistics
@@ -42,6 +43,11 @@ from fedort.preparation.weights.roles import take_inventory
 from fedort.store import bundle as files
 from fedort.store.bundle import Bundle, Index
 from fedort.store.pins import record_pins
+
+
+def main(table: Mapping[str, Any], seed: int, folder: str) -> None:
+    """What the child process calls."""
+    build(validation.convert(table, ModelSettings), seed, Path(folder))
 
 
 def build(settings: ModelSettings, seed: int, folder: Path) -> Bundle:
@@ -88,6 +94,7 @@ class _Pipeline:
         terms = settings.loss or (Loss(),)
         self.loss_graphs = {t.kind: load_loss_graph(Path(t.kind), self.log) for t in terms if t.is_graph}
         self.losses, self.outputs = choose_outputs(self.graph, terms, self.loss_graphs, settings.class_axis)
+        self.outputs |= exposed_values(self.graph, settings.expose or ())
         self.original = keeping(self.model, list(self.outputs.values()))
         self._require_head(terms)
 
@@ -155,6 +162,7 @@ class _Pipeline:
         outputs = dict(zip(self.outputs, self.graph.outputs, strict=True))
         objective = Objective(self.graph, outputs, self.inventory, self.fields, self.sizes)
         objective.attach(self.losses, self.loss_graphs)
+        self.exposed = expose(self.graph, {name: outputs[name] for name in self.settings.expose or ()})
         self.log.update(f"the loss reads the logits behind the final {x}" for x in objective.looked_through)
         prune(self.graph)
         lowering.unfold(self.graph, self.log)  # a loss graph may need the same passes
@@ -165,12 +173,13 @@ class _Pipeline:
         model, graph, parameters, log = self.model, self.graph, self.parameters, self.log
         parameters.edit(graph)
         norms = choose_batch_norm(graph, self.settings.batch_norm)
-        manifest, vector = parameters.settle(graph, norms)
+        manifest, vector = parameters.settle(graph, norms, self.exposed)
         unseeded, noise = cloned(model), SeededRandomness(graph)
         lowering.apply([noise.seed_operators], graph, log)
-        evaluation = self._for_evaluation(unseeded)
+        evaluation, loss_outputs = self._for_evaluation(unseeded), 1 + len(files.EVAL_OUTPUTS)
+        del evaluation.graph.outputs[loss_outputs:]
 
-        del graph.outputs[1:]
+        del graph.outputs[1:loss_outputs]
         lowering.apply([noise.switch_on_dropout], graph, log)
         log["BatchNorm on batch statistics"] += len(norms)
         if narrow := [describe(node) for node in norms if needs_two_examples(node)]:
@@ -200,10 +209,11 @@ class _Pipeline:
             rewrites=dict(+log),
             guesses=(*parameters.guesses(), *self.notes),
             optimize=self.verdict.optimize,
+            sample_sizes=tuple(self.sizes),
             runtime=ort.__version__,
             smallest_batch=2 if narrow else 1,
         )
-        if self.loss_graphs:
+        if self.loss_graphs or any(loss.function for loss in self.losses):
             index = replace(index, couples_examples=couples_examples(unseeded, Bundle(folder, index)))
         return Bundle.seal(folder, write_graphs(model, evaluation, index, folder))
 

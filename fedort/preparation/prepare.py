@@ -80,12 +80,15 @@ def build_bundle(settings: ModelSettings, seed: int, folder: Path, afresh: bool 
     if settings.path and Path(settings.path).is_dir():
         check_agreement(settings, given := Bundle.open(Path(settings.path)).verify())
         return given.copy_to(folder)
+    afresh |= any(term.function for term in settings.loss or ())  # whatever it imports may have changed
     bundle = None if afresh else cache.fetch(settings, seed, folder)
     if bundle is None:
-        from fedort.preparation.child import build_apart  # not before it may run as the child
+        from fedort.preparation.child import run_apart  # not before it may run as the child
 
         folder.mkdir()
-        build_apart(settings, seed, folder)
+        run_apart(
+            "pipeline", settings.path or str(settings.name), validation.plain(settings), seed, str(folder)
+        )
         bundle = Bundle.open(folder)
         cache.keep(settings, seed, bundle)
     for guess in bundle.index.guesses:

@@ -1,6 +1,7 @@
 """L2 clipping that holds even after float32 rounding."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -9,16 +10,17 @@ from fedort.core.arrays import Array
 _MARGIN = 1 - 2**-20  # more than float32 can round a product up by
 
 
-def norm_of(vector: Array) -> float:
-    return math.sqrt(np.einsum("i,i->", vector, vector, dtype=np.float64))  # BLAS's would vary with threads
+def norm_of(*vectors: Array) -> float:
+    """The norm of these vectors, joined. BLAS's would vary with the number of threads."""
+    return math.sqrt(sum(np.einsum("i,i->", vector, vector, dtype=np.float64) for vector in vectors))
 
 
-def shrinkage(vector: Array, norm: float) -> np.float32:
-    """What to multiply the vector by, so that it is no longer than `norm`."""
-    actual = norm_of(vector)
+def shrinkage(vectors: Iterable[Array], norm: float) -> np.float32:
+    """What to multiply the vectors by, so that together they are no longer than `norm`."""
+    actual = norm_of(*vectors)
     return np.float32(1 if actual <= norm else _MARGIN * norm / actual)
 
 
-def clipped(vector: Array, norm: float) -> Array:
-    factor = shrinkage(vector, norm)
-    return vector if factor == 1 else vector * factor
+def clipped(vectors: dict[str, Array], norm: float) -> dict[str, Array]:
+    factor = shrinkage(vectors.values(), norm)
+    return vectors if factor == 1 else {name: vector * factor for name, vector in vectors.items()}

@@ -1,6 +1,7 @@
 """Gaussian noise on a round's sum (McMahan et al. 2018), and adaptive clipping (Andrew et al. 2021)."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from msgspec import structs
@@ -20,7 +21,7 @@ class Mechanism:
     """The Gaussian mechanism of a resolved experiment, which has a clip and a noise multiplier."""
 
     def __init__(self, experiment: Experiment, noise: Noise) -> None:
-        privacy, self._denominator = experiment.privacy, experiment.round.clients or 1
+        privacy, self.denominator = experiment.privacy, experiment.round.clients or 1
         assert privacy.clip is not None and privacy.noise_multiplier is not None
         self._privacy, self._clip, self._noise = privacy, privacy.clip, noise
         self.is_seeded = isinstance(noise, SeededNoise)
@@ -37,16 +38,19 @@ class Mechanism:
             return Clipping(ledger.norm, self._adaptive)
         return Clipping(ledger.norm, self._adaptive, self._multiplier * ledger.norm, self._count_noise)
 
-    def release(self, total: Array, unclipped: float, last: Checkpoint) -> Ledger:
-        """Turn the sum of the clipped changes into their noisy mean, in place. Returns the new ledger."""
+    def release(self, totals: Mapping[str, Array], unclipped: float, last: Checkpoint) -> Ledger:
+        """Turn the sums of the jointly clipped vectors into noisy means, in place. Returns the new ledger."""
         ledger = last.ledger or self._opening
+        for name, total in totals.items():
+            if not self._privacy.local_noise:
+                label = "sum" if name == "delta" else name
+                total += self._multiplier * ledger.norm * self._noise(len(total), label, ledger.releases)
+            total /= self.denominator
         if not self._privacy.local_noise:
-            total += self._multiplier * ledger.norm * self._noise(len(total), "sum", ledger.releases)
             unclipped += self._count_noise * self._noise(1, "count", ledger.releases)[0]
-        total /= self._denominator
         norm, clip = ledger.norm, self._clip
         if clip.lr and clip.quantile:
-            share = min(1, max(0, 0.5 + unclipped / self._denominator))
+            share = min(1, max(0, 0.5 + unclipped / self.denominator))
             norm = min(_NORMS[1], max(_NORMS[0], norm * math.exp(-clip.lr * (share - clip.quantile))))
         return structs.replace(ledger, releases=ledger.releases + 1, norm=norm)
 
@@ -78,5 +82,4 @@ def enforced(update: Update, clipping: Clipping | None) -> Update:
     if clipping is None or clipping.noise:
         return update
     count = {"unclipped": min(0.5, max(-0.5, update.scalars["unclipped"]))} if clipping.adaptive else {}
-    vectors = {"delta": clipped(update.vectors["delta"], clipping.norm)}
-    return replace(update, scalars=update.scalars | count, vectors=vectors)
+    return replace(update, scalars=update.scalars | count, vectors=clipped(update.vectors, clipping.norm))

@@ -1,9 +1,13 @@
-"""Local rules: how a strategy changes local training. They travel by name, so the set is closed."""
+"""Release 1's local rules, in the form in which they travel. `algorithms/release1.py` gives their meaning."""
 
 import msgspec
 
+from fedort.config.settings import LocalSettings
 from fedort.config.settings.base import Amount
 from fedort.core.arguments import refusal
+from fedort.rounds.program import SENT
+
+STEPS = SENT + "steps"
 
 
 class Proximal(msgspec.Struct, frozen=True, tag="proximal", forbid_unknown_fields=True):
@@ -28,10 +32,16 @@ class NormalizedSteps(msgspec.Struct, frozen=True, tag="normalized-steps", forbi
     Wang et al. 2020.
     """
 
-    @staticmethod
-    def effective(steps: int, momentum: float) -> float:
-        """The effective number of steps under momentum, which is the paper's ‖a‖₁."""
-        return (steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
-
 
 LocalRule = Proximal | ControlVariates | NormalizedSteps
+
+
+def keeps_state(rule: LocalRule | None) -> bool:
+    return isinstance(rule, ControlVariates)
+
+
+def implied(rule: LocalRule | None, local: LocalSettings, examples: int) -> dict[str, float]:
+    """What the rule's algorithm sends, where release 1 has the server work that out for itself."""
+    if isinstance(rule, NormalizedSteps):
+        return {STEPS: local.effective_steps(local.step_count(examples))}
+    return {}

@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 
 from fedort.config.settings import UNCOMPRESSED, Compression, LocalSettings, Names
 from fedort.config.settings.base import Amount, Fraction, Positive
 from fedort.core.arrays import Array, Weights
-from fedort.rounds.local_rules import ControlVariates, LocalRule, NormalizedSteps
+from fedort.core.randomness import chance
+from fedort.rounds import local_rules
+from fedort.rounds.local_rules import LocalRule
+from fedort.rounds.program import Traced
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 TaskKind = Literal["train", "evaluate"]
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
 
-# What a client starts from: the shared "weights", SCAFFOLD's "control", and first "personal" values.
+# What a client starts from: the shared "weights", first "personal" values, and what it reads of the server's.
 Broadcast = Mapping[str, Weights]
 
 
@@ -51,6 +54,7 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     compression: Compression = UNCOMPRESSED
     clipping: Clipping | None = None
     masking: Masking | None = None
+    algorithm: Traced | None = None  # in place of `rule`
 
     @property
     def version(self) -> int:
@@ -60,14 +64,18 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     @property
     def keeps_state(self) -> bool:
         """Whether a client carries state from this task to its next one."""
-        return bool(self.personal or self.compression.error_feedback) or isinstance(
-            self.rule, ControlVariates
-        )
+        by_algorithm = self.algorithm.keeps_state if self.algorithm else local_rules.keeps_state(self.rule)
+        return bool(self.personal or self.compression.error_feedback or by_algorithm)
 
     @property
     def measured(self) -> tuple[str, ...]:
         """The names of the scalars in a training update that depend on the content of the data."""
         return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",)
+
+    def for_client(self, client: str) -> Self:
+        """The task with this client's own number of epochs or steps."""
+        local = self.local.for_client(client, lambda: chance(self.seed, "length", self.round, client))
+        return self if local is self.local else msgspec.structs.replace(self, local=local)
 
     def counts(self, examples: int) -> dict[str, float]:
         """The scalars of a training update that follow from the number of examples.
@@ -77,16 +85,8 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
         if self.clipping:
             return {"weight": 1}
         weight, local = examples if self.weighted else 1, self.local
-        counts: dict[str, float] = {
-            "examples": examples,
-            "weight": weight,
-            "seen": local.examples_seen(examples),
-        }
-        if isinstance(self.rule, NormalizedSteps):
-            counts["weighted_steps"] = weight * self.rule.effective(
-                local.step_count(examples), local.momentum
-            )
-        return counts
+        implied = {name: weight * x for name, x in local_rules.implied(self.rule, local, examples).items()}
+        return {"examples": examples, "weight": weight, "seen": local.examples_seen(examples)} | implied
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,15 @@ class Timeline(msgspec.Struct, frozen=True):
     flights: tuple[Flight, ...] = ()
 
 
+class Participation(msgspec.Struct, frozen=True, array_like=True):
+    """How often a client's update has counted, and what it reported the last time."""
+
+    count: int = 0
+    last_round: int = 0
+    examples: int | None = None
+    loss: float | None = None
+
+
 class Ledger(msgspec.Struct, frozen=True):
     """The privacy ledger: how many noisy sums have been released, and the next clipping norm."""
 
@@ -144,3 +153,4 @@ class Checkpoint:
     counted: dict[str, int] = field(default_factory=dict)
     ledger: Ledger | None = None
     excluded: tuple[str, ...] = ()  # clients that may not train until the weights change
+    participation: dict[str, Participation] = field(default_factory=dict)  # only for a cohort rule

@@ -1,6 +1,6 @@
 """Splits a model into shared parameters, which travel, and personal ones, which stay on each device."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, suggestion
 from fedort.core.manifest import Manifest
-from fedort.rounds.local_rules import ControlVariates, LocalRule
+from fedort.rounds.program import OWN_WEIGHTS
 
 
 class ParameterSplit:
@@ -25,11 +25,6 @@ class ParameterSplit:
         self.trainable = slice(self.shared.trainable_size)  # within the shared vector
         self.statistics = slice(self.shared.trainable_size, None)
 
-    def update_sizes(self, rule: LocalRule | None) -> dict[str, int]:
-        """The size of each vector that a client sends under this rule. It receives as many values."""
-        control = {"control": self.shared.trainable_size} if isinstance(rule, ControlVariates) else {}
-        return {"delta": self.shared.size} | control
-
     def apart(self, vector: Weights) -> tuple[Weights, Weights]:
         """The shared and the personal values. With nothing personal, the first is `vector` itself."""
         if not self.personal_names:
@@ -42,6 +37,12 @@ class ParameterSplit:
         if not self.personal_names:
             return shared.astype(np.float32, copy=False)
         return self.whole.join(self.shared.split(shared) | self.personal.split(personal))
+
+
+def with_own_weights(weights: Weights, state: Mapping[str, Array]) -> Weights:
+    """The model that a client evaluates and exports: with its algorithm's `own_weights`, once it has them."""
+    own = state.get(OWN_WEIGHTS)
+    return weights if own is None else np.concatenate([own, weights[len(own) :]])
 
 
 def personal_names(manifest: Manifest, globs: Iterable[str]) -> set[str]:

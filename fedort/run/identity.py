@@ -43,11 +43,15 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     }
     if experiment.privacy.clip:
         overrides["privacy.clip"] = plain(experiment.privacy.clip.resolved())
-    if experiment.local.schedule:
-        overrides["local.schedule"] = schedule = plain(experiment.local.schedule.resolved())
-        if schedule["final"] is not None and schedule["rounds"] is None:
-            first = flatten(journal.settled.experiment) if journal.settled else {}
-            schedule["rounds"] = first.get("local.schedule.rounds") or experiment.rounds
+    for key, given in (
+        ("local.schedule", experiment.local.schedule),
+        ("strategy.schedule", experiment.strategy.schedule),
+    ):
+        if given:
+            overrides[key] = schedule = plain(given.resolved())
+            if schedule["final"] is not None and schedule["rounds"] is None:
+                first = flatten(journal.settled.experiment) if journal.settled else {}
+                schedule["rounds"] = first.get(f"{key}.rounds") or experiment.rounds
     return experiment.override(overrides)
 
 
@@ -63,7 +67,7 @@ def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
     return identity | {
         "strategy.name": portable(experiment.strategy.name),
         "local.weight_decay": local.decay,
-        "local.epochs": None if local.steps else local.epochs or 1,
+        "local.epochs": None if local.steps else identity["local.epochs"] or 1,
     }
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedort.aggregation.schedules import Schedule
+from fedort.algorithms.algorithm import Algorithm, is_built_in
 from fedort.config.experiment import Experiment
 from fedort.config.settings import ModelSettings, Schema, StrategySettings
 from fedort.config.validation import flatten, plain
@@ -23,6 +24,7 @@ from fedort.preparation.prepare import build_bundle
 from fedort.privacy.mechanism import Mechanism
 from fedort.rounds.messages import Checkpoint, Task, TaskKind
 from fedort.rounds.personal import ParameterSplit, personal_names
+from fedort.run.algorithm import trace_algorithm, with_parts
 from fedort.run.budget import resolve_noise
 from fedort.run.callbacks import Callback, Callbacks, OnRound, check_stopping
 from fedort.run.driver import Clients, Driver
@@ -41,10 +43,11 @@ C = TypeVar("C", bound=Clients)
 class Hooks:
     """What a program passes beside the experiment."""
 
-    strategy: Strategy | None = None
+    strategy: Strategy | Algorithm | None = None
     callbacks: Iterable[Callback] = ()
     on_round: OnRound | None = None
     compute: Compute = DEFAULT
+    eager: bool = False
     model: GivenModel = field(default_factory=GivenModel, kw_only=True)
     test: Examples | None = field(default=None, kw_only=True)  # in place of data.test's
 
@@ -76,9 +79,12 @@ class Plan:
         return self.driver.amend_task(task, self.experiment)
 
 
-def checked_strategy(experiment: Experiment, driver: Driver, given: Strategy | None = None) -> Strategy:
+def checked_strategy(
+    experiment: Experiment, driver: Driver, given: Strategy | Algorithm | None = None
+) -> Strategy:
     """The strategy, after every check that needs neither the model nor the data."""
     strategy = make_strategy(experiment.strategy) if given is None else given
+    strategy = Strategy(algorithm=strategy) if isinstance(strategy, Algorithm) else strategy
     soundness.check(strategy, experiment)
     driver.check(strategy, experiment)
     return strategy
@@ -107,10 +113,20 @@ def make_plan(
         bundle = _prepare(experiment, model, journal, hooks.compute)
         identity = identity_of(experiment, driver) | hooks.model.identity(model, bundle, journal)
     if hooks.strategy:
-        identity["strategy.name"] = describe(hooks.strategy)
+        identity["strategy.name"] = describe(strategy)
     check_resumable(journal, driver, experiment.rounds, identity, whole=False)
     split = ParameterSplit(bundle.manifest, personal_names(bundle.manifest, experiment.strategy.personal))
     protection.check_statistics(experiment, split)
+    program = None
+    if algorithm := strategy.algorithm:
+        traced = trace_algorithm(
+            algorithm, strategy.server_rule, experiment.local, bundle, split, hooks.eager
+        )
+        soundness.check_program(strategy, traced.program)
+        if not is_built_in(algorithm):
+            identity["the traced algorithm"] = f"sha256:{traced.program.fingerprint}"
+        program = with_parts(traced, bundle)
+    channels = Channels(strategy, split, experiment, program)
 
     data = experiment.data
     examples = hooks.test or read_test(data)
@@ -137,7 +153,7 @@ def make_plan(
         schema=schema,
         test=test,
         schedule=soundness.make_schedule(strategy, experiment),
-        channels=Channels(strategy, split, experiment),
+        channels=channels,
         mechanism=Mechanism(experiment, driver.noise(experiment.seed)) if experiment.privacy.clip else None,
         callbacks=callbacks,
     )
@@ -176,5 +192,5 @@ def _data_identity(
 
 def _check_not_overruled(settings: StrategySettings) -> None:
     for key, value in plain(settings).items():
-        if value is not None and key not in ("name", "personal"):
+        if value is not None and key not in ("name", "personal", "schedule"):
             raise InputError(f"strategy.{key} would have no effect on the Strategy that was passed; unset it")

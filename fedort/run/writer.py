@@ -47,7 +47,8 @@ class Writer:
         if plan.mechanism:
             checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
             announce(plan.experiment, plan.mechanism)
-        aggregator = Aggregator(plan.channels, plan.mechanism, plan.experiment.data.clients, journal.spool)
+        population, schedule = plan.experiment.data.clients, plan.experiment.strategy.schedule
+        aggregator = Aggregator(plan.channels, plan.mechanism, population, journal.spool, schedule)
         self.coordinator = Coordinator(
             plan.experiment, plan.schedule, aggregator, plan.task, checkpoint, self._round_seconds
         )

@@ -1,12 +1,12 @@
 """Fixed-point encoding of updates, since secure aggregation can add only whole numbers."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fedort.codecs.forms import magnitude
+from fedort.codecs.packing import Packing
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Task, Update
@@ -19,17 +19,17 @@ class OutOfRange(InputError):
 
 
 class FixedPoint:
-    """Encodes an update: weight changes in 32 bits each, then BatchNorm's statistics and scalars in 64.
+    """Encodes an update: weight changes in 32 bits each, then BatchNorm's statistics and other numbers in 64.
 
     Each value is multiplied by its client's weight, and counted in steps that leave room for the cohort.
     """
 
-    def __init__(self, task: Task, sizes: Mapping[str, int], changes: int) -> None:
+    def __init__(self, task: Task, packing: Packing) -> None:
         assert task.masking is not None
         self._task, self._range = task, task.masking.range
-        self._sizes, self._changes = sizes, changes
-        self.narrow = changes * len(sizes)
-        self.wide = sum(sizes.values()) - self.narrow + len(task.measured)
+        self._sizes, self._changes = packing.sizes, packing.changes
+        self.narrow = sum(self._changes.values())
+        self.wide = sum(self._sizes.values()) - self.narrow + len(task.measured)
         self.nbytes = 4 * self.narrow + 8 * self.wide
 
     def step(self, clients: int, total_weight: float) -> float:
@@ -38,11 +38,9 @@ class FixedPoint:
 
     def check(self, update: Update) -> None:
         """Raise OutOfRange unless every value of the update fits."""
-        changes = max(magnitude(vector[: self._changes]) for vector in update.vectors.values())
-        others = max(
-            magnitude(update.vectors["delta"][self._changes :]),
-            magnitude(np.array([update.scalars[name] for name in self._task.measured])) / update.scale,
-        )
+        narrow, wide = self._apart(update)
+        measured = np.array([update.scalars[name] for name in self._task.measured]) / update.scale
+        changes, others = max(map(magnitude, narrow)), max(map(magnitude, [*wide, measured]))
         if not (needed := max(changes, others / _WIDER)) <= self._range:
             raise OutOfRange(
                 f"the update of client {update.clients[0]} needs a range of {needed:.3g}, and privacy.range "
@@ -63,21 +61,26 @@ class FixedPoint:
         """One client's bytes, before they are masked."""
         self.check(update)
         update, content = self.quantize(update, step), np.empty(self.nbytes, np.uint8)
-        narrow, wide = self._words(content)
-        for row, name in zip(narrow, self._sizes, strict=True):
-            row[...] = update.vectors[name][: self._changes]
+        narrow, wide = self._apart(update)
         scalars = [round(update.scalars[name] / step) for name in self._task.measured]
-        wide[...] = np.concatenate([update.vectors["delta"][self._changes :], scalars])
+        for words, parts in zip(self._words(content), (narrow, [*wide, np.array(scalars)]), strict=True):
+            np.concatenate(parts, out=words, casting="unsafe")
         return content
 
     def decode(self, content: Array, step: float) -> tuple[dict[str, Array], dict[str, float]]:
         """Decode a sum into its vectors, in steps, and its scalars."""
         narrow, wide = self._words(content)
-        statistics, scalars = np.split(wide, [self.wide - len(self._task.measured)])
-        vectors = dict(zip(self._sizes, narrow, strict=True))
-        vectors["delta"] = np.concatenate([vectors["delta"], statistics], dtype=np.float64)
-        return vectors, dict(zip(self._task.measured, (scalars * step).tolist(), strict=True))
+        vectors = {}
+        for name, size in self._sizes.items():
+            changes = self._changes[name]
+            vectors[name] = np.concatenate([narrow[:changes], wide[: size - changes]], dtype=np.float64)
+            narrow, wide = narrow[changes:], wide[size - changes :]
+        return vectors, dict(zip(self._task.measured, (wide * step).tolist(), strict=True))
+
+    def _apart(self, update: Update) -> tuple[list[Array], list[Array]]:
+        """Each vector's values that take 32 bits, and those that take 64."""
+        vectors = [(update.vectors[name], changes) for name, changes in self._changes.items()]
+        return [vector[:at] for vector, at in vectors], [vector[at:] for vector, at in vectors]
 
     def _words(self, content: Any) -> tuple[Array, Array]:
-        narrow, wide = content[: 4 * self.narrow].view("<i4"), content[4 * self.narrow :].view("<i8")
-        return narrow.reshape(len(self._sizes), self._changes), wide
+        return content[: 4 * self.narrow].view("<i4"), content[4 * self.narrow :].view("<i8")

@@ -9,9 +9,12 @@ import logging
 import math
 import time
 
+import numpy as np
+
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
 from fedort.coordinator.events import Tick
+from fedort.rounds.program import PROGRAM
 from fedort.run.writer import Writer
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.monitor import Monitor
@@ -34,6 +37,8 @@ class Dispatcher:
         self._queue, self.collector = self.manager.queue, self.manager.collector
         self.stall = ""  # what the round is waiting for, while it cannot go on
         self._is_recovering = True
+        program = writer.plan.channels.encoded_program
+        self._program = {PROGRAM: Published.of(np.frombuffer(program, np.uint8))} if program else {}
         self._next_complaint = self._gathered_by = math.inf
 
     async def start(self) -> None:
@@ -104,7 +109,7 @@ class Dispatcher:
 
         def describe() -> dict[str, Published]:
             vectors, packings = channels.broadcast(checkpoint), {"weights": channels.download}
-            return {name: Published.of(vector, packings.get(name)) for name, vector in vectors.items()}
+            return {name: Published.of(v, packings.get(name)) for name, v in vectors.items()} | self._program
 
         if checkpoint is not self.manager.newest or not self.manager.published:
             self.manager.published, self.manager.newest = await asyncio.to_thread(describe), checkpoint

@@ -39,7 +39,7 @@ class Lease:
     ) -> None:
         self.id = secrets.token_hex(16)
         self.client = client
-        self.task = task
+        self.task, self.own_task = task, task.for_client(client)
         self.downloads = downloads
         self.counted_round = counted_round
         self.verdict: str | None = None  # once it is reported: why it was refused, or empty
@@ -83,7 +83,7 @@ class Lease:
 
         if self.task.kind == "train":
             measured = {name: claimed(name) for name in self.task.measured}
-            counts = self.task.counts(
+            counts = self.own_task.counts(
                 0 if self.task.clipping else self.checked_examples(claimed("examples", 1))
             )
             return counts | measured | {"bytes_up": upload.size}

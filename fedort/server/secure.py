@@ -58,7 +58,7 @@ class MaskedLease(Lease):
 
     @cached_property
     def fixed_point(self) -> FixedPoint:
-        return FixedPoint(self.task, self.packing.sizes, self.packing.changes)
+        return FixedPoint(self.task, self.packing)
 
     def upload_bytes(self) -> int:
         return self.fixed_point.nbytes
@@ -68,7 +68,7 @@ class MaskedLease(Lease):
             raise UpdateRefused("the keys are unusable")
         if not (request.examples or self.task.clipping):
             raise UpdateRefused("the update's examples is 0")
-        self.counts = self.task.counts(self.checked_examples(request.examples))
+        self.counts = self.own_task.counts(self.checked_examples(request.examples))
         self.keys, self.min_cohort, self.is_engaged = request.keys, request.min_cohort, True
 
     def is_asked(self, phase: int) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from fedort.algorithms.algorithm import Algorithm
 from fedort.config.experiment import ExperimentLike, PathLike
 from fedort.core import open_files
 from fedort.core.arguments import checked
@@ -75,7 +76,7 @@ class Server:
         model: Model | None = None,
         example_input: Any = None,
         test: Source | None = None,
-        strategy: Strategy | None = None,
+        strategy: Strategy | Algorithm | None = None,
         callbacks: Iterable[Callback] = (),
         on_round: OnRound | None = None,
     ) -> None:

@@ -1,10 +1,12 @@
 """The RPC handlers. Callers have passed admission, and the lease manager makes every decision."""
 
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from fedort.core.errors import listing
 from fedort.server.admission import Code, Denied
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.leases import Lease, UpdateRefused
@@ -14,6 +16,8 @@ from fedort.store.bundle import INDEX
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.framing import Data
+
+log = logging.getLogger(__name__)
 
 _LONGEST_HOLD_SECONDS = 15.0  # for a long poll, since proxies cut connections that look idle
 
@@ -27,14 +31,18 @@ class Service:
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
+        task = self._plan.task(manager.writer.coordinator.checkpoint, "train", 1).for_client("")
+        self._novelties = protocol.beyond_format_1(task)
         self.uploads = Slots(self._limits.max_uploads, "uploads")
         self.downloads = Slots(self._limits.max_downloads, "downloads")
 
     async def Describe(self, caller: pb.Caller) -> pb.Description:
+        self._require_format(caller)
         self._hear(caller)
         return pb.Description(files=self._files, schema_json=self._manager.statistics.published[0])
 
     async def CheckIn(self, request: pb.CheckInRequest) -> pb.CheckInReply:
+        self._require_format(request.caller)
         if self._is_outdated(request):
             return pb.CheckInReply(bundle_changed=pb.Acknowledgement())
         manager, client = self._manager, request.caller.client_id
@@ -122,7 +130,7 @@ class Service:
             return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold))
         granted = pb.Lease(
             id=lease.id,
-            task_json=protocol.encode_task(lease.task),
+            task_json=protocol.encode_task(lease.own_task),
             manifest_sha256=self._plan.manifest_digest,
             heartbeat_seconds=pace,
             **self._given(lease.downloads, lease.counted_round),
@@ -162,6 +170,16 @@ class Service:
             self._manager.fail(error)
             raise Denied(Code.UNAVAILABLE, "disk", "the server cannot store the update") from None
         self._manager.monitor.traffic["up"] += len(data)
+
+    def _require_format(self, caller: pb.Caller) -> None:
+        """Turn away a device that could not do this run's tasks, before it holds up a round."""
+        if self._novelties and caller.task_format < protocol.TASK_FORMAT:
+            refusal = (
+                f"client {caller.client_id} has a fedort that is too old for this run, whose tasks have "
+                f"{listing(self._novelties)}; upgrade it"
+            )
+            log.warning("%s", refusal)
+            raise Denied(Code.FAILED_PRECONDITION, "version", refusal)
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
         current = self._files[INDEX].digest, self._manager.statistics.published[1]

@@ -35,7 +35,7 @@ class Published:
         if packing is None or packing.is_exact:
             content = as_bytes([vector])
             return cls(protocol.describe(content), content)
-        blob = protocol.describe(content := as_bytes(packing.encode(vector)))
+        blob = protocol.describe(content := as_bytes(packing.encode("weights", vector)))
         blob.encoding = packing.kind
         return cls(blob, content)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from fedort.config.experiment import Experiment
 from fedort.coordinator.tasks import MakeTask
+from fedort.core.errors import InputError, suggestion
 from fedort.data.examples import Examples
 from fedort.data.given import GivenData
 from fedort.data.partition.population import MakeData, Population, ReadAhead, load_population
@@ -34,6 +35,7 @@ def load_clients(
     test: Examples | None,
     data: MakeData | GivenData | None,
     ahead: ReadAhead | None = None,
+    journal: Journal | None = None,
 ) -> SimulatedClients:
     """Partition the data, and refuse clients that the model could not train on."""
     check_fault(settings.fleet.faulty, bundle.signature)
@@ -46,8 +48,17 @@ def load_clients(
             size = population.size_of(client)
             size -= held_out_count(size, settings.data.holdout)
             bundle.check_batch(size, f"{client}: the number of training examples")
+    for client in settings.local.clients or ():
+        if client not in population.clients:
+            raise InputError(
+                f"local.clients: there is no client {client}; {suggestion(client, population.clients[:1000])}"
+            )
     fleet = Fleet(settings.fleet, population, settings.seed)
     digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
+    if journal and journal.settled:
+        stored = str(journal.settled.identity.get("data.train")).removeprefix("sha256:")
+        if stored != population.digest and population.had_digest(stored):
+            digests["data.train"] = stored
     return SimulatedClients(len(population.clients), digests, population.schema, population, fleet)
 
 

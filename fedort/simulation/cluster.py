@@ -39,6 +39,7 @@ class _Setup:
     files: Any  # a reference to the bundle's files, fetched once by each worker
     compute: Compute
     fault: Faulty | None
+    program: Any  # a reference too
 
 
 class _CarriedStates:
@@ -73,7 +74,7 @@ def _worker_for(setup: _Setup, block: Block) -> Worker:
         with tempfile.TemporaryDirectory(prefix="fedort-") as folder:
             for name, content in ray.get(setup.files).items():
                 Path(folder, name).write_bytes(content)
-            worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault)
+            worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault, ray.get(setup.program))
             worker.participant.load(block.task)
         _loaded[setup.token] = worker
     return _loaded[setup.token]
@@ -97,7 +98,8 @@ class Cluster:
             compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
         names = (*plan.bundle.files_for(compute.engine), INDEX)
         files = {name: (plan.bundle.folder / name).read_bytes() for name in names}
-        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, plan.experiment.fleet.faulty)
+        fault, program = plan.experiment.fleet.faulty, ray.put(plan.channels.encoded_program)
+        self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, fault, program)
         # Without max_calls, Ray would start a new process for each task that has a GPU.
         self._task: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=_RETRIES)(_perform)
         self._data: dict[str, Any] = {}

@@ -28,7 +28,7 @@ def corrupt_data(fault: Faulty, data: Dataset, signature: Signature) -> Dataset:
 
 
 def corrupt_delta(fault: Faulty, delta: Array, task: Task, client: str, divisor: float) -> None:
-    """Flip or add noise to `delta` in place. It is Δ over `divisor`, which is FedNova's step count."""
+    """Flip or add noise to `delta` in place. It is Δ over `divisor`, where a local rule normalizes it."""
     with np.errstate(over="ignore"):
         if fault.kind == "sign-flip":
             delta *= -fault.scale

@@ -54,7 +54,8 @@ class Fleet:
         seconds = nbytes[0] / self._trait("download", client) + nbytes[1] / self._trait("upload", client)
         if (speed := self._trait("speed", client)) < math.inf:
             examples = self._population.size_of(client)
-            seconds += task.local.examples_seen(examples - held_out_count(examples, task.holdout)) / speed
+            local = task.for_client(client).local
+            seconds += local.examples_seen(examples - held_out_count(examples, task.holdout)) / speed
         draw, dropout = chance(self._seed, "dropout", serial), min(1, self._trait("dropout", client))
         ends = now + seconds * (draw / dropout if draw < dropout else 1)  # a drop-out comes at any moment
         offline = math.inf if self.always_online else self._online_span(client, now)[1]

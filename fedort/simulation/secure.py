@@ -26,11 +26,13 @@ class _SecureStandIn(SimulatedCollector):
     sum_type = "float64"  # float32 cannot hold whole steps up to 2³¹
 
     def __init__(self, task: Task, packing: Packing) -> None:
-        self._task, self._fixed_point = task, FixedPoint(task, packing.sizes, packing.changes)
+        self._task, self._fixed_point = task, FixedPoint(task, packing)
         self.upload_bytes = self._fixed_point.nbytes
 
     def totals(self, tasks: Mapping[str, Task], size_of: Callable[[str], int]) -> CohortTotals:
-        return CohortTotals(len(tasks), sum(task.counts(size_of(c))["weight"] for c, task in tasks.items()))
+        return CohortTotals(
+            len(tasks), sum(t.for_client(c).counts(size_of(c))["weight"] for c, t in tasks.items())
+        )
 
     def check(self, update: Update) -> None:
         self._fixed_point.check(update)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Literal
 
+from fedort.algorithms.algorithm import Algorithm
 from fedort.config.experiment import Experiment, ExperimentLike, PathLike
 from fedort.coordinator.coordinator import RoundState
 from fedort.core.arguments import checked
@@ -60,15 +61,17 @@ def simulate(
     example_input: Any = None,
     data: MakeData | Source | None = None,
     test: Source | None = None,
-    strategy: Strategy | None = None,
+    strategy: Strategy | Algorithm | None = None,
     callbacks: Iterable[Callback] = (),
     on_round: OnRound | None = None,
+    eager: bool = False,
 ) -> Run:
     """Run an experiment into the folder `output`, or resume it there.
 
     `workers` defaults to one for each core. Neither it nor the `backend` changes the result. `address` names
     a Ray cluster. `on_round` is called with each round's metrics, once they are written. `engine` and
-    `device` say what the workers train with.
+    `device` say what the workers train with. With `eager` there are none: the algorithm's Python runs in this
+    process on NumPy's arrays, for `print` and debuggers.
 
     `model`, `data`, `test` and `strategy` stand in for `model.path`, `data.train`, `data.test` and
     `strategy.name`. The model is an ONNX model, or a PyTorch module with an `example_input`, which gets the
@@ -85,10 +88,12 @@ def simulate(
         raise InputError(f"unknown backend {backend!r}; {suggestion(backend, BACKENDS)}")
     if address and backend != "ray":
         raise InputError("an address names a Ray cluster, so it needs --backend ray")
+    if eager and backend == "ray":
+        raise InputError("--eager runs every client in this process, so it does not go with --backend ray")
     if backend == "ray":
         require("ray", "ray", "--backend ray")
     compute = Compute(engine, device).resolved()
-    hooks = Hooks(strategy, tuple(callbacks), on_round, compute, model=given, test=examples)
+    hooks = Hooks(strategy, tuple(callbacks), on_round, compute, eager, model=given, test=examples)
 
     # The data is read while the model is prepared, and the workers start while the data is partitioned.
     ahead = None if train else ReadAhead(settings.data)
@@ -98,9 +103,9 @@ def simulate(
         processes = stack.enter_context(closing(WorkerProcesses()))
 
         def load(resolved: Experiment, bundle: Bundle, test: Examples | None) -> SimulatedClients:
-            if backend == "processes" and journal.recorded < settings.rounds:
+            if backend == "processes" and not eager and journal.recorded < settings.rounds:
                 processes.start(min(size, settings.round.clients or settings.data.clients or 1))
-            return load_clients(resolved, bundle, test, train, ahead)
+            return load_clients(resolved, bundle, test, train, ahead, journal)
 
         plan, clients = make_plan(settings, journal, DRIVER, hooks, load)
         writer = Writer(plan, journal)
@@ -111,6 +116,10 @@ def simulate(
 
                 cluster = Cluster(address, workers, writer, clients.population)
                 opened: Backend = stack.enter_context(closing(cluster))
+            elif eager:
+                from fedort.simulation.eager import EagerBackend
+
+                opened = EagerBackend(writer, clients.population)
             else:
                 processes.start(min(size, plan.schedule.goal))
                 opened = Pool(processes, writer, clients.population)

@@ -28,10 +28,13 @@ class Simulator:
 
     def run(self) -> None:
         """Drive the coordinator until the run is complete."""
+        strategy = self._channels.strategy  # some of whose parts need each client's update
         self._finish(self._writer.recover(self._clock.now))
         while self._coordinator.state is not RoundState.FINISHED:
             self._writer.start_stopwatch()
-            self._compute(self._clock.play_round().owed, presum=self._channels.strategy.reducer is None)
+            self._compute(
+                self._clock.play_round().owed, presum=not (strategy.reducer or strategy.cohort_rule)
+            )
             self._finish(self._coordinator.handle(Collected(self._clock.timeline)))
 
     def _finish(self, effects: list[Effect]) -> None:
@@ -64,4 +67,4 @@ class Simulator:
         given, packing = self._channels.broadcast(checkpoint), self._channels.download
         if packing.is_exact:
             return given
-        return {**given, "weights": packing.decode(packing.encode(given["weights"]))}
+        return {**given, "weights": packing.decode("weights", packing.encode("weights", given["weights"]))}

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+import msgspec
 import numpy as np
 
 from fedort.aggregation.sums import Sum
@@ -13,8 +14,10 @@ from fedort.data.dataset import Dataset
 from fedort.engine.compute import Compute
 from fedort.participant import Participant
 from fedort.privacy.noise import SeededNoise
+from fedort.rounds.local_rules import STEPS
 from fedort.rounds.messages import Broadcast, State, Update
 from fedort.rounds.personal import ParameterSplit
+from fedort.rounds.program import Program
 from fedort.simulation.blocks import Block
 from fedort.simulation.faults import corrupt_data, corrupt_delta
 from fedort.simulation.secure import make_collector
@@ -32,9 +35,10 @@ class States(Protocol):
 class Worker:
     """Trains simulated clients one after another, with one participant on one thread."""
 
-    def __init__(self, bundle: Bundle, compute: Compute, fault: Faulty | None) -> None:
+    def __init__(self, bundle: Bundle, compute: Compute, fault: Faulty | None, program: bytes | None) -> None:
         self._bundle = bundle
         self.participant = Participant(bundle, compute)
+        self.participant.program = msgspec.msgpack.decode(program, type=Program) if program else None
         self._fault = fault
 
     def perform(
@@ -64,7 +68,7 @@ class Worker:
             collector.check(update)
             if fault:
                 trainable = ParameterSplit(self._bundle.manifest, task.personal).trainable
-                steps = update.scalars.get("weighted_steps", update.scale) / update.scale
+                steps = update.scalars.get(STEPS, update.scale) / update.scale
                 corrupt_delta(fault, update.vectors["delta"][trainable], task, client, steps)
             update = collector.receive(update, block.totals, is_faulty=fault is not None)
             if task.keeps_state and task.kind == "train":

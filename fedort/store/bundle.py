@@ -39,6 +39,8 @@ SHAPE_CHECK = "fedort/shape_check/"  # with a target's name: the node that fails
 EVAL_OUTPUTS = ("fedort/loss_sums", "fedort/loss_counts", "fedort/correct", "fedort/labels")
 GRADIENT = "fedort/gradient/"  # with a weight's name: an output of the portable graph,
 NEXT_VALUE = "fedort/next/"  # and with a statistic's, another
+EXPOSED = "fedort/exposed/"  # with a name from model.expose: an output that keeps that value in the graph
+IN_THE_LOSS = "the loss"  # how the doc string starts in the nodes that fedort adds to compute it
 CONV_GRAD = "fedort.conv_grad"  # in a node's metadata: how ORT's ConvGrad operator would give its output
 GRADIENT_BUFFER = "_grad.accumulation.buffer"  # ORT finds a weight's gradient by this suffix,
 HIDDEN_OUTPUT = "_grad.accumulation.out"  # and leaves outputs with this one unfetched
@@ -96,6 +98,8 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     optimize: bool = True  # False where ORT's graph optimizer was seen to break this model
     smallest_batch: int = 1  # 2 where a BatchNorm would normalize a single value of each channel
     couples_examples: bool = False  # the loss of a batch is no mean over its examples
+    # The batch size and the size of every other free axis, in two batches that the model is known to take.
+    sample_sizes: tuple[tuple[int, int], ...] = ((3, 32), (5, 64))
     runtime: str = ""  # the version of ORT that checked it. Release 1 did not record that
     not_portable: str = ""  # why a bundle from release 1 has no portable graph
     files: dict[str, str] = {}  # digests

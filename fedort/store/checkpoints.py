@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.rounds.messages import Checkpoint, Ledger, Metrics, Timeline
+from fedort.rounds.messages import Checkpoint, Ledger, Metrics, Participation, Timeline
 from fedort.store.checksums import reading
 from fedort.store.tensors import numbered, numbers_in, read_facts, read_tensors, write_tensors
 
@@ -21,6 +21,7 @@ class CheckpointFacts(msgspec.Struct, frozen=True):
     counted: dict[str, int]
     ledger: Ledger | None
     excluded: tuple[str, ...] = msgspec.field(name="resting")
+    participation: dict[str, Participation] = {}
     previous_line: Metrics | None = None  # of the round before, from which metrics.jsonl can be rebuilt
 
 

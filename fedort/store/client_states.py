@@ -1,4 +1,4 @@
-"""What clients keep from round to round: personal parameters, control variates and residuals.
+"""What clients keep from round to round: personal parameters, an algorithm's variables and residuals.
 
 A new state is written beside the last two that counted. Whether it counts too is known only once its round
 is committed, so a reader says up to which round states are valid. The older of the two lets a run go back

@@ -13,7 +13,8 @@ from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, listing
 from fedort.rounds.messages import Checkpoint, Metrics
-from fedort.rounds.personal import ParameterSplit, personal_names
+from fedort.rounds.personal import ParameterSplit, personal_names, with_own_weights
+from fedort.rounds.program import OWN_WEIGHTS
 from fedort.rounds.stopping import Watch
 from fedort.store.bundle import INDEX, TENSORS, Bundle
 from fedort.store.checkpoints import Checkpoints
@@ -153,10 +154,11 @@ class Run:
         if client is None:
             return checkpoint.weights
         split, states = self._split(), ClientStates(self.folder / CLIENTS)
-        if not split.personal_names:
-            raise InputError(
-                f"{self.folder}: the run has no strategy.personal, so all clients have one model"
-            )
+        one_model = (
+            f"{self.folder}: the run has no strategy.personal or own_weights, so all clients have one model"
+        )
+        if not (split.personal_names or checkpoint.counted):
+            raise InputError(one_model)
         if self._header.driver != "simulate":
             raise InputError(f"{self.folder}: personal parameters never leave a real device")
         # Format 1 has only the cohort to tell which state belongs to the round.
@@ -169,7 +171,10 @@ class Run:
             example = f"; ids are like {checkpoint.cohort[0]}" if checkpoint.cohort else ""
             why = "only its latest are kept" if states.rounds(client) else f"it has not trained{example}"
             raise InputError(f"{refusal}: {why}")
-        return split.together(split.apart(checkpoint.weights)[0], state["personal"])
+        if not state.keys() & {"personal", OWN_WEIGHTS}:
+            raise InputError(one_model)
+        shared, personal = split.apart(checkpoint.weights)
+        return with_own_weights(split.together(shared, state.get("personal", personal)), state)
 
     def _checkpoint(self, choice: RoundChoice) -> Checkpoint:
         while True:

@@ -1,5 +1,6 @@
 """The parts that strategies are made of. docs/strategies.md shows how to make one's own."""
 
+from fedort.aggregation.cohort_rules import Candidate, CohortRule, Draw
 from fedort.aggregation.reducers import Krum, Median, Reducer, TrimmedMean
 from fedort.aggregation.server_rules import (
     Aggregate,
@@ -17,7 +18,10 @@ from fedort.strategies.recipe import Buffered, Strategy
 __all__ = [
     "Aggregate",
     "Buffered",
+    "Candidate",
+    "CohortRule",
     "ControlVariates",
+    "Draw",
     "Krum",
     "Median",
     "NormalizedSteps",

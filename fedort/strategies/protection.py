@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError, listing
 from fedort.privacy.accounting import accountant
-from fedort.rounds.local_rules import ControlVariates, NormalizedSteps
 from fedort.rounds.personal import ParameterSplit
 from fedort.strategies.recipe import Strategy
 
@@ -48,10 +47,6 @@ def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
     yield from per_client_releases(experiment)
     if strategy.reducer:
         yield "a reducer such as the median: the noise is measured out for a sum"
-    if isinstance(strategy.local_rule, ControlVariates):
-        yield "SCAFFOLD: its control variates would be released without noise"
-    if isinstance(strategy.local_rule, NormalizedSteps):
-        yield "FedNova: its step counts would be released without noise"
     if strategy.buffered and experiment.privacy.clip and experiment.privacy.clip.kind == "adaptive":
         yield "both FedBuff and an adaptive clip: a stale update was clipped to another norm"
     if experiment.compression.upload.resolved().error_feedback:
@@ -66,5 +61,7 @@ def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
 def _against_sampling(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
     if experiment.round.min_clients or experiment.round.over_select != 1 or strategy.buffered:
         yield "round.min_clients, round.over_select or FedBuff: each client must be drawn independently"
+    if strategy.cohort_rule:
+        yield "a cohort rule: each client must be drawn independently"
     if experiment.privacy.local_noise:
         yield "privacy.local_noise: the server sees who was drawn, so sampling hides nothing from it"

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from fedort.aggregation.cohort_rules import CohortRule
 from fedort.aggregation.reducers import Reducer
 from fedort.aggregation.server_rules import ServerRule, ServerSgd
+from fedort.algorithms.algorithm import Algorithm
 from fedort.core.arguments import checked
 from fedort.rounds.local_rules import LocalRule
 
@@ -22,13 +24,15 @@ class Buffered:
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
-    """A federated algorithm: a local rule, a reducer and a server rule. With no arguments, it is FedAvg."""
+    """What clients do, and how the server combines their work. With no arguments, it is FedAvg."""
 
-    local_rule: LocalRule | None = None
+    algorithm: Algorithm | None = None
+    local_rule: LocalRule | None = None  # in place of an algorithm: one that release 1's devices know too
     weighted: bool = True  # whether the mean goes by example count
     reducer: Reducer | None = None  # in place of the mean
     server_rule: ServerRule = field(default_factory=ServerSgd)
     buffered: Buffered | None = None
+    cohort_rule: CohortRule | None = None  # in place of a uniform draw
 
 
 def kind_of(thing: object) -> str:

@@ -7,12 +7,15 @@ from typing import Any
 from fedort.aggregation.reducers import Krum, TrimmedMean
 from fedort.aggregation.schedules import Asynchronous, Poisson, Schedule, Synchronous
 from fedort.aggregation.server_rules import ServerAdagrad, ServerAdam, ServerMomentum, ServerSgd, ServerYogi
+from fedort.algorithms import Algorithm, release1
 from fedort.config import validation
 from fedort.config.experiment import Experiment
 from fedort.config.settings import RoundSettings, StrategySettings
+from fedort.config.user_code import users_code
 from fedort.core.arguments import refusal
 from fedort.core.errors import InputError
-from fedort.rounds.local_rules import ControlVariates, LocalRule, NormalizedSteps, Proximal
+from fedort.rounds.local_rules import LocalRule, Proximal
+from fedort.rounds.program import Program
 from fedort.strategies import protection
 from fedort.strategies.recipe import Buffered, Strategy, kind_of
 
@@ -30,22 +33,8 @@ def check(strategy: Strategy, experiment: Experiment) -> None:
     """Refuse combinations that are unsound. Sizes that the experiment leaves unset are not judged."""
     _check_parts(strategy)
     protection.check(strategy, experiment)
-    rule, rounds = strategy.local_rule, experiment.round
-    if isinstance(rule, ControlVariates | NormalizedSteps):
-        name = "SCAFFOLD" if isinstance(rule, ControlVariates) else "FedNova"
-        if experiment.local.optimizer != "sgd":
-            raise InputError(
-                f'{name} takes Δ for a sum of gradient steps, so it needs local.optimizer = "sgd"'
-            )
-        if strategy.reducer or strategy.buffered:
-            raise InputError(
-                f"{name} corrects the mean of one round, so it takes no reducer and no buffering"
-            )
-    if isinstance(rule, ControlVariates):
-        if strategy.weighted:
-            raise InputError("SCAFFOLD's control variates are an unweighted mean, so it needs weighted=False")
-        if not experiment.local.lr:
-            raise InputError("SCAFFOLD divides by local.lr, which is 0")
+    rounds, is_plain_mean = experiment.round, not (strategy.reducer or strategy.buffered)
+    release1.check(strategy.local_rule, experiment, strategy.weighted, is_plain_mean)
     if strategy.buffered and strategy.reducer:
         raise InputError("buffered updates start from different weights, so a reducer cannot compare them")
     if strategy.buffered and rounds != RoundSettings(clients=rounds.clients):
@@ -59,13 +48,22 @@ def check(strategy: Strategy, experiment: Experiment) -> None:
         raise InputError(f"{strategy.reducer} needs at least {needed} updates a round, and {key} is {fewest}")
 
 
+def check_program(strategy: Strategy, program: Program) -> None:
+    """Refuse what the other parts could not do for the traced algorithm."""
+    if strategy.reducer and (sent := program.of("sent")):
+        raise InputError(
+            f"a reducer combines Δ alone, and the algorithm also sends {sent[0].name!r}; use the mean"
+        )
+
+
 def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:
     """The schedule of an experiment whose cohort size is known, after the checks that need that size."""
     check(strategy, experiment)
     rounds, population = experiment.round, experiment.data.clients
     assert rounds.clients is not None
-    if isinstance(strategy.local_rule, ControlVariates) and not population:
-        raise InputError("SCAFFOLD averages control variates over the population, so it needs data.clients")
+    algorithm = strategy.algorithm or release1.algorithm_for(strategy.local_rule, experiment.local)
+    with users_code(f"{type(algorithm).__name__}.check"):
+        algorithm.check(experiment)
 
     def at_most_everyone(count: int) -> int:
         return min(count, population or count)
@@ -91,10 +89,18 @@ def _check_parts(strategy: Strategy) -> None:
     if not isinstance(strategy, Strategy):
         raise InputError(f"a strategy must be a fedort.strategies.Strategy, not {kind_of(strategy)}")
     if not isinstance(strategy.local_rule, LocalRule | None):
-        raise InputError("local_rule runs on devices, so it is Proximal, ControlVariates or NormalizedSteps")
+        raise InputError(
+            "local_rule is Proximal, ControlVariates or NormalizedSteps; pass your own as algorithm"
+        )
+    if not isinstance(algorithm := strategy.algorithm, Algorithm | None):
+        raise InputError(
+            f"a strategy's algorithm is an instance of a subclass of fedort.Algorithm, not {algorithm!r}"
+        )
+    if strategy.algorithm and strategy.local_rule:
+        raise InputError("a strategy has an algorithm or a local_rule, not both")
     if strategy.buffered and not isinstance(strategy.buffered, Buffered):
         raise refusal("Strategy", "buffered", Buffered | None, strategy.buffered)
-    for key, method in ("server_rule", "step"), ("reducer", "reduce"):
+    for key, method in ("server_rule", "step"), ("reducer", "reduce"), ("cohort_rule", "choose"):
         part = getattr(strategy, key)
         if (part or key == "server_rule") and (isinstance(part, type) or not hasattr(part, method)):
             raise InputError(f"a strategy's {key} must be an object with a method {method}, not {part!r}")

@@ -29,14 +29,16 @@ PHASE_VECTOR: Phase
 PHASE_UNMASKING: Phase
 
 class Caller(_message.Message):
-    __slots__ = ("protocol_version", "client_id", "instance")
+    __slots__ = ("protocol_version", "client_id", "instance", "task_format")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    TASK_FORMAT_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     client_id: str
     instance: str
-    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ...) -> None: ...
+    task_format: int
+    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ..., task_format: _Optional[int] = ...) -> None: ...
 
 class Acknowledgement(_message.Message):
     __slots__ = ()

@@ -12,6 +12,7 @@ from fedort.rounds.messages import Task
 from fedort.wire import federation_pb2 as pb
 
 VERSION = 1
+TASK_FORMAT = 2
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
 CHUNK_BYTES = 2**20
 SMALLEST_CHUNK_BYTES = 2**12
@@ -26,6 +27,14 @@ FAILURES: dict[int, str] = {
     pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
     pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
 }
+
+_FIRST_KEYS = {
+    "kind", "round", "seed", "local", "holdout", "attempt", "rule", "weighted", "personal", "compression",
+    "clipping", "masking",
+}  # fmt: skip
+_FIRST_LOCAL_KEYS = {
+    "epochs", "steps", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "betas", "eps",
+}  # fmt: skip
 
 # This digest catches accidents, and TLS catches attacks. SHA-256 would take a third of a round's time.
 VectorDigest = xxhash.xxh3_128
@@ -48,6 +57,14 @@ def printable(text: str) -> str:
 
 def encode_task(task: Task) -> str:
     return msgspec.json.encode(task).decode()
+
+
+def beyond_format_1(task: Task) -> list[str]:
+    """The parts of a task that a device of release 1 would refuse."""
+    keys = msgspec.to_builtins(task)
+    local = [f"local.{key}" for key in keys["local"].keys() - _FIRST_LOCAL_KEYS]
+    local += ['local.optimizer = "adam"'] * (task.local.optimizer == "adam")
+    return sorted([*(keys.keys() - _FIRST_KEYS), *local])
 
 
 def decode_task(text: str) -> Task:

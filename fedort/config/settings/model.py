@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from fedort.config.settings.base import Amount, Count, Fraction, Names, Positive, Section
+from fedort.config.user_code import is_reference
 
 LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce")
 
@@ -11,7 +12,7 @@ Pinned = bool | int | float | tuple[Any, ...]  # a number for the whole input, o
 
 
 class Loss(Section, frozen=True, kw_only=True):
-    """One term of the loss. Its kind is a built-in name, or the path of a loss graph."""
+    """One term of the loss. Its kind is a built-in name, the path of a loss graph, or a Python function."""
 
     kind: str = "cross-entropy"
     output: str | None = None
@@ -22,11 +23,18 @@ class Loss(Section, frozen=True, kw_only=True):
     label_smoothing: Fraction = 0.0
     ignore_index: int | None = None
     delta: Positive = 1.0
+    function: str | None = None  # Python in place of the formula. The kind still says what the targets are
 
     def __post_init__(self) -> None:
         for key in ("class_axis", "class_weights", "label_smoothing", "ignore_index"):
             if self.kind != "cross-entropy" and getattr(self, key) != getattr(Loss(), key):
                 raise ValueError(f"{key} belongs to cross-entropy, not to {self.kind}")
+        if self.function and not (is_reference(self.function) and self.kind in LOSS_KINDS):
+            raise ValueError("function is file.py:name or module:name, beside a built-in kind")
+        if self.function and (self.class_weights or self.label_smoothing or self.ignore_index is not None):
+            raise ValueError(
+                "function replaces the formula, so it must weigh, smooth or ignore labels itself"
+            )
         if self.kind != "huber" and self.delta != 1:
             raise ValueError(f"delta belongs to huber, not to {self.kind}")
 
@@ -79,6 +87,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     head: Head | None = None
     reinitialize: Names | None = None
     lora: Lora | None = None
+    expose: Names | None = None
 
     def __post_init__(self) -> None:
         if (self.path is None) == (self.name is None):

@@ -63,6 +63,11 @@ class PrivacySettings(Section, frozen=True, kw_only=True):
         if self.max_dropout + self.max_colluding >= 1:
             raise ValueError("max_dropout and max_colluding must leave some clients, so add up to below 1")
 
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server is kept from learning a single client's loss."""
+        return bool(self.clip or self.secure_aggregation)
+
     def _first_given(self, keys: tuple[str, ...]) -> str | None:
         defaults = dict(zip(self.__struct_fields__, self.__struct_defaults__, strict=True))
         return next((key for key in keys if getattr(self, key) != defaults[key]), None)

@@ -60,6 +60,10 @@ class Population(ABC):
     def finish(self, schema: Schema) -> None:
         """Start preprocessing the data by the final schema, which has any measured statistics."""
 
+    def had_digest(self, digest: str) -> bool:
+        """Whether this is the data of a stored run that has another digest than `self.digest`."""
+        return False
+
     def data_for(self, client: str, task: Task) -> Dataset:
         """A client's examples for one task."""
         return self.data_of(client)
@@ -135,6 +139,11 @@ class Virtual(Population):
     def position(self, client: str) -> int:
         return int(client.rpartition("-")[2])
 
+    def had_digest(self, digest: str) -> bool:
+        # Release 1 left a dataset's generators as the function had seeded them.
+        examples = read(self._source(self.clients[0]), text_format=self._text_format)
+        return examples.gather(self.schema, self.signature).take(slice(None)).digest() == digest
+
     def data_of(self, client: str) -> Dataset:
         return self._read(self._source(client), client)
 
@@ -145,8 +154,8 @@ class Virtual(Population):
         source = self._source(client)
         seeds = (derive(task.seed, "reading", task.kind, task.round, client, n) for n in itertools.count())
         readings = [self._read(source, client, next(seeds))]
-        for _ in range(reading_count(task, len(readings[0])) - 1 if makes_items(source) else 0):
-            readings.append(self._read(source, client, next(seeds)))
+        count = reading_count(task.for_client(client), len(readings[0])) if makes_items(source) else 1
+        readings += [self._read(source, client, next(seeds)) for _ in range(count - 1)]
         return Readings.of(readings)
 
     def finish(self, schema: Schema) -> None:

@@ -6,13 +6,14 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
+from fedort.algorithms import plain
 from fedort.core.arrays import Array
 from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.evaluator import Evaluator
 from fedort.engine.loading import load_module
 from fedort.engine.runtime import gist
-from fedort.preparation.checks.gradient import ALL_CORES, PLAIN, jittered
+from fedort.preparation.checks.gradient import ALL_CORES, jittered
 from fedort.preparation.tracing.trace import announce
 from fedort.store.bundle import Bundle
 
@@ -25,8 +26,8 @@ _ROUNDING = 1e-5  # of the largest gradient, since one that should be zero is al
 class Comparison:
     """Compares other forms with the bundle's portable graph, whose gradients have been checked."""
 
-    def __init__(self, bundle: Bundle, batches: Sequence[Dataset]) -> None:
-        self._batches = batches
+    def __init__(self, bundle: Bundle, batches: Sequence[Dataset], evaluates: bool = True) -> None:
+        self._batches, self._evaluates = batches, evaluates
         self._expected = cache(lambda attempt: self._results(bundle, "portable", attempt))
 
     def fault(self, bundle: Bundle, engine: str) -> str | None:
@@ -45,14 +46,16 @@ class Comparison:
         return f"{(suspects or ['the loss'])[-1]} comes out differently"
 
     def _results(self, bundle: Bundle, engine: str, attempt: int) -> Results:
-        module = load_module(bundle, PLAIN, replace(ALL_CORES, engine=engine), fused=False)
+        module = load_module(bundle, plain.gradients(bundle.manifest), replace(ALL_CORES, engine=engine))
+        gradients = plain.gradient_tensors(module.program, bundle.manifest)
         module.set_weights(weights := jittered(bundle, np.random.default_rng(attempt)))
         loss, manifest = module.backward(batch := self._batches[attempt], attempt), module.manifest
         statistics = [p.name for p in manifest.parameters if p.role == "statistic"]
+        scores = [Evaluator(bundle, ALL_CORES).score(weights, batch).loss] if self._evaluates else []
         return [
-            {f"the gradient of {p.name}": tensors.read(module.gradient(p.name)) for p in manifest.trainable},
-            {name: tensors.read(module.parameter(name)) for name in statistics},
-            {"the loss in evaluation": np.array(Evaluator(bundle, ALL_CORES).score(weights, batch).loss)},
+            {f"the gradient of {name}": tensors.read(module.tensor(own)) for name, own in gradients.items()},
+            {name: tensors.read(module.tensor(name)) for name in statistics},
+            {"the loss in evaluation": np.array(scores)},
             {"the loss": np.array(loss)},
         ]
 

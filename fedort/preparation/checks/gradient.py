@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from fedort.algorithms import plain
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Field
@@ -17,7 +18,6 @@ from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.module import random_key
 from fedort.engine.portable import PortableModule
-from fedort.engine.rules import Sgd
 from fedort.engine.runtime import cpu_session, gist
 from fedort.graph.builder import Value
 from fedort.preparation.checks.differences import agrees, noise, typical_size
@@ -28,7 +28,7 @@ from fedort.preparation.samples import Style, sample
 from fedort.preparation.tracing.trace import announce, shapes
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
-PLAIN, ALL_CORES = Sgd(0, 0), Compute(threads=0)
+ALL_CORES = Compute(threads=0)
 
 # A short mask can hide a whole row of windowed attention, and then finite differences see no slope, because
 # the masking value rounds the scores away. And a model may divide by a count, or take its logarithm.
@@ -101,7 +101,8 @@ def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) 
 
     A weight that fails on one batch, perhaps at a kink, is tried again on the next.
     """
-    module = PortableModule(bundle, PLAIN, ALL_CORES, fused=False)
+    module = PortableModule(bundle, plain.gradients(bundle.manifest), ALL_CORES)
+    gradients = plain.gradient_tensors(module.program, bundle.manifest)
     session = cpu_session(loss_graph, threads=0, optimize=bundle.index.optimize)
     suspects = [weight.name for weight in bundle.manifest.trainable]
     for attempt, batch in enumerate(batches):
@@ -123,7 +124,7 @@ def _disagreeing(bundle: Bundle, loss_graph: bytes, batches: Sequence[Dataset]) 
             if not agrees(
                 partial(loss.varying, name),
                 weights[name],
-                tensors.read(module.gradient(name)),
+                tensors.read(module.tensor(gradients[name])),
                 value,
                 rounding,
                 attempt,

@@ -16,6 +16,7 @@ class Setup(msgspec.Struct, frozen=True):
     compute: Compute
     fault: Faulty | None
     schema: Schema
+    program: bytes | None
 
 
 class ClientData(msgspec.Struct, frozen=True, array_like=True):

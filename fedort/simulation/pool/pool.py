@@ -40,10 +40,9 @@ class Pool:
 
         self._memory = layout.allocate(workers.descriptor)
         folders = bytes(plan.bundle.folder), bytes(writer.journal.folder / CLIENTS)
+        fault, program = plan.experiment.fleet.faulty, plan.channels.encoded_program
         for worker in workers:
-            workers.send(
-                worker, Setup(*folders, plan.hooks.compute, plan.experiment.fleet.faulty, writer.schema)
-            )
+            workers.send(worker, Setup(*folders, plan.hooks.compute, fault, writer.schema, program))
         for client, share in self._shares.items():
             moved = {name: place.within(self._memory) for name, place in share.arrays.items()}
             data = population.data_of(client)

@@ -56,7 +56,7 @@ def main(pipe: str, memory: str) -> None:
     connection = Connection(int(pipe))
     setup = msgspec.msgpack.decode(connection.recv_bytes(), type=Setup)
     shared, bundle = mmap(int(memory), 0), Bundle.open(Path(os.fsdecode(setup.bundle)))
-    worker = Worker(bundle, setup.compute, setup.fault)
+    worker = Worker(bundle, setup.compute, setup.fault, setup.program)
 
     @cache
     def reopen(source: str) -> Read:
