@@ -20,15 +20,17 @@ NOT_RUN = {
     ("README.md", "make demo"): "installs packages; .ci/check-wheel installs fedort and runs the demo",
     ("README.md", "make test"): "is these tests",
     ("benchmarks.md", "make bench"): "downloads PyTorch and data; test_bench.py checks its arguments",
+    ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
     ("engines.md", "pip "): "downloads CUDA wheels and needs a GPU; make test-gpu installs the same ones",
     ("models.md", "torch.onnx.export"): "needs PyTorch and Keras",
+    ("notebooks.md", "import torch"): "needs PyTorch; make test-torch runs the whole page",
     ("three-hospitals.md", "fedort "): "tests/data/test_walk_through.py runs the page, and checks its output",
     ("three-hospitals.md", "python "): "likewise",
     ("transfer-learning.md", "pip install"): "downloads packages",
     ("transfer-learning.md", "examples/pretrained"): "downloads models, and takes minutes",
 }
 NOT_CODE = {"text", "csv", "mermaid"}
-SLOW_PAGES = {"benchmarks.md", "sweeps-and-reports.md"}  # their sweeps make dozens of runs
+SLOW_PAGES = {"algorithms.md", "benchmarks.md", "sweeps-and-reports.md"}  # their sweeps make dozens of runs
 # The experiments in simulations/ download Fashion-MNIST and take up to hours. One round on noise stands in.
 SHORT_FORM = " --set rounds=1 --set data.train={0} --set data.test={0} --workers 1"
 
@@ -91,6 +93,18 @@ class Readme(Setup):
     def check(self):
         assert fedort.Predictor(self.folder / "trained.onnx").input_names == ["x"]
         assert len(fedort.Run(self.folder / "runs" / "deployed").metrics) == 20
+
+
+class Algorithms(Setup):
+    def lay_out(self):
+        first = next(e for e in EXAMPLES if (e.page, e.language) == ("algorithms.md", "python"))
+        (self.folder / "fedcm.py").write_text(first.text)
+
+    def check(self):
+        assert "fedcm" in (self.folder / "report.html").read_text()
+        for name in "fedcm", "distil":
+            first, second = fedort.Run(self.folder / "runs" / name).metrics
+            assert second["test_loss"] < first["test_loss"]
 
 
 class Tables(Setup):
@@ -164,11 +178,23 @@ class Models(Setup):
     after = """
 import fedort
 fedort.prepare("experiment.toml", "pulled", loss=["cross-entropy", {"kind": "pull.onnx", "weight": 0.01}])
+fedort.prepare("experiment.toml", "focused", loss="losses.py:focal")
 """
+
+    def lay_out(self):
+        (self.folder / "losses.py").write_text(next(e.text for e in EXAMPLES if "def focal" in e.text))
 
 
 class Python(Setup):
     after = "assert scores.shape == (360, 10)"
+
+
+class Strategies(Setup):
+    after = """
+import fedort
+experiment = fedort.Experiment.load("experiment.toml", {"round.clients": 2})
+assert fedort.simulate(experiment, "chosen", strategy=strategy, workers=1).metrics[1]["clients"] == 2
+"""
 
 
 class Simulation(Setup):
@@ -182,6 +208,7 @@ assert fedort.simulate(experiment, "million", data=examples, workers=1).metrics[
 
 SETUPS = {
     "README.md": Readme,
+    "algorithms.md": Algorithms,
     "data.md": Data,
     "deploying.md": Deploying,
     "devices.md": Devices,
@@ -189,6 +216,7 @@ SETUPS = {
     "models.md": Models,
     "python.md": Python,
     "simulation.md": Simulation,
+    "strategies.md": Strategies,
 }
 
 

@@ -13,6 +13,10 @@ import msgspec
 import pytest
 
 import fedort
+from fedort.algorithms.tracing.client import ClientView
+from fedort.algorithms.tracing.model import Batch, Forward
+from fedort.algorithms.tracing.variables import Store
+from fedort.algorithms.tracing.vector import Vector
 from fedort.cli.commands import fedort as commands
 from fedort.core.manifest import Parameter
 from fedort.engine.loop import Progress
@@ -26,6 +30,9 @@ GIVEN = {
     "Activity",
     "Round",
     "Aggregate",
+    "Candidate",
+    "Draw",
+    "CohortRule",
     "Updates",
     "Reducer",
     "ServerRule",
@@ -33,8 +40,10 @@ GIVEN = {
     "Results",
     "Parameter",
 }
+TRACED = ClientView, Batch, Forward, Store, Vector  # what an algorithm computes with
+GIVEN |= {kind.__name__ for kind in TRACED}
 SIGNATURE = re.compile(r"(\S+?)(\(.*\))")
-INTERNAL = ("strategies.NormalizedSteps.effective",)
+INTERNAL = ("(Vector).of",)
 
 
 def signature(function):
@@ -45,7 +54,7 @@ def signature(function):
 def describe(name, thing):
     if inspect.isroutine(thing):
         yield name + signature(thing)
-    elif name == "strategies":
+    elif name in ("strategies", "algorithms"):
         for member in thing.__all__:
             yield from describe(f"{name}.{member}", getattr(thing, member))
     elif not inspect.isclass(thing):
@@ -76,7 +85,7 @@ def keys(kind, place):
 
 def surface():
     things = {name: getattr(fedort, name) for name in fedort.__all__}
-    things |= {f"({kind.__name__})": kind for kind in (Parameter, Progress, Results)}
+    things |= {f"({kind.__name__})": kind for kind in (Parameter, Progress, Results, *TRACED)}
     lines = [
         line
         for name, thing in things.items()

@@ -15,7 +15,7 @@ vectors = arrays(np.float32, st.integers(1, 3000), elements=st.floats(-(2.0**100
 
 def round_trip(compression, vector, seed=0):
     packing = Packing(compression, {"delta": len(vector)}, len(vector))
-    return packing.unpack(as_bytes(packing.encode(vector, seed)))["delta"]
+    return packing.unpack(as_bytes(packing.encode("delta", vector, seed)))["delta"]
 
 
 def normal(size, seed=0):
@@ -26,12 +26,12 @@ def normal(size, seed=0):
 def test_the_bytes_have_the_announced_size_and_keep_the_statistics(vector, compression, statistics):
     changes = max(0, len(vector) - statistics)
     packing = Packing(compression, {"delta": len(vector)}, changes)
-    parts = packing.encode(vector, 1)
+    parts = packing.encode("delta", vector, 1)
     content = as_bytes(parts)
     decoded = packing.unpack(content)["delta"]
 
     assert len(content) == packing.nbytes
-    np.testing.assert_array_equal(decoded, packing.decode(parts))
+    np.testing.assert_array_equal(decoded, packing.decode("delta", parts))
     np.testing.assert_array_equal(decoded[changes:], vector[changes:])
     assert np.abs(decoded[:changes]).max(initial=0) <= packing.largest_change(content) * (1 + 1e-6) < np.inf
 
@@ -39,7 +39,7 @@ def test_the_bytes_have_the_announced_size_and_keep_the_statistics(vector, compr
 @given(st.sampled_from(KINDS), st.integers(1, 700), st.integers(0, 2**32))
 def test_any_bytes_that_pass_the_check_decode_within_its_bound(compression, size, seed):
     packing, random = Packing(compression, {"delta": size}, size), np.random.default_rng(seed)
-    content = bytearray(as_bytes(packing.encode(normal(size))))
+    content = bytearray(as_bytes(packing.encode("delta", normal(size))))
     content[-1 - random.integers(min(len(content), 1 + seed % 99))] = random.integers(256)
     if (bound := packing.largest_change(content)) < 1e38:
         assert np.abs(packing.unpack(content)["delta"]).max() <= bound * (1 + 1e-6)

@@ -66,7 +66,7 @@ def test_files_as_editors_save_them(file, encoding, newline):
         ({"ronds": 1}, "unknown key ronds; did you mean rounds?"),
         ({"local.batchsize": 1}, "unknown key local.batchsize; did you mean batch_size?"),
         ({"lr": 1}, "unknown key lr; did you mean local.lr?"),
-        ({"local.optimizer": "adam"}, "local.optimizer: unknown value 'adam'; did you mean adamw?"),
+        ({"local.optimizer": "adamww"}, "local.optimizer: unknown value 'adamww'; did you mean adamw?"),
         (
             {"model.loss": "crossentropy"},
             "model.loss: unknown kind 'crossentropy'; did you mean cross-entropy?",

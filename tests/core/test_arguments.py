@@ -49,7 +49,7 @@ def calls(experiment_file, finished_run, small_bundle, small_model, tmp_path):
 
 def test_every_argument_refuses_what_it_cannot_use(calls):
     # These take any value, or have a check of their own that knows more than their type.
-    flags, own = {"insecure", "secure_only", "fused"}, {"strategy", "vector", "options", "model"}
+    flags, own = {"insecure", "secure_only", "fused", "eager"}, {"strategy", "vector", "options", "keys"}
     for place, (function, given) in calls.items():
         for name in inspect.signature(function).parameters.keys() - flags - own:
             with pytest.raises(fedort.InputError) as caught:
@@ -62,7 +62,11 @@ def test_every_argument_refuses_what_it_cannot_use(calls):
 def test_the_message_says_what_is_taken_and_what_was_given(calls, tmp_path):
     for place, wrong, message in [
         ("simulate", {"workers": "2"}, "workers takes a whole number or None, not str '2'"),
-        ("simulate", {"experiment": {}}, "experiment takes an Experiment, text or a path, not dict {}"),
+        (
+            "simulate",
+            {"experiment": 3},
+            "experiment takes an Experiment, text, a path or a dict (each key text), not int 3",
+        ),
         ("simulate", {"callbacks": None}, "callbacks takes a list (each item a function), not None"),
         ("simulate", {"callbacks": [3]}, "callbacks takes a list (each item a function), not list [3]"),
         ("simulate", {"on_round": "print"}, "on_round takes a function or None, not str 'print'"),

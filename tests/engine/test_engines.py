@@ -12,7 +12,9 @@ import fedort
 from fedort.engine import cuda_graphs
 from fedort.engine.compute import Compute
 from fedort.engine.graph_files import read_graph
-from fedort.engine.in_place import make_in_place
+from fedort.engine.in_place import make_in_place, write_results
+from fedort.engine.linking import link
+from fedort.engine.parts import PartGraphs
 from fedort.engine.runtime import cpu_session, open_session, session_options
 from fedort.preparation import lowering
 from fedort.preparation.gradients import convolution
@@ -126,22 +128,22 @@ def test_the_training_engine_gets_ort_s_kernel_for_a_convolution_s_gradient():
 def test_the_edits_for_cuda_change_no_result(case, engine, tmp_path, monkeypatch):
     """The graph is read as for a GPU, and then run on the CPU."""
 
-    def as_for_a_gpu(bundle, name, _):
-        model = read_graph(bundle, name, Compute(device="cuda"))
-        assert [entry.version for entry in model.opset_import if not entry.domain] in (
-            [18],
-            [20],
-        )  # 20 has Gelu
-        return model
+    def link_for_a_gpu(*arguments, **options):
+        linked = link(*arguments, **options)
+        cuda_graphs.use_oldest_opset(linked.model)
+        opsets.extend(entry.version for entry in linked.model.opset_import if not entry.domain)
+        return linked
 
-    def shielded(model, manifest):
-        make_in_place(model, manifest)
-        cuda_graphs.shield(model.graph, [p.name for p in manifest.parameters])
+    def shielded(graph, results):
+        write_results(graph, results)
+        cuda_graphs.shield(graph, results)
 
-    bundle = bundle_of(case)
-    monkeypatch.setattr(f"fedort.engine.{engine}.read_graph", as_for_a_gpu)
-    monkeypatch.setattr("fedort.engine.training.make_in_place", shielded)
+    bundle, opsets = bundle_of(case), []
+    monkeypatch.setattr("fedort.engine.module.PartGraphs", lambda *given, on_cpu: PartGraphs(*given, False))
+    monkeypatch.setattr("fedort.engine.module.link", link_for_a_gpu)
+    monkeypatch.setattr("fedort.engine.training.write_results", shielded)
     assert_as_expected(case, train_case(case, bundle, tmp_path / "trained.onnx", engine=engine))
+    assert opsets and set(opsets) <= {18, 20}  # 20 has Gelu
 
 
 def test_the_optimizer_leaves_a_shield_in_place(tmp_path):

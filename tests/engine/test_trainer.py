@@ -22,6 +22,15 @@ OPTIMIZERS = {
     "momentum-and-decay": {"lr": 0.1, "momentum": 0.8, "weight_decay": 0.05},
     "adamw": {"optimizer": "adamw", "lr": 0.02},
     "adamw-tuned": {"optimizer": "adamw", "lr": 0.02, "betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.3},
+    "adam": {"optimizer": "adam", "lr": 0.02, "weight_decay": 0.1},
+    "nesterov": {"lr": 0.1, "momentum": 0.8, "weight_decay": 0.05, "nesterov": True},
+    "clipped": {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.05, "clip_norm": 0.7},
+    "groups": {
+        "optimizer": "adamw",
+        "lr": 0.02,
+        "weight_decay": 0.3,
+        "groups": [{"match": "fc2.*", "lr": 0.05}, {"match": ["*.bias"], "weight_decay": 0}],
+    },
 }
 
 

@@ -78,6 +78,49 @@ def test_a_released_device_refuses_to_train_without_the_augmentation(release_1, 
     assert fedort.Run(tmp_path / "run").metrics == []
 
 
+@pytest.mark.parametrize(
+    ("keys", "novelty"),
+    [({"strategy.name": "fedsam"}, "algorithm"), ({"local.clip_norm": 1}, "local.clip_norm")],
+)
+def test_a_released_device_is_told_that_it_is_too_old_and_the_server_names_it(
+    release_1, cli, serve, tmp_path, caplog, keys, novelty
+):
+    server = serve(keys)
+    cli.client(server.address, tmp_path / "clients" / "ada.npz", cwd=release_1).fails("too old", novelty)
+    assert "client ada has a fedort that is too old" in caplog.text
+    assert fedort.Client(server.address, tmp_path / "clients" / "bob.npz").run()
+    assert server.wait(60).metrics[0]["clients"] == 1
+
+
+SEEDED = """
+import numpy as np
+
+class Noisy:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, at):
+        return self.random.normal(at, size=6).astype(np.float32), at % 3
+"""
+
+
+def test_a_released_run_of_a_dataset_that_seeds_itself_goes_on(release_1, cli, tmp_path):
+    experiment = shutil.copytree(HERE / "1", tmp_path / "stored") / "experiment.toml"
+    (code := tmp_path / "seeded.py").write_text(SEEDED)
+    keys = {
+        "data.train": f"{code}:Noisy",
+        "data.clients": 2,
+        "model.path": str(experiment.with_name("bundle")),
+    }
+    cli.simulate(experiment, tmp_path / "run", keys | {"rounds": 1}, cwd=release_1).exits(0)
+    cli.simulate(experiment, tmp_path / "run", keys | {"rounds": 2}).exits(0)
+    code.write_text(SEEDED.replace("normal(at", "normal(-at"))
+    cli.simulate(experiment, tmp_path / "run", keys | {"rounds": 3}).fails("data.train has other content")
+
+
 def test_a_released_run_keeps_its_statistics_though_it_lacks_the_newer_keys(release_1, cli, tmp_path):
     experiment = shutil.copytree(HERE / "1", tmp_path / "stored") / "experiment.toml"
     keys = {"data.standardize": True, "model.path": str(experiment.with_name("bundle"))}

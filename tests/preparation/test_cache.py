@@ -11,8 +11,8 @@ from tests.support import federation
 def build(tmp_path, monkeypatch):
     """Gives a bundle, and whether it had to be prepared."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    apart, calls, made = child.build_apart, [], []
-    monkeypatch.setattr(child, "build_apart", lambda *arguments: calls.append(apart(*arguments)))
+    apart, calls, made = child.run_apart, [], []
+    monkeypatch.setattr(child, "run_apart", lambda *arguments: calls.append(apart(*arguments)))
     federation.write_model(tmp_path / "model.onnx")
 
     def run(seed=0, **keys):

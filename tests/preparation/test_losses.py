@@ -46,6 +46,37 @@ def test_built_in_losses_match_pytorch(tmp_path, name):
     assert_trains_as_pytorch(prepared(tmp_path, loss=loss), name, data)
 
 
+FORMULAS = """
+import numpy as np
+from fedort.algorithms import cross_entropy
+
+def focal(logits, labels):
+    losses = cross_entropy(logits, labels)
+    return (1 - np.exp(-losses)) ** 1.5 * losses
+
+def pinball(output, target):
+    return np.maximum(0.8 * (target - output), -0.2 * (target - output)).mean()
+
+def branching(output, target):
+    return output if target.sum() else -output
+"""
+
+
+@pytest.mark.parametrize(("name", "kind"), [("focal", "cross-entropy"), ("pinball", "mse")])
+def test_a_loss_in_python_matches_pytorch(tmp_path, name, kind):
+    (tmp_path / "formulas.py").write_text(FORMULAS)
+    function = f"{tmp_path}/formulas.py:{name}"
+    bundle = prepared(tmp_path, loss=function if name == "focal" else {"kind": kind, "function": function})
+    assert_trains_as_pytorch(bundle, name, (X, PYTORCH["labels" if name == "focal" else "values"]))
+    assert not index_of(bundle).couples_examples
+
+
+def test_a_mistake_in_a_loss_in_python_is_reported_at_its_line(tmp_path):
+    (tmp_path / "formulas.py").write_text(FORMULAS)
+    with pytest.raises(fedort.InputError, match=r"formulas.py, line 13, in model.loss, .* np.where"):
+        prepared(tmp_path, loss=f"{tmp_path}/formulas.py:branching")
+
+
 def test_evaluation_in_batches_gives_the_loss_of_the_whole(tmp_path):
     """The rows are sorted, so that the batches differ in their weights and ignored labels."""
     rows = np.repeat(np.arange(8), 100)

@@ -47,7 +47,8 @@ class Federation:
 
     def send(self, client, delta):
         vectors = {"delta": np.array(delta, np.float32)}
-        return Stages(self.task, self.split).outgoing(client, vectors, {"weight": 1}, {}, SeededNoise(0))[0]
+        stages = Stages(self.task, self.split, self.channels.program)
+        return stages.outgoing(client, vectors, {"weight": 1}, {}, SeededNoise(0))[0]
 
     def play(self, deltas):
         for client, delta in enumerate(deltas):
@@ -74,7 +75,7 @@ def test_what_the_server_decodes_is_within_the_norm(upload, norm, excess, size, 
     delta = np.random.default_rng(seed).standard_t(3, size)
     update = federation.send(str(seed), delta * (norm * excess / np.linalg.norm(delta)))
     if masked:
-        fixed = FixedPoint(federation.task, {"delta": size}, size)
+        fixed = FixedPoint(federation.task, federation.channels.upload)
         decoded = fixed.decode(fixed.encode(update, step := fixed.step(5, 5)), step)[0]["delta"] * step
     else:
         decoded = federation.channels.upload.unpack(as_bytes(update.packed))["delta"]

@@ -23,6 +23,8 @@ LOSSES = {
     "l1": lambda y: F.l1_loss(y, values),
     "huber": lambda y: F.huber_loss(y, values, delta=0.6),
     "bce": lambda y: F.binary_cross_entropy_with_logits(y, values),
+    "focal": lambda y: focal(y),
+    "pinball": lambda y: torch.maximum(0.8 * (values - y), -0.2 * (values - y)).mean(),
     "sum": lambda y: 0.3 * F.cross_entropy(y, labels) + 2 * F.mse_loss(y, values),
 }
 OPTIMIZERS = {
@@ -32,7 +34,30 @@ OPTIMIZERS = {
     "momentum-and-decay": lambda p: torch.optim.SGD(p, 0.1, momentum=0.8, weight_decay=0.05),
     "adamw": lambda p: torch.optim.AdamW(p, 0.02),
     "adamw-tuned": lambda p: torch.optim.AdamW(p, 0.02, (0.7, 0.9), eps=1e-3, weight_decay=0.3),
+    "adam": lambda p: torch.optim.Adam(p, 0.02, weight_decay=0.1),
+    "nesterov": lambda p: torch.optim.SGD(p, 0.1, momentum=0.8, weight_decay=0.05, nesterov=True),
+    "clipped": lambda p: clipping(torch.optim.SGD(p, 0.1, momentum=0.5, weight_decay=0.05), p, 0.7),
+    "groups": lambda p: torch.optim.AdamW(
+        [
+            {"params": [p[0]]},
+            {"params": [p[1]], "weight_decay": 0},
+            {"params": [p[2]], "lr": 0.05},
+            {"params": [p[3]], "lr": 0.05, "weight_decay": 0},
+        ],
+        0.02,
+        weight_decay=0.3,
+    ),
 }
+
+
+def clipping(optimizer, parameters, norm):
+    optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(parameters, norm) and None)
+    return optimizer
+
+
+def focal(y):
+    losses = F.cross_entropy(y, labels, reduction="none")
+    return ((1 - torch.exp(-losses)) ** 1.5 * losses).mean()
 
 
 def train(loss, optimizer):

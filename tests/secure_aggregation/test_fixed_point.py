@@ -3,13 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedort.config.settings import LocalSettings
+from fedort.codecs.packing import Packing
+from fedort.config.settings import UNCOMPRESSED, LocalSettings
 from fedort.rounds.messages import Masking, Task, Update
 from fedort.secure_aggregation.ciphers import add_words
 from fedort.secure_aggregation.fixed_point import FixedPoint, OutOfRange
 
 TASK = Task("train", 1, 0, LocalSettings(), masking=Masking(16, 1 / 3, 0.05))
-FIXED = FixedPoint(TASK, {"delta": 4, "control": 3}, changes=3)
+FIXED = FixedPoint(TASK, Packing(UNCOMPRESSED, {"delta": 4, "control": 3}, changes=3))
 
 
 def update_of(delta, weight, loss=1.0):

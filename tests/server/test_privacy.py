@@ -9,6 +9,7 @@ import pytest
 
 import fedort
 from fedort.client.state import StateFolder
+from fedort.codecs.packing import Packing
 from fedort.rounds.messages import Update
 from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.masker import Masker
@@ -58,7 +59,8 @@ class Masked(Device):
         self.exchange(phase=pb.PHASE_SHARES, items=self.masker.share(self.opening))
 
     def vector(self):
-        prompt, fixed = self.prompt(phase=pb.PHASE_SHARES), FixedPoint(self.task, {"delta": SIZE}, SIZE)
+        prompt = self.prompt(phase=pb.PHASE_SHARES)
+        fixed = FixedPoint(self.task, Packing(self.task.compression, {"delta": SIZE}, SIZE))
         update = Update(("c",), {"loss": 2.0 * self.examples}, {"delta": self.change}, self.examples)
         content = fixed.encode(update, fixed.step(self.opening.clients, self.total_weight))
         self.masker.mask(prompt, content, fixed.narrow)

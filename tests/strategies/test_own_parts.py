@@ -12,7 +12,7 @@ from tests.support import papers
 from tests.support.federation import assert_same_weights
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "strategies.md").read_text()
-SIGNED, WATCH = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+SIGNED, _, WATCH = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 NAMED = {"strategy": {"name": "signed:signed", "options": {"lr": 0.02}}, "callbacks": ["watch.py:norm"]}
 
 
@@ -93,7 +93,7 @@ class Wrong:
         ({"callbacks": [lambda round: round.metrics.update(mine=np.nan)]}, "the metric mine to nan"),
         ({"callbacks": [lambda round: round.weights["w1"].fill(0)]}, "read-only"),
         ({"strategy": Strategy(server_rule=Wrong)}, "must be an object with a method step"),
-        ({"strategy": Strategy(local_rule=Wrong())}, "runs on devices"),
+        ({"strategy": Strategy(local_rule=Wrong())}, "pass your own as algorithm"),
         ({"strategy": Strategy(local_rule=ControlVariates())}, "weighted=False"),
         ({"strategy": Strategy(reducer=Median(), buffered=Buffered())}, "start from different weights"),
         ({"strategy": Strategy(reducer=TrimmedMean(0.5))}, r"TrimmedMean\.trim: expected a number < 0\.5"),
@@ -113,7 +113,7 @@ def test_faulty_parts_are_named(simulate, options, message):
         ({"name": "absent:f"}, "No module named 'absent'"),
         ({"name": "absent.py:f"}, "absent.py: No such file"),
         ({"name": "signed:singed"}, "did you mean signed"),
-        ({"name": "signed:ClippedMean"}, "must give a Strategy, not ClippedMean"),
+        ({"name": "signed:ClippedMean"}, "must give a Strategy or an Algorithm, not ClippedMean"),
         ({"name": "signed:signed", "options": {"rate": 1}}, "unexpected keyword argument 'rate'"),
         ({"name": "signed:signed", "mu": 1}, "mu belongs to fedprox"),
     ],

@@ -27,7 +27,7 @@ POOLED = {"data.train": "pooled.npz"}
         ({"strategy.name": "fedbuff", "round.deadline": 5}, "takes no round.min_clients"),
         ({"strategy": {"name": "fedbuff", "concurrency": 4}}, "only 3 clients"),
         ({"strategy.name": "fedprocs"}, "did you mean fedprox"),
-        ({"strategy.mu": 0.1}, "mu belongs to fedprox, not to fedavg"),
+        ({"strategy.mu": 0.1}, "mu belongs to fedprox or ditto or moon or pfedme, not to fedavg"),
         ({"strategy.personal": "w3"}, "w3 matches no parameter"),
         ({"round.min_clients": 4}, "round.min_clients is 4, but round.clients is only 3"),
         ({"round.over_select": 0.3}, "1.3 invites 30% more"),
