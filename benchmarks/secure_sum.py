@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fedort.config.settings import LocalSettings
+from fedort.codecs.packing import Packing
+from fedort.config.settings import UNCOMPRESSED, LocalSettings
 from fedort.rounds.messages import Masking, Task, Update
 from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.masker import Masker
@@ -27,7 +28,9 @@ def measure(clients: int, size: int, dropping: int) -> str:
         yield
         seconds[party] += time.process_time() - start
 
-    fixed = FixedPoint(Task("train", 1, 0, LocalSettings(), masking=MASKING), {"delta": size}, size)
+    fixed = FixedPoint(
+        Task("train", 1, 0, LocalSettings(), masking=MASKING), Packing(UNCOMPRESSED, {"delta": size}, size)
+    )
     step, plain, devices = fixed.step(clients, clients), np.zeros(size), {}
     for client in map(str, range(clients)):
         with timed(client):
