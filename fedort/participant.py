@@ -130,14 +130,16 @@ class Participant:
         start()
         try:
             result = fit(module, data, task.local, seed, self._on_step)
-            vectors, kept = self._results(module, program, given)
+            vectors, kept = self._results(module, program, given, state)
         except DivergedError as error:
             if task.clipping:
                 raise
             raise explained(error, module, start, data, task.local, seed, task.round == 1) from None
         return vectors, result.loss * task.local.examples_seen(len(data)), kept
 
-    def _results(self, module: Learner, program: Program, given: Broadcast) -> tuple[dict[str, Array], State]:
+    def _results(
+        self, module: Learner, program: Program, given: Broadcast, state: State
+    ) -> tuple[dict[str, Array], State]:
         split = self._split
         shared, personal = split.apart(module.get_weights())
         vectors = {"delta": shared} | {variable.key: module.read(variable) for variable in program.of("sent")}
@@ -149,7 +151,8 @@ class Participant:
                 delta[...] = module.read(assigned[0])
             else:
                 delta -= given["weights"][split.trainable]
-            total = sum(float(np.einsum("i->", vector)) for vector in (*vectors.values(), *kept.values()))
+            new = *vectors.values(), *(value for key, value in kept.items() if value is not state.get(key))
+            total = sum(float(np.einsum("i->", vector)) for vector in new)
         if not math.isfinite(total):  # one sum is quicker to check than every value
             raise DivergedError("training diverged: a weight became NaN or infinite")
         return vectors, kept

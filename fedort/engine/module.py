@@ -37,7 +37,7 @@ class Learner(Protocol):
         """Give some variables these flat values, and all the others zeros."""
 
     def read(self, variable: Variable) -> Array:
-        """A copy of a variable's values, flat."""
+        """A variable's values, flat. Later steps leave the array as it is."""
 
     def set_scalars(self, **values: float) -> None: ...
 
@@ -78,6 +78,9 @@ class TrainingModule(ABC):
                 use_oldest_opset(linked.model)
             self._stages[stage.method].append((self._load(linked, is_main), stage.over_data))
         self._unset |= self._shapes.keys() - written
+        self._needing_values = [v for v in program.variables if not self._unset.isdisjoint(v.tensors)]
+        self._read_only = {v.key for v in program.variables if written.isdisjoint(v.tensors)}
+        self._shared: dict[str, Array] = {}  # the flat values that those were given
 
     def set_weights(self, weights: Weights) -> None:
         if weights.shape != self._shape:
@@ -94,13 +97,21 @@ class TrainingModule(ABC):
         return self._tensors[name]
 
     def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
-        given = {name: part for variable, flat in values for name, part in variable.split(flat).items()}
+        given, self._shared = {variable.key: flat for variable, flat in values}, {}
         with trying_to("set up the algorithm"):
-            for name in self._unset:
-                values_now = given[name] if name in given else np.zeros(self._shapes[name], np.float32)
-                tensors.write(self._tensors[name], values_now)
+            for variable in self._needing_values:
+                flat = given[variable.key] if variable.key in given else np.zeros(variable.size, np.float32)
+                if variable.key in self._read_only:
+                    self._shared[variable.key] = flat
+                for name, part in variable.split(flat).items():
+                    if variable.key in self._read_only:  # so on the CPU it needs no copy
+                        self._tensors[name] = tensors.place(part, self._compute.gpu)
+                    elif name in self._unset:
+                        tensors.write(self._tensors[name], part)
 
     def read(self, variable: Variable) -> Array:
+        if variable.key in self._shared:
+            return self._shared[variable.key]
         parts = [self._tensors[name].numpy().ravel() for name in variable.tensors]
         return np.concatenate(parts or [np.empty(0, np.float32)])
 

@@ -95,9 +95,14 @@ class Trainer:
         fused: bool = False,
         schema: Mapping[str, Any] | None = None,
     ) -> None:
-        table = {"optimizer": optimizer, "lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        more = {"betas": betas, "eps": eps, "nesterov": nesterov, "clip_norm": clip_norm, "groups": [*groups]}
-        self._local = validation.convert(table | more, LocalSettings).relative()
+        table: dict[str, Any] = {
+            "optimizer": optimizer,
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+        }
+        table |= {"betas": betas, "eps": eps, "nesterov": bool(nesterov), "clip_norm": clip_norm}
+        self._local = validation.convert(table | {"groups": [*groups]}, LocalSettings).relative()
         self._compute = Compute(engine, device, threads).resolved()
         self._bundle, weights, known = open_start(bundle, round, client, schema or {})
         program = (plain.fused if fused else plain.unfused)(

@@ -15,7 +15,7 @@ from tests.support.federation import assert_same_weights
 
 
 @pytest.fixture
-def calls(experiment_file, finished_run, small_bundle, small_model, tmp_path):
+def calls(experiment_file, finished_run, small_bundle, tmp_path):
     """Each public function by name, with the arguments that it needs."""
     run, trainer, out = finished_run, fedort.Trainer(small_bundle), tmp_path / "out"
     both = {"experiment": experiment_file, "output": out}
@@ -24,7 +24,7 @@ def calls(experiment_file, finished_run, small_bundle, small_model, tmp_path):
     return {
         "simulate": (fedort.simulate, both),
         "sweep": (fedort.sweep, both),
-        "prepare": (fedort.prepare, {"source": small_model, "output": out}),
+        "prepare": (fedort.prepare, {"source": experiment_file, "output": out}),
         "report": (fedort.report, {"sources": run, "output": tmp_path / "out.html"}),
         "tensorboard": (fedort.tensorboard, {"folder": out}),
         "Server": (fedort.Server, both | {"experiment": served, "listen": "127.0.0.1:0"}),
@@ -49,7 +49,10 @@ def calls(experiment_file, finished_run, small_bundle, small_model, tmp_path):
 
 def test_every_argument_refuses_what_it_cannot_use(calls):
     # These take any value, or have a check of their own that knows more than their type.
-    flags, own = {"insecure", "secure_only", "fused", "eager"}, {"strategy", "vector", "options", "keys"}
+    flags, own = (
+        {"insecure", "secure_only", "fused", "eager", "nesterov"},
+        {"strategy", "vector", "options", "keys"},
+    )
     for place, (function, given) in calls.items():
         for name in inspect.signature(function).parameters.keys() - flags - own:
             with pytest.raises(fedort.InputError) as caught:
