@@ -8,7 +8,8 @@ import onnx
 from onnx import helper
 
 from fedort.core.manifest import Manifest
-from fedort.graph.proto import drop_unused, reads, rename_reads, take
+from fedort.graph.builder import building_into, op
+from fedort.graph.proto import ProtoGraph, Symbol, drop_unused, reads, rename_reads, take
 from fedort.rounds.program import CALL, SCALAR, STEP_SIZE
 from fedort.store.bundle import GRADIENT, LOSS, LOSS_GRADIENT, NEXT_VALUE
 
@@ -52,6 +53,20 @@ def link(stage: bytes, find: FindPart, manifest: Manifest, with_parameters: bool
         helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in changed.items()
     )
     return Linked(model, results)
+
+
+def add_outputs(linked: Linked) -> dict[str, str]:
+    """Put out each result. Returns, for each output, the tensor whose next value it is."""
+    graph, outputs = linked.model.graph, dict[str, str]()
+    computed = {name for node in graph.node for name in node.output}
+    with building_into(target := ProtoGraph(graph, "fedort/output/")):
+        for name, value in linked.results.items():
+            output = (
+                Symbol(value) if value in computed and value not in outputs else op.Identity(Symbol(value))
+            )
+            target.add_output(output)
+            outputs[output.name] = name
+    return outputs
 
 
 def _fold_step_size(nodes: list[onnx.NodeProto]) -> set[str]:

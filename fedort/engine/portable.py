@@ -9,11 +9,9 @@ from fedort.engine import tensors
 from fedort.engine.binding import BoundGraph
 from fedort.engine.compute import Compute
 from fedort.engine.graph_files import graph_session
-from fedort.engine.linking import Linked
+from fedort.engine.linking import Linked, add_outputs
 from fedort.engine.module import Runner, TrainingModule
 from fedort.engine.tensors import Tensor
-from fedort.graph.builder import building_into, op
-from fedort.graph.proto import ProtoGraph, Symbol
 from fedort.rounds.program import Program
 from fedort.store.bundle import LOSS, Bundle
 
@@ -34,7 +32,7 @@ class PortableModule(TrainingModule):
         self._tensors |= {p.name: tensors.zeros(p.shape, compute.gpu) for p in self.manifest.parameters}
 
     def _load(self, linked: Linked, is_main: bool) -> Runner:
-        outputs = _add_outputs(linked)
+        outputs = add_outputs(linked)
         graph = BoundGraph(graph_session(linked.model, self.bundle, self._compute, self._optimize))
         shapes = self._shapes | {p.name: p.shape for p in self.manifest.parameters}
         traded = linked.results.keys() & graph.input_names
@@ -57,17 +55,3 @@ class PortableModule(TrainingModule):
 
     def _copy_out(self) -> Weights:
         return np.concatenate([self._tensors[p.name].numpy().ravel() for p in self.manifest.parameters])
-
-
-def _add_outputs(linked: Linked) -> dict[str, str]:
-    """Put out each result. Returns, for each output, the tensor whose next value it is."""
-    graph, outputs = linked.model.graph, dict[str, str]()
-    computed = {name for node in graph.node for name in node.output}
-    with building_into(target := ProtoGraph(graph, "fedort/output/")):
-        for name, value in linked.results.items():
-            output = (
-                Symbol(value) if value in computed and value not in outputs else op.Identity(Symbol(value))
-            )
-            target.add_output(output)
-            outputs[output.name] = name
-    return outputs

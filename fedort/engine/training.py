@@ -9,7 +9,7 @@ from fedort.engine.binding import BoundGraph
 from fedort.engine.cuda_graphs import shield
 from fedort.engine.graph_files import beside_constants, graph_session
 from fedort.engine.in_place import add_gradient_buffers, nominal_checkpoint, write_results
-from fedort.engine.linking import Linked
+from fedort.engine.linking import Linked, add_outputs
 from fedort.engine.module import Runner, TrainingModule
 from fedort.engine.runtime import ort, session_options, training_module
 from fedort.graph.proto import ProtoGraph
@@ -27,20 +27,23 @@ class OrtModule(TrainingModule):
     engine = "training"
 
     def _load(self, linked: Linked, is_main: bool) -> Runner:
-        graph = linked.model.graph
-        for name in sorted(linked.results.keys() - {value.name for value in graph.input}):
-            ProtoGraph(graph, "").add_input(self._shapes[name], name)
-        if linked.results:
+        graph, outputs = linked.model.graph, dict[str, str]()
+        unread = linked.results.keys() - {value.name for value in graph.input}
+        if not is_main and unread == linked.results.keys():  # so they can be written as they are computed
+            outputs = add_outputs(linked)
+        elif linked.results:
+            for name in sorted(unread):
+                ProtoGraph(graph, "").add_input(self._shapes[name], name)
             write_results(graph, linked.results)
-        if self._compute.gpu is not None:
-            shield(graph, linked.results)
+            if self._compute.gpu is not None:
+                shield(graph, linked.results)
         if is_main:
             return self._load_module(linked.model)
         bound = BoundGraph(graph_session(linked.model, self.bundle, self._compute, self._optimize))
-        outputs = dict.fromkeys(bound.output_names)
 
         def run(batch: Mapping[str, Array]) -> float:
-            bound.run(self._tensors, outputs, batch)
+            targets = {y: self._tensors[outputs[y]] if outputs else None for y in bound.output_names}
+            bound.run(self._tensors, targets, batch)
             return 0
 
         return run
