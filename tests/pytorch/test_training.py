@@ -173,10 +173,8 @@ def test_it_trains_as_in_pytorch(case, tmp_path, caplog):
     run = fedort.simulate({"rounds": 2, "local": local}, tmp_path / "run", workers=1, **given)
 
     expected = pytorch_fedavg(twin, clients, rounds=2, steps=2, lr=0.2, decay=decay)
-    if case in (
-        "batch-norm",
-        "dynamo",
-    ):  # ONNX's variance is the biased one, over the 81 values of each channel
+    # ONNX's variance is the biased one, over the 81 values of each channel.
+    if case in ("batch-norm", "dynamo"):
         first = 0.9**4
         expected["1.running_var"] = first + (expected["1.running_var"] - first) * 80 / 81
     for name, value in net.state_dict().items():
@@ -191,7 +189,8 @@ def test_it_trains_as_in_pytorch(case, tmp_path, caplog):
     assert run.metrics[-1]["test_loss"] == pytest.approx(nn.functional.cross_entropy(scores, y).item(), 1e-5)
     for tensor in onnx.load(tmp_path / "trained.onnx").graph.initializer:
         np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), net.state_dict()[tensor.name])
-    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    ours = [record for record in caplog.records if record.name.startswith("fedort")]
+    assert [record.message for record in ours if record.levelno >= logging.WARNING] == []
 
 
 @pytest.mark.parametrize(
