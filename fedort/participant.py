@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedort.algorithms import release1
+from fedort.algorithms import plain, release1
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive
@@ -21,7 +21,7 @@ from fedort.engine.module import Learner
 from fedort.privacy.noise import Noise, secret_noise
 from fedort.rounds.messages import Broadcast, State, Task, Update
 from fedort.rounds.personal import ParameterSplit, with_own_weights
-from fedort.rounds.program import Program
+from fedort.rounds.program import OWN_STATISTICS, OWN_WEIGHTS, Program
 from fedort.store.bundle import Bundle
 from fedort.strategies.stages import Stages
 
@@ -48,6 +48,7 @@ class Participant:
         self._split = ParameterSplit(bundle.manifest)
         self._traced: tuple[object, Program] | None = None
         self._loaded: tuple[Program, Learner] | None = None
+        self._statistics: Learner | None = None  # follows BatchNorm's, under an algorithm's own weights
         self._evaluator: Evaluator | None = None
         self._stages: Stages | None = None
 
@@ -131,6 +132,11 @@ class Participant:
         try:
             result = fit(module, data, task.local, seed, self._on_step)
             vectors, kept = self._results(module, program, given, state)
+            if self._statistics and OWN_WEIGHTS in kept:
+                # Other weights give other activations, so the shared statistics would not fit them.
+                self._statistics.set_weights(with_own_weights(weights, state | kept))
+                fit(self._statistics, data, task.local, seed)
+                kept[OWN_STATISTICS] = self._statistics.get_weights()[len(kept[OWN_WEIGHTS]) :].copy()
         except DivergedError as error:
             if task.clipping:
                 raise
@@ -168,7 +174,10 @@ class Participant:
 
     def _learner(self, program: Program) -> Learner:
         if self._loaded is None or self._loaded[0] is not program:
-            self._loaded = program, self.load_learner(program)
+            self._loaded, manifest = (program, self.load_learner(program)), self._bundle.manifest
+            has_own = any(variable.key == OWN_WEIGHTS for variable in program.variables)
+            if has_own and manifest.size > manifest.trainable_size:
+                self._statistics = load_module(self._bundle, plain.statistics(manifest), self._compute)
         return self._loaded[1]
 
     def _evaluate(self, weights: Weights, client: str, data: Dataset) -> Update:

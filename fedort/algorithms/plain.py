@@ -24,6 +24,16 @@ class _BackwardThenUpdate(_Backward):
         client.descend(client.scratch[_GRADIENT])
 
 
+class _Forward(Algorithm):
+    def step(self, client: ClientView, batch: Batch) -> None:
+        """A step with no gradient still runs the model."""
+
+
+def statistics(manifest: Manifest) -> Program:
+    """A step that only moves BatchNorm's statistics."""
+    return trace(_Forward(), LocalSettings(), ParameterSplit(manifest)).program
+
+
 def fused(local: LocalSettings, split: ParameterSplit) -> Program:
     """A step in one graph."""
     return trace(Algorithm(), local, split).program

@@ -1,6 +1,7 @@
 """Runs an algorithm's own Python on NumPy's arrays, a step at a time, so that it can be debugged."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -41,7 +42,7 @@ class EagerModule:
         prepare: PrepareLoss,
     ) -> None:
         self.bundle, self._manifest = values.bundle, values.bundle.manifest
-        self._algorithm, self._local, self._layouts = algorithm, local, layouts
+        self._algorithm, self._local, self._layouts = algorithm, local, replace(layouts, is_final=True)
         self._values, self._prepare = values, prepare
         self._scalars: dict[str, float] = {}
         self._statistics: dict[str, Array] = {}
@@ -54,7 +55,7 @@ class EagerModule:
         self._statistics = arrays
 
     def get_weights(self) -> Weights:
-        return self._manifest.join(dict(self.weights.items()) | self._statistics)
+        return self._manifest.join(dict(self.weights.copy().items()) | self._statistics)
 
     def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
         given = {
@@ -97,7 +98,7 @@ class EagerModule:
         if self._first_forward is None:
             self._first_forward = weights
         read = cache(lambda name: self._value(name, weights, batch))
-        return Forward(self._values, weights, lambda name: read(name).copy()[()])
+        return Forward(self._values, weights, lambda name: read(name)[()])
 
     def gradient(self, weights: Vector, batch: Batch, loss: LossFunction | None) -> Vector:
         part, given = MODEL, {}

@@ -8,7 +8,7 @@ import numpy as np
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, suggestion
 from fedort.core.manifest import Manifest
-from fedort.rounds.program import OWN_WEIGHTS
+from fedort.rounds.program import OWN_STATISTICS, OWN_WEIGHTS
 
 
 class ParameterSplit:
@@ -41,8 +41,9 @@ class ParameterSplit:
 
 def with_own_weights(weights: Weights, state: Mapping[str, Array]) -> Weights:
     """The model that a client evaluates and exports: with its algorithm's `own_weights`, once it has them."""
-    own = state.get(OWN_WEIGHTS)
-    return weights if own is None else np.concatenate([own, weights[len(own) :]])
+    if (own := state.get(OWN_WEIGHTS)) is None:
+        return weights
+    return np.concatenate([own, state.get(OWN_STATISTICS, weights[len(own) :])])
 
 
 def personal_names(manifest: Manifest, globs: Iterable[str]) -> set[str]:

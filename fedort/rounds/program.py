@@ -20,7 +20,9 @@ SAME_SHAPES = "same shapes"  # the note on an Add that does not broadcast, so th
 OWN_LOSS = "fedort/own_loss"  # in a part with an algorithm's loss: the model's own
 PROGRAM = "program"  # its name among a lease's downloads
 SENT = "sent/"  # with a name: the key of a value that is sent
+IS_SET = "fedort/is_set/"  # with a variable's name: another of its role, which is 1 once that one is set
 OWN_WEIGHTS = "own"  # the key in a client's state of the weights that it evaluates and exports
+OWN_STATISTICS = "own/statistics"  # and of BatchNorm's statistics under those weights
 
 
 class Variable(msgspec.Struct, frozen=True):

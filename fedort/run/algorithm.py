@@ -1,8 +1,6 @@
 """Makes a strategy's algorithm ready for a run: traces it against the model, and prepares its losses."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, partial
 
 import numpy as np
@@ -10,8 +8,8 @@ from msgspec.structs import replace
 
 from fedort.aggregation.server_rules import Aggregate, ServerRule
 from fedort.algorithms.algorithm import Algorithm
+from fedort.algorithms.tracing.rehearsal import Rehearsal
 from fedort.algorithms.tracing.tracer import AlgorithmTrace, trace
-from fedort.algorithms.tracing.variables import VariableLayout
 from fedort.config.settings import LocalSettings
 from fedort.core.manifest import Manifest
 from fedort.engine.model_values import ModelValues
@@ -32,10 +30,8 @@ def trace_algorithm(
 ) -> AlgorithmTrace:
     """The algorithm's trace, whose program has no parts yet."""
     values = ModelValues(bundle, cache(partial(made_up_batches, bundle)))
-    rehearse = cache(partial(_state_layouts, server_rule, split.shared.of_weights()))
-    return trace(
-        algorithm, local.relative(), split, values, lambda sent: rehearse(tuple(sent.items())), debugging
-    )
+    rehearse = cache(partial(_rehearse, server_rule, split.shared.of_weights()))
+    return trace(algorithm, local.relative(), split, values, rehearse, debugging)
 
 
 def with_parts(traced: AlgorithmTrace, bundle: Bundle) -> Program:
@@ -43,15 +39,15 @@ def with_parts(traced: AlgorithmTrace, bundle: Bundle) -> Program:
     return replace(traced.program, parts={n: prepare_part(bundle, loss) for n, loss in traced.losses.items()})
 
 
-def _state_layouts(
-    rule: ServerRule, shared: Manifest, sent: tuple[tuple[str, tuple[int, ...]], ...]
-) -> Mapping[str, VariableLayout]:
+def _rehearse(rule: ServerRule, shared: Manifest, sent: tuple[tuple[str, tuple[int, ...]], ...]) -> Rehearsal:
     """Learn the shapes of the rule's state, by calling a copy of it on made-up values."""
-    size, state = shared.trainable_size, State()
+    size, state, failure = shared.trainable_size, State(), None
     values = {name: np.ones(shape)[()] for name, shape in sent}
-    # It only sharpens a guess, and a real failure is reported in round 1.
-    with suppress(Exception), np.errstate(all="ignore"):
-        copy.deepcopy(rule).step(
-            Aggregate(1, np.ones(size, np.float32), np.ones(size), values, 1, 1, shared), state
-        )
-    return {name: None if np.shape(value) == (size,) else np.shape(value) for name, value in state.items()}
+    aggregate = Aggregate(1, np.ones(size, np.float32), np.ones(size), values, 1, 1, shared)
+    try:
+        with np.errstate(all="ignore"):
+            copy.deepcopy(rule).step(aggregate, state)
+    except Exception as error:  # the made-up values may be the cause, and round 1 reports a real failure
+        failure = error
+    layouts = {name: None if np.shape(value) == (size,) else np.shape(value) for name, value in state.items()}
+    return Rehearsal(layouts, failure)

@@ -11,7 +11,7 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
 from fedort.rounds.messages import Broadcast, Checkpoint, State
 from fedort.rounds.personal import ParameterSplit
-from fedort.rounds.program import Program, Traced
+from fedort.rounds.program import IS_SET, Program, Traced
 from fedort.strategies.recipe import Strategy
 
 
@@ -49,9 +49,9 @@ class Channels:
 
     def read_by_clients(self, state: State) -> dict[str, Array]:
         """The parts of the server rule's state that the algorithm reads. Raises if one has a wrong shape."""
-        found = {}
+        found, readable = {}, state | {IS_SET + name: 1 for name in state}
         for variable in self.program.of("server"):
-            value = np.asarray(state.get(variable.name, 0))
+            value = np.asarray(readable.get(variable.name, 0))
             if value.shape not in ((), variable.shape):
                 raise InputError(
                     f"the server rule's state[{variable.name!r}] has shape {shape_text(value.shape)}, and "

@@ -54,6 +54,11 @@ def check_program(strategy: Strategy, program: Program) -> None:
         raise InputError(
             f"a reducer combines Δ alone, and the algorithm also sends {sent[0].name!r}; use the mean"
         )
+    if strategy.buffered and (adding := [sent for sent, _ in program.accumulations()]):
+        raise InputError(
+            f"the algorithm sends {adding[0].name!r} with accumulate=True, but FedBuff weighs down what is "
+            "stale, so the server's sum would part from the clients'"
+        )
 
 
 def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:

@@ -5,9 +5,12 @@ from fedort.algorithms.algorithm import Algorithm
 
 @pytest.fixture
 def written(tmp_path):
-    """`written(step="…", finish="…")` saves an algorithm with those bodies, and gives its `strategy.name`."""
+    """`written(step="…", finish="…")` saves an algorithm with those bodies, and gives its `strategy.name`.
 
-    def write(file="mine.py", rest="", **bodies):
+    `server` is the body of a server rule, which then returns the mean Δ.
+    """
+
+    def write(server="", **bodies):
         lines = ["import math", "import numpy as np", "import fedort", "class Mine(fedort.Algorithm):"]
         for name, body in bodies.items():
             if callable(getattr(Algorithm, name)):
@@ -15,7 +18,11 @@ def written(tmp_path):
                 lines += [f"        {line}" for line in body.splitlines()]
             else:
                 lines.append(f"    {name} = {body!r}")
-        (tmp_path / file).write_text("\n".join([*lines, rest]))
-        return f"{tmp_path / file}:Mine"
+        if server:
+            lines += ["class Rule:", "    def step(self, aggregate, state):", f"        {server}"]
+            lines += ["        return aggregate.delta"]
+            lines += ["def mine(): return fedort.strategies.Strategy(algorithm=Mine(), server_rule=Rule())"]
+        (tmp_path / "mine.py").write_text("\n".join(lines))
+        return f"{tmp_path / 'mine.py'}:{'mine' if server else 'Mine'}"
 
     return write

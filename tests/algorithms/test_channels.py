@@ -5,11 +5,12 @@ import pytest
 
 import fedort
 from fedort.algorithms.ditto import Ditto
+from fedort.algorithms.scaffold import Scaffold
 from fedort.algorithms.tracing.tracer import trace
 from fedort.config.settings import LocalSettings
 from fedort.rounds.personal import ParameterSplit
 from fedort.store.bundle import Bundle
-from fedort.strategies import Median, Strategy
+from fedort.strategies import Buffered, Median, Strategy
 from tests.support import federation, papers
 from tests.support.federation import assert_same_weights, untimed
 from tests.support.own_algorithm import Echo, echo
@@ -84,6 +85,11 @@ def test_all_that_is_sent_has_noise_of_its_own_within_the_same_epsilon(simulate,
 def test_a_reducer_cannot_take_a_second_vector(simulate):
     with pytest.raises(fedort.InputError, match="also sends 'number'"):
         simulate(strategy=Strategy(algorithm=Constants(), reducer=Median()))
+
+
+def test_what_accumulates_cannot_be_buffered(simulate):
+    with pytest.raises(fedort.InputError, match="FedBuff weighs down what is stale"):
+        simulate(strategy=Strategy(algorithm=Scaffold(), buffered=Buffered()))
 
 
 def test_a_resumed_run_is_the_same_to_the_bit_with_any_workers(simulate, tmp_path):

@@ -39,6 +39,11 @@ PROGRAMS = {
         "step": f"g = {G}.map(lambda t: t - t.mean(axis=0, keepdims=True))\n"
         "g['b2'] = 0\nclient.descend(g.without('b1') + 2 * g.only('b*'))",
     },
+    "tensors changed in place": {
+        "step": f"g = {G}\nsame = alias = g['b1'] * 1\nsame += 1\nnp.multiply(same, 0.01, out=same)\n"
+        "for name, tensor in client.weights.items(): tensor -= client.lr * g[name]\n"
+        "client.weights['b1'] += alias",
+    },
     "class counts": {
         "begin": "client.kept['share'] = client.average("
         "lambda b: fedort.algorithms.one_hot(b['target'], 3).mean(axis=0))",
@@ -62,6 +67,38 @@ def assert_the_engines_agree_with_numpy(simulate, overrides, finished_run=None):
 def test_a_program_gives_what_its_python_does(simulate, written, finished_run, name):
     run = assert_the_engines_agree_with_numpy(simulate, {"strategy.name": written(**PROGRAMS[name])})
     assert np.abs(run.weights()["w1"] - finished_run.weights()["w1"]).max() > 1e-3
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_changing_a_vector_s_tensor_in_place_changes_that_vector_alone(simulate, written, eager):
+    finish = """\
+ones = np.ones_like(client.weights)
+mask = ones.copy()
+mask['w2'][:, 0] = 0
+client.weights = client.received
+for tensor in client.weights.values(): tensor *= 2
+client.delta = (client.weights - client.received) * mask + ones"""
+    expected = {name: 2 * value + 1 for name, value in federation.initial_weights().items()}
+    expected["w2"][:, 0] -= federation.initial_weights()["w2"][:, 0]
+    run = simulate({"strategy.name": written(finish=finish), "rounds": 1}, eager=eager)
+    assert_same_weights(run.weights(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("read", ["client.server['means']", "client.server.get('means', np.ones((3, 6)))"])
+def test_clients_index_a_table_that_the_server_keeps(simulate, written, read):
+    bodies = {
+        "step": f"client.scratch['seen'] += {read}[batch['target']].sum(axis=0)",
+        "finish": "hot = lambda b: fedort.algorithms.one_hot(b['target'], 3)\n"
+        "client.send('sums', client.average(lambda b: hot(b).T @ b['features'] / b.size))\n"
+        "client.delta = 0\nchange = client.delta.copy()\n"
+        "change['w1'] = client.scratch['seen'][:, None] / client.examples\nclient.delta = change",
+        "server": "state['means'] = aggregate.sent['sums'][[0, 1, 2]]",
+    }
+    overrides = {"strategy.name": written(**bodies), "rounds": 2, "local.epochs": 1}
+    trained = assert_the_engines_agree_with_numpy(simulate, overrides).weights()["w1"]
+    x, y = (np.concatenate(parts) for parts in zip(*federation.client_data().values(), strict=True))
+    moved = ("get" in read) + (np.eye(3)[y].T @ x / len(y))[y].mean(axis=0)
+    np.testing.assert_allclose(trained, federation.initial_weights()["w1"] + moved[:, None], atol=1e-5)
 
 
 def test_an_own_loss_on_convolutions_batch_norm_and_dropout(simulate, tmp_path):

@@ -1,5 +1,6 @@
 """A mistake in an algorithm fails at start-up, at the user's line. An eager run shows the values."""
 
+import contextlib
 import re
 
 import pytest
@@ -22,7 +23,15 @@ MISTAKES = [
     ("step", "client.weights['b1'] = client.weights['b2']", "b1 has shape (8), and this is"),
     ("step", "client.received['b1'] = 0", "change its copy()"),
     ("step", "x = client.weights['b1']; x[0] = 1", "np.where(mask, new, x)"),
-    ("step", "x = np.sort(client.weights['b1'])", "np.sort cannot be traced; these can"),
+    ("step", "x = np.sort(client.weights['b1'])", "np.sort cannot be traced; docs/algorithms.md"),
+    ("step", "x = np.eye(3)[batch['target']]", "np.take(array, x, axis=0)"),
+    ("step", "x = client.received['b1']; x += 1", "client.received cannot be changed in place"),
+    ("step", "x = batch['features']; x += 1", "a batch cannot be changed in place"),
+    ("step", "x = client.weights['w1'][0]; x += 1", "a view of another tensor cannot be changed"),
+    ("step", "x = client.weights['w1']; y = x.T; x += 1; y + 1", "has since changed in place"),
+    ("step", "x = client.weights['b1']; x += client.weights['w1']", "cannot hold a tensor of shape (6, 8)"),
+    ("step", "client.kept.get('v', client.received); client.kept['v']['b1'] = 1", "also read with get"),
+    ("finish", "client.send('c', 1, accumulate=True); client.kept.get('c', 2)", "starts from zero"),
     ("step", "x = batch['labels']", "it has features, target"),
     ("step", "x = len(batch)", "batch.size"),
     ("step", "client.scratch['x'] = batch['features']", "cannot outlast its batch"),
@@ -71,6 +80,29 @@ def test_a_variable_that_is_never_set_reads_as_zero_with_a_warning(simulate, wri
     name = written(step=f"client.descend({G} + client.kept['memroy'])", finish="client.kept['memory'] = 1")
     federation.assert_same_weights(simulate({"strategy.name": name}).weights(), finished_run.weights(), 1e-6)
     assert "reads client.kept['memroy'] and never sets it; did you mean memory" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [("state['pace'] = 1", "did you mean pace?"), ("aggregate.sent['x']", "it failed with KeyError: 'x'")],
+)
+def test_a_value_that_the_server_does_not_set_is_named(simulate, written, caplog, rule, cause):
+    name = written(step=f"client.descend({G} + client.server['paec'])", server=rule)
+    with contextlib.suppress(fedort.FedortError):  # in round 1, the second rule fails again
+        simulate({"strategy.name": name, "rounds": 1})
+    assert f"server['paec'], which the server rule did not set when it was tried; {cause}" in caplog.text
+
+
+def test_a_value_that_the_server_shapes_otherwise_is_refused(simulate, written):
+    name = written(step="client.server.get('p', np.zeros(3))", server="state['p'] = np.zeros(4)")
+    with pytest.raises(fedort.InputError, match=r"shape \(4\), and clients read it as .* \(3\)"):
+        simulate({"strategy.name": name})
+
+
+@pytest.mark.parametrize("line", [f"client.kept['g'] = {G}", "client.send('n', 1)"])
+def test_an_eager_run_refuses_a_channel_that_only_a_branch_opens(simulate, written, line):
+    with pytest.raises(fedort.InputError, match=r"line 6, in Mine, .* outside the branch too"):
+        simulate({"strategy.name": written(step=f"if client.steps == 2: {line}")}, eager=True)
 
 
 def test_an_eager_run_prints_real_values_and_may_branch(cli, experiment_file, written, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import fedort
 from fedort.store.run import read_checkpoint
 from tests.support import algorithms, federation, papers
+from tests.support.bundles import randn, write_model
 from tests.support.federation import assert_same_weights
 
 ROUNDS, TOLERANCE = 4, 1e-5
@@ -127,6 +128,26 @@ def test_holdout_scores_are_of_each_client_s_own_weights(simulate):
     # Without a pull, Ditto's own models are trained as wholly personal ones are.
     assert runs[0].metrics[0]["holdout_loss"] == pytest.approx(runs[1].metrics[0]["holdout_loss"], abs=1e-6)
     assert not np.allclose(runs[0].weights()["w1"], federation.initial_weights()["w1"])
+
+
+def test_own_weights_have_batch_norm_statistics_of_their_own(simulate, written, tmp_path):
+    text = """(float[n, 6] x) => (float[n, 3] y) {
+        h = MatMul(x, w)
+        y = BatchNormalization<momentum = 0.5>(h, scale, shift, mean, var)
+    }"""
+    start = {"w": randn(6, 3), "scale": 1 + randn(3) / 9, "shift": randn(3)}
+    start |= {"mean": np.zeros(3, np.float32), "var": np.ones(3, np.float32)}
+    overrides = {
+        "model": {"path": str(write_model(tmp_path, text, start)), "batch_norm": "train"},
+        "strategy.name": written(own_weights="v", finish="client.kept['v'] = 3 * client.received"),
+        "local": {"steps": 1, "batch_size": 100, "lr": 0},
+        "rounds": 2,
+    }
+    run = simulate(overrides)
+    for client, (x, _) in federation.client_data().items():
+        own, hidden = run.weights(client=client), x @ (3 * start["w"])
+        np.testing.assert_allclose(own["mean"], 0.75 * hidden.mean(axis=0), atol=1e-5)
+        np.testing.assert_allclose(own["var"], 0.25 + 0.75 * hidden.var(axis=0), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,8 @@ EXPRESSIONS = [
     "2 - x / 3 * np.float64(0.5) + MATRIX[:, 0]",
     "np.power(abs(x), y) + 2**x + x**2 + x**3",
     "np.logaddexp(100 * x, -100 * y)",
+    "np.logaddexp(-1e9, x) + np.logaddexp(y, -1e9) + np.logaddexp(x, x)",
+    *(f"np.{f}(x / {n}) * {n}" for f in ("log1p", "expm1") for n in (20, 10**8)),
     "np.where(x > y, x, 0) + np.clip(y, -0.5, 0.2) + x.clip(min=0)",
     "np.where(labels > 1, labels, -labels) // 2 % 3",
     "labels / 2 + labels.astype(float) + x[:, 0].astype(int)",

@@ -25,6 +25,15 @@ class Recurrent(nn.Module):
         return self.out(self.rnn(self.embed(tokens))[0][:, -1])
 
 
+class FunctionalEmbedding(nn.Linear):
+    def __init__(self):
+        super().__init__(5, CLASSES)
+        self.table = nn.Parameter(torch.randn(CLASSES, 5))
+
+    def forward(self, tokens):
+        return super().forward(nn.functional.embedding(tokens, self.table, padding_idx=-1).mean(1))
+
+
 class Tied(nn.Module):
     """Its two LayerNorms start equal, and must train apart."""
 
@@ -127,6 +136,7 @@ CASES = {
     "dynamo": (OnlyForDynamo, pictures),
     "no-grad": (FixedBackbone, vectors),
     "lstm": (Recurrent, tokens),
+    "functional-embedding": (FunctionalEmbedding, tokens),
     "tied": (Tied, tokens),
     "misleading": (Misleading, vectors),
     "built-in-batch": (BuiltInBatch, pictures),
@@ -277,8 +287,28 @@ class Unfaithful(nn.Linear):
         return scores + (scores.round() - scores).detach() if self.training else scores.softmax(1)
 
 
+def without_gradient(h):
+    with torch.no_grad():
+        return h * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda h: h + h.data, "on a value made from 0.weight, 0.bias"),
+        (lambda h: h + without_gradient(h), "on a value made from 0.weight, 0.bias"),
+        (lambda h: h / len(h), "write x.shape[0] for len(x)"),
+    ],
+)
+def test_what_a_trace_would_change_in_silence_is_named(tmp_path, caplog, function, words):
+    net = nn.Sequential(nn.Linear(6, CLASSES), nn.Identity())
+    net[1].forward = function
+    fedort.prepare(net, tmp_path / "bundle", example_input=vectors(2))
+    assert words in caplog.text
+
+
 def test_what_the_export_cannot_follow_is_named(tmp_path, caplog):
     fedort.prepare(Unfaithful(), tmp_path / "bundle", example_input=vectors(2))
-    assert "Unfaithful calls detach() on a value made from weight, bias" in caplog.text
+    assert "Unfaithful uses detach(), .data or no_grad() on a value made from weight, bias" in caplog.text
     assert "Unfaithful changes calls as it runs" in caplog.text
     assert "Unfaithful computes something else in eval mode" in caplog.text

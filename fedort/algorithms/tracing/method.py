@@ -14,7 +14,7 @@ from fedort.algorithms.tracing.model import Batch, Forward, LossFunction, Traced
 from fedort.algorithms.tracing.recording import Recording
 from fedort.algorithms.tracing.tensor import FLOAT, TracedTensor, as_traced, placeholder, value_in
 from fedort.algorithms.tracing.variables import OURS, Layouts, VariableKey, Variables
-from fedort.algorithms.tracing.vector import Vector, expanded
+from fedort.algorithms.tracing.vector import Vector, differ, expanded
 from fedort.graph.builder import Value, building_into, op
 from fedort.graph.proto import ProtoGraph, Symbol, drop_unused, empty_model
 from fedort.rounds.program import CALL, MODEL, OWN_LOSS, SCALAR, Method
@@ -72,11 +72,12 @@ class TracedMethod:
         """Add a stage that sums over the batches into a variable, and return that variable."""
         if self._is_averaging:
             raise TraceError("one client.average cannot be within another; call the inner one first")
-        key: VariableKey = ("scratch", f"{OURS}average/{len(self._tracing.stages)}")
+        earlier = sum(method == self.method for method, _, _ in self._tracing.stages)
+        key: VariableKey = ("scratch", f"{OURS}average/{self.method}/{earlier}")
         before, self._is_averaging = self._state(), True
         term = function(self.batch())
         self._is_averaging = False
-        if term is None or any(before.get(name) is not x for name, x in self._changes().items()):
+        if term is None or any(differ(before.get(name), x) for name, x in self._changes().items()):
             raise TraceError("the function that client.average is given returns a value, and assigns nothing")
         self.variables.write(key, self.variables.read(key) + term * self.scalar("share"))
         self._add_stage(self._leaves(key), over_data=True)
@@ -105,7 +106,7 @@ class TracedMethod:
         return state
 
     def _changes(self) -> dict[str, Any]:
-        return {name: x for name, x in self._state().items() if x is not self._inputs.get(name)}
+        return {name: x for name, x in self._state().items() if differ(x, self._inputs.get(name))}
 
     def _leaves(self, key: VariableKey) -> dict[str, Any]:
         value = self.variables.values[key]

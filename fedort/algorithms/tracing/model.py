@@ -10,7 +10,15 @@ from onnx import helper
 
 from fedort.algorithms.tracing.errors import TraceError, UnknownAttribute, UnknownName
 from fedort.algorithms.tracing.recording import Recording, fingerprint
-from fedort.algorithms.tracing.tensor import TracedTensor, as_traced, describe, sizes_of, type_of, value_in
+from fedort.algorithms.tracing.tensor import (
+    TracedTensor,
+    as_traced,
+    describe,
+    read_only,
+    sizes_of,
+    type_of,
+    value_in,
+)
 from fedort.algorithms.tracing.vector import Shapes, Vector
 from fedort.core.arrays import Array
 from fedort.core.errors import listing, suggestion
@@ -50,7 +58,7 @@ class Batch(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self._fields:
             raise UnknownName(f"a batch has no array {name}; it has {listing(self._fields)}")
-        return self._read(name)
+        return read_only(self._read(name), "a batch")
 
     def __iter__(self) -> Iterator[str]:
         raise TraceError(f"a batch's arrays are found by name, as in batch[{self._fields[-1]!r}]")
@@ -88,7 +96,7 @@ class Forward:
             found = self._values.find(name)
         except KeyError as error:
             raise UnknownName(*error.args) from None
-        return self._read(found)
+        return self._read(found).copy()
 
     def __getattr__(self, name: str) -> Any:
         known = suggestion(name, ("loss", "output", "features", "weights"))

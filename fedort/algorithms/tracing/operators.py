@@ -1,7 +1,7 @@
 """The NumPy functions that can be traced, each as ONNX operators or in terms of the others."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -96,8 +96,8 @@ FUNCTIONS.update(
         np.fabs: np.absolute,
         np.not_equal: lambda a, b: ~(a == b),
         np.isfinite: lambda x: ~(np.isnan(x) | np.isinf(x)),
-        np.log1p: lambda x: np.log(x + 1.0),
-        np.expm1: lambda x: np.exp(x) - 1.0,
+        np.log1p: lambda x: _near_zero(x, (1, -1 / 2, 1 / 3, -1 / 4), np.log(x + 1.0)),
+        np.expm1: lambda x: _near_zero(x, (1, 1 / 2, 1 / 6, 1 / 24), np.exp(x) - 1.0),
         np.log2: lambda x: np.log(x) * 1.4426950408889634,
         np.floor_divide: lambda a, b: np.floor(a / b).astype(_number_type([a, b])),
         np.remainder: lambda a, b: a - a // b * b,
@@ -118,6 +118,13 @@ FUNCTIONS.update(
 )
 
 
+def _near_zero(x: Any, series: Sequence[float], elsewhere: Any) -> Any:
+    """A function by its power series near zero, where adding one would round x away."""
+    is_small = abs(x) < 0.04
+    small = np.where(is_small, x, 0.0)  # so that a large x overflows neither the series nor its gradient
+    return np.where(is_small, reduce(lambda rest, c: (rest + c) * small, series[::-1], 0.0), elsewhere)
+
+
 @traces(np.power)
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (1, 2):
@@ -128,7 +135,9 @@ def _power(base: Any, exponent: Any) -> Any:
 @traces(np.logaddexp)
 def _logaddexp(a: Any, b: Any) -> Any:
     def build(a: Value, b: Value) -> Value:
-        return op.Add(a, op.Softplus(op.Sub(b, a)))
+        is_first = op.Greater(a, b)  # Max and Min would each pass a tie's gradient to one side
+        high, low = op.Where(is_first, a, b), op.Where(is_first, b, a)
+        return op.Add(high, op.Softplus(op.Sub(low, high)))
 
     return _broadcasting(np.logaddexp, build, [a, b], [FLOAT] * 2)
 

@@ -20,6 +20,8 @@ _METHODS = ("all", "any", "argmax", "argmin", "clip", "max", "mean", "min", "squ
 # NumPy's arrays lack these, so the same Python could not run eagerly.
 _AS_FUNCTIONS = ("abs", "exp", "log", "sign", "sqrt", "square", "tanh")
 _VECTORS_OWN = ("items", "keys", "values", "only", "without", "map")
+_VIEWS = {np.reshape, np.ravel, np.transpose, np.squeeze, np.expand_dims, np.broadcast_to}
+_VIEWS |= {np.ndarray.__getitem__}
 
 
 class NeedsVector(BaseException):
@@ -31,7 +33,13 @@ class TracedTensor(NDArrayOperatorsMixin):
 
     It carries one sample, or two that differ in the batch size and in every other free size. NumPy computes
     each result's samples, which gives its shape and type, and any error at the user's own line.
+
+    `+=` changes it in place, as it does an array. Since it shares no memory, a view is refused wherever
+    NumPy's would show a change.
     """
+
+    fixed_as = ""  # what to call it, if it may not be changed
+    _bases: tuple[tuple["TracedTensor", Value], ...] = ()  # those that it views, with their values then
 
     def __init__(
         self,
@@ -77,23 +85,29 @@ class TracedTensor(NDArrayOperatorsMixin):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> Any:
-        return FUNCTIONS[np.transpose](self, (axes[0] if len(axes) == 1 else axes) or None)
+        return _apply(np.transpose, self, (axes[0] if len(axes) == 1 else axes) or None)
 
     def reshape(self, *shape: Any) -> Any:
-        return FUNCTIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape)
+        return _apply(np.reshape, self, shape[0] if len(shape) == 1 else shape)
 
     def ravel(self) -> Any:
         return self.reshape(-1)
 
-    flatten = ravel
+    def flatten(self) -> Any:
+        return self.ravel().copy()
 
     def copy(self) -> "TracedTensor":
-        return self
+        self.check_current()
+        return TracedTensor(self.recording, self.value, self.samples, self.unset)
+
+    def check_current(self) -> None:
+        if any(base.value is not value for base, value in self._bases):
+            raise TraceError("this reads a view of a tensor that has since changed in place; take its copy()")
 
     def astype(self, dtype: Any) -> "TracedTensor":
         wanted = traced_type(np.dtype(dtype))
         if wanted == self.dtype:
-            return self
+            return self.copy()
         return record(lambda x: x, lambda x: shaped_like(compact(x).astype(wanted), x), [self], [wanted])
 
     def dot(self, other: Any) -> Any:
@@ -120,23 +134,24 @@ class TracedTensor(NDArrayOperatorsMixin):
             raise TraceError("a NumPy array cannot take in a traced value; write x = x + y, and not x += y")
         if method != "__call__":
             raise TraceError(f"np.{ufunc.__name__}.{method} cannot be traced; use np.sum, np.max or the like")
-        return _implementation(ufunc)(*operands, **options)
+        result = _apply(ufunc, *operands, **options)
+        return out[0]._become(result) if out and out[0].ndim else result  # NumPy's numbers never change
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if any(hasattr(kind, "without") for kind in types):
             return NotImplemented
-        return _implementation(function)(*arguments, **options)
+        return _apply(function, *arguments, **options)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
             self._widen()
             raise TraceError(f"only a vector has tensors by name, and this is {describe(self)}")
-        return FUNCTIONS[np.ndarray.__getitem__](self, key)
+        return _apply(np.ndarray.__getitem__, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         if isinstance(key, str):
             self._widen()
-        raise TraceError("a traced tensor cannot be changed in place; write x = np.where(mask, new, x)")
+        raise TraceError("part of a traced tensor cannot be assigned; write x = np.where(mask, new, x)")
 
     def __len__(self) -> int:
         if not self.ndim or self.sizes[0] is None:
@@ -167,7 +182,10 @@ class TracedTensor(NDArrayOperatorsMixin):
     __index__ = __int__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        advice = "pass it to NumPy's functions as it is, and join several with np.stack"
+        advice = (
+            "pass it to NumPy's functions as it is, join several with np.stack, and index an array by it "
+            "with np.take(array, x, axis=0)"
+        )
         return np.asarray(self._known(f"a traced value cannot become a NumPy array; {advice}"), dtype)
 
     def __repr__(self) -> str:
@@ -175,6 +193,17 @@ class TracedTensor(NDArrayOperatorsMixin):
 
     def __format__(self, spec: str) -> str:
         return format(self.samples[0], spec) if self.recording.shows_values else f"<traced: {describe(self)}>"
+
+    def _become(self, result: "TracedTensor") -> "TracedTensor":
+        if what := self.fixed_as or "a view of another tensor" * bool(self._bases):
+            raise TraceError(f"{what} cannot be changed in place; write x = x + y, and not x += y")
+        if result.sizes != self.sizes or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TraceError(
+                f"{describe(self)} of {self.dtype} cannot hold {describe(result)} of {result.dtype}; "
+                "write x = x + y, and not x += y"
+            )
+        vars(self).update(vars(result.astype(self.dtype)))
+        return self
 
     def _known(self, refusal: str) -> Array:
         if not self.recording.shows_values:
@@ -221,12 +250,14 @@ def value_in(recording: Recording, x: Any, dtype: np.dtype[Any] | None = None) -
             f"a value from {x.recording.name} is used after that has ended. Keep it in client.scratch, and "
             "not in an attribute or a global"
         )
+    if isinstance(x, TracedTensor):
+        x.check_current()
     if isinstance(x, TracedTensor) and x.recording is recording:
         value = x.value
     elif isinstance(x, TracedTensor) and x.recording.take_in:
         raise TraceError("this depends on the loss's own model, and a gradient cannot pass through it there")
     elif recording.take_in and isinstance(x, TracedTensor | np.ndarray | np.generic):
-        value = recording.take_in(x)  # arrays too, since in an eager run they stand for traced values
+        value = recording.take_in(x.copy())  # arrays too, which in an eager run stand for traced values
     else:
         return as_value(np.asarray(x, type_of(x) if dtype is None else dtype))
     return value if dtype in (None, type_of(x)) else op.Cast(value, to=helper.np_dtype_to_tensor_dtype(dtype))
@@ -273,8 +304,20 @@ def shaped_like(result: Any, *operands: Any) -> Array:
     return np.broadcast_to(result.astype(traced_type(result.dtype), copy=False), shape)
 
 
-def _implementation(function: Any) -> Callable[..., Any]:
+def read_only(x: Any, name: str) -> Any:
+    """The same tensor or array, which refuses to be changed in place. Messages call it by this name."""
+    if isinstance(x, TracedTensor):
+        x = x.copy()
+        x.fixed_as = name
+    return np.broadcast_to(x, x.shape) if isinstance(x, np.ndarray) else x
+
+
+def _apply(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Trace one of NumPy's functions. The result is never an operand itself, since either may change."""
     if function not in FUNCTIONS:
-        names = sorted(known.__name__ for known in FUNCTIONS if not known.__name__.startswith("_"))
-        raise TraceError(f"np.{function.__name__} cannot be traced; these can: {', '.join(names)}")
-    return FUNCTIONS[function]
+        raise TraceError(f"np.{function.__name__} cannot be traced; docs/algorithms.md lists those that can")
+    if isinstance(result := FUNCTIONS[function](*arguments, **options), TracedTensor):
+        result = result.copy()
+        if function in _VIEWS and result.ndim:
+            result._bases = (*arguments[0]._bases, (arguments[0], arguments[0].value))
+    return result

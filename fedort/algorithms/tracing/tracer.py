@@ -4,7 +4,7 @@ import builtins
 import copy
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -16,8 +16,14 @@ from fedort.algorithms.tracing.errors import TraceError, blaming
 from fedort.algorithms.tracing.method import TracedMethod, Tracing
 from fedort.algorithms.tracing.model import TracedLoss, Values
 from fedort.algorithms.tracing.recording import fingerprint
+from fedort.algorithms.tracing.rehearsal import (
+    Rehearsal,
+    Rehearse,
+    learn_from_server,
+    warn_of_unset_by_server,
+)
 from fedort.algorithms.tracing.tensor import NeedsVector
-from fedort.algorithms.tracing.variables import OURS, Layouts, VariableKey, VariableLayout
+from fedort.algorithms.tracing.variables import OURS, Layouts, VariableKey
 from fedort.config.settings import LocalSettings
 from fedort.core.errors import suggestion
 from fedort.rounds.personal import ParameterSplit
@@ -25,9 +31,6 @@ from fedort.rounds.program import OWN_WEIGHTS, Method, Program, Stage, Variable
 from fedort.store.bundle import NEXT_VALUE
 
 log = logging.getLogger(__name__)
-
-# Given the shape of each value that is sent, the layout of each that the server rule then keeps.
-ServerLayouts = Callable[[Mapping[str, tuple[int, ...]]], Mapping[str, VariableLayout]]
 
 _METHODS: tuple[Method, ...] = ("begin", "step", "finish")
 _MOST_TRACES = 20
@@ -51,43 +54,64 @@ def trace(
     local: LocalSettings,
     split: ParameterSplit,
     values: Values | None = None,
-    server_layouts: ServerLayouts = lambda sent: {},
+    rehearse: Rehearse = lambda sent: Rehearsal({}),
     debugging: bool = False,
 ) -> AlgorithmTrace:
-    """AlgorithmTrace the algorithm again and again, until a trace tells nothing new of its variables.
+    """Trace the algorithm again and again, until a trace tells nothing new of its variables.
 
     When `debugging`, its Python may look at values, and what it prints is left out.
     """
     shapes = {p.name: p.shape for p in split.whole.trainable}
     layouts = Layouts(shapes, tuple(name for name in split.personal_names if name in shapes))
     statistics = [p.name for p in split.whole.parameters if p.role == "statistic"]
-    is_ours = is_built_in(algorithm)
+    is_ours, subject = is_built_in(algorithm), type(algorithm).__name__
 
     def once() -> AlgorithmTrace | None:
         before, tracing = copy.deepcopy(layouts), Tracing(layouts, statistics, values, debugging)
-        try:
-            for name in _METHODS:
-                method = TracedMethod(name, tracing)
-                getattr(algorithm, name)(ClientView(method, local), *[method.batch()] * (name == "step"))
-                method.close()
-        except NeedsVector as need:
-            layouts.known |= dict.fromkeys(need.args)
+        needs, errors = _trace_methods(algorithm, local, tracing)
+        # The surest news comes first, since a layout that has been guessed stays.
+        if layouts == before and (not needs or any(role == "server" for role, _ in needs)):
+            learn_from_server(layouts, rehearse, may_guess=not (needs or errors))
+        if layouts == before:
+            layouts.known |= dict.fromkeys(needs)
+        if layouts != before:
             return None
-        if read := [key for key in layouts.known if key[0] == "server"]:
-            sent = {key[1]: _variable(key, layouts).shape for key in layouts.known if key[0] == "sent"}
-            kept = server_layouts(sent)
-            for key in read:  # a number on the server also serves as a vector
-                layouts.widen(key, kept.get(key[1]))
-        return _assemble(algorithm, tracing) if layouts == before else None
+        if errors:
+            raise errors[0]
+        return _assemble(algorithm, tracing)
 
-    with blaming(type(algorithm).__name__), _silenced() if debugging else nullcontext():
-        traced = next(filter(None, (once() for _ in range(_MOST_TRACES))), None)
+    with blaming(subject), _silenced() if debugging else nullcontext():
+        try:
+            traced = next(filter(None, (once() for _ in range(_MOST_TRACES))), None)
+        finally:  # it may be the cause of an error
+            if not is_ours:
+                warn_of_unset_by_server(subject, layouts, rehearse)
         again = traced if is_ours or debugging else once()
         if not (traced and again and traced.program.fingerprint == again.program.fingerprint):
             raise TraceError(_UNSTEADY)
-    if not is_ours:
-        _warn_of_unset(type(algorithm).__name__, traced)
+    if not (is_ours or debugging):  # a branch that was not taken may set it
+        _warn_of_unset(subject, traced)
     return traced
+
+
+def _trace_methods(
+    algorithm: Algorithm, local: LocalSettings, tracing: Tracing
+) -> tuple[list[VariableKey], list[Exception]]:
+    """Trace each method as far as it goes, since a later one may show the shape that an earlier one lacked.
+
+    Returns the variables that were used as vectors, and the errors.
+    """
+    needs, errors = [], []
+    for name in _METHODS:
+        method = TracedMethod(name, tracing)
+        try:
+            getattr(algorithm, name)(ClientView(method, local), *[method.batch()] * (name == "step"))
+            method.close()
+        except NeedsVector as need:
+            needs += need.args
+        except Exception as error:
+            errors.append(error)
+    return needs, errors
 
 
 def _assemble(algorithm: Algorithm, tracing: Tracing) -> AlgorithmTrace:

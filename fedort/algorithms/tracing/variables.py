@@ -1,5 +1,6 @@
 """An algorithm's variables: `client.scratch`, `client.kept` and `client.server`, and what it sends."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedort.algorithms.tracing.errors import TraceError
-from fedort.algorithms.tracing.tensor import TracedTensor, describe, sizes_of
+from fedort.algorithms.tracing.tensor import FLOAT, TracedTensor, describe, placeholder, sizes_of
 from fedort.algorithms.tracing.vector import ZERO, Shapes, Vector, expanded
-from fedort.core.errors import shape_text
-from fedort.rounds.program import VariableRole
+from fedort.rounds.program import IS_SET, VariableRole
 
 VariableKey = tuple[VariableRole, str]
 VariableLayout = tuple[int, ...] | None  # a tensor's shape, or None for a vector
@@ -28,6 +28,7 @@ class Layouts:
     personal: tuple[str, ...]
     known: dict[VariableKey, VariableLayout] = field(default_factory=lambda: {RECEIVED: None, DELTA: None})
     accumulated: set[str] = field(default_factory=set)
+    is_final: bool = False  # in an eager run, whose storage and traffic the trace has decided
 
     def of(self, key: VariableKey) -> VariableLayout:
         return self.known.get(key, ())
@@ -47,13 +48,23 @@ class Layouts:
             if name not in left_out
         }
 
+    def flat_shape(self, key: VariableKey) -> tuple[int, ...]:
+        """The shape that a variable has on the server, where a vector is flat."""
+        layout = self.of(key)
+        return (sum(math.prod(s) for _, s in self.tensors(key).values()),) if layout is None else layout
+
     def widen(self, key: VariableKey, layout: VariableLayout) -> None:
         """Note that the variable is given a value of this layout. A number fits any."""
-        before = self.known.setdefault(key, layout)
-        if before == ():
+        is_new = key not in self.known or self.known[key] == () != layout
+        if is_new and self.is_final and key[0] != "scratch":
+            raise TraceError(
+                f"{key[0]}[{key[1]!r}] was not {describe_layout(layout)} at start-up, where this branch was "
+                "not taken. Assign or send it outside the branch too, or write np.where(condition, a, b)"
+            )
+        if is_new:
             self.known[key] = layout
-        elif layout not in ((), before):
-            old, new = ("a vector" if x is None else f"of shape {shape_text(x)}" for x in (before, layout))
+        elif layout not in ((), self.known[key]):
+            old, new = describe_layout(self.known[key]), describe_layout(layout)
             raise TraceError(f"{key[0]}[{key[1]!r}] is {old} elsewhere, and this is {new}; use another name")
 
 
@@ -72,7 +83,7 @@ class Variables:
                 Vector(shapes, dict.fromkeys(shapes, ZERO) | leaves) if is_vector else leaves[""]
             )
         value = self.values[key]
-        return value.copy() if isinstance(value, np.ndarray) else value
+        return value.copy() if isinstance(value, np.ndarray | TracedTensor) else value
 
     def write(self, key: VariableKey, value: Any) -> None:
         if not isinstance(value, Vector | TracedTensor | np.ndarray | np.generic | int | float):
@@ -90,7 +101,7 @@ class Variables:
                 vector.shapes, {n: as_float(x) for n, x in vector.leaves.items()} | left_out
             )
         else:
-            self.values[key] = expanded(as_float(value), layout)
+            self.values[key] = expanded(as_float(value), layout).copy()
 
 
 class Store:
@@ -102,8 +113,11 @@ class Store:
 
     def __getitem__(self, name: str) -> Any:
         value = self._variables.read(self._key(name))
-        if self._role == "server" and isinstance(value, Vector):
-            return Vector(value.shapes, value.leaves, f"client.server[{name!r}]")
+        # An assignment by name could not reach the server, nor tell `get` that the variable is set.
+        is_fixed = self._role == "server" or self._mark(name) in self._variables.layouts.known
+        if is_fixed and isinstance(value, Vector):
+            also = ", which is also read with get," * (self._role != "server")
+            return Vector(value.shapes, value.leaves, f"client.{self._role}[{name!r}]{also}")
         return value
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -117,10 +131,9 @@ class Store:
 
     def get(self, name: str, default: Any = 0) -> Any:
         """The variable's value, or `default` until it has been set."""
-        if self._role == "server":
-            advice = "write np.where(client.round == 1, default, client.server[name])"
-            raise TraceError(f"client.server reads as zero until the server rule has set it; {advice}")
         layouts = self._variables.layouts
+        if self._role == "kept" and name in layouts.accumulated:
+            raise TraceError(f"what accumulates starts from zero; write default + client.kept[{name!r}]")
         layouts.widen(self._key(name), None if isinstance(default, Vector) else tuple(np.shape(default)))
         layouts.widen(self._mark(name), ())
         chosen = np.where(self._variables.read(self._mark(name)), self[name], default)
@@ -139,8 +152,14 @@ class Store:
 
     def _mark(self, name: str) -> VariableKey:
         """The variable that says whether another has been set."""
-        return self._role, f"{OURS}is_set/{name}"
+        return self._role, IS_SET + name
+
+
+def describe_layout(layout: VariableLayout) -> str:
+    return "a vector" if layout is None else describe(placeholder(layout))
 
 
 def as_float(value: Any) -> Any:
-    return value.astype(np.float32) if isinstance(value, TracedTensor) else np.array(value, np.float32)[()]
+    if isinstance(value, TracedTensor):
+        return value if value.dtype == FLOAT else value.astype(FLOAT)
+    return np.array(value, FLOAT)[()]

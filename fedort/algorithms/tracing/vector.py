@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from fedort.algorithms.tracing.errors import TraceError, UnknownAttribute, UnknownName
-from fedort.algorithms.tracing.tensor import FUNCTIONS, TracedTensor, describe, sizes_of
+from fedort.algorithms.tracing.tensor import FUNCTIONS, TracedTensor, describe, read_only, sizes_of
 from fedort.core.errors import shape_text, suggestion
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -32,11 +32,14 @@ class Vector(NDArrayOperatorsMixin):
     """One tensor for each trained weight, by its name. They are traced, or in an eager run NumPy's arrays.
 
     A number may stand for a tensor that is full of it, so that masks and rates for each tensor cost nothing.
+    Vectors share their leaves, which never change. A tensor taken by name is a copy that stands in for its
+    leaf from then on, so that changing it in place changes this vector alone.
     """
 
     def __init__(self, shapes: Shapes, leaves: Mapping[str, Any], fixed_as: str = "") -> None:
-        self.shapes, self.leaves = shapes, dict(leaves)
+        self.shapes, self._leaves = shapes, dict(leaves)
         self._fixed_as = fixed_as  # what to call it, if it may not be changed
+        self._lent: dict[str, tuple[Any, Any]] = {}  # each tensor taken by name, and its leaf at full shape
 
     @classmethod
     def of(cls, shapes: Shapes, value: Any) -> "Vector":
@@ -53,6 +56,12 @@ class Vector(NDArrayOperatorsMixin):
         return cls(shapes, dict.fromkeys(shapes, value))
 
     @property
+    def leaves(self) -> dict[str, Any]:
+        """Each weight's tensor or number, as it is now."""
+        changed = {name: now.copy() for name, (now, first) in self._lent.items() if differ(now, first)}
+        return self._leaves | changed
+
+    @property
     def size(self) -> int:
         """The number of values in all the tensors."""
         return sum(int(np.prod(shape)) for shape in self.shapes.values())
@@ -63,11 +72,12 @@ class Vector(NDArrayOperatorsMixin):
 
     def dot(self, other: Any) -> Any:
         """The inner product with another vector."""
-        theirs = Vector.of(self.shapes, other)
-        products = []
-        for name, leaf in self.leaves.items():
-            mine = self._whole(name)
-            products.append(np.vdot(mine, mine if theirs.leaves[name] is leaf else theirs._whole(name)))
+        ours = self.leaves
+        theirs, products = ours if other is self else Vector.of(self.shapes, other).leaves, []
+        for name, shape in self.shapes.items():
+            mine = expanded(ours[name], shape)
+            yours = mine if theirs[name] is ours[name] else expanded(theirs[name], shape)
+            products.append(np.vdot(mine, yours))
         return reduce(operator.add, products)
 
     def sum(self) -> Any:
@@ -94,7 +104,7 @@ class Vector(NDArrayOperatorsMixin):
     def map(self, function: Callable[[Any], Any]) -> "Vector":
         """The vector of what the function makes of each tensor: one of the same shape, or a number."""
         result = self.copy()
-        for name, tensor in self.items():
+        for name, tensor in self.copy().items():
             result[name] = function(tensor)
         return result
 
@@ -120,7 +130,12 @@ class Vector(NDArrayOperatorsMixin):
         return iter(self.shapes)
 
     def __getitem__(self, name: str) -> Any:
-        return self._whole(self._known(name)).copy()  # `+=` on an array must not reach other vectors
+        if self._known(name) not in self._lent:
+            whole = expanded(self._leaves[name], self.shapes[name])
+            if self._fixed_as:
+                return read_only(whole, self._fixed_as)
+            self._lent[name] = whole.copy(), whole
+        return self._lent[name][0]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if self._fixed_as:
@@ -128,7 +143,10 @@ class Vector(NDArrayOperatorsMixin):
         if isinstance(value, Vector) or not fits(value, shape := self.shapes[self._known(name)]):
             given = "a vector" if isinstance(value, Vector) else describe(value)
             raise TraceError(f"{name} has shape {shape_text(self.shapes[name])}, and this is {given}")
-        self.leaves[name] = value if isinstance(value, TracedTensor) or not shape else np.array(value)
+        if name not in self._lent or value is not self._lent[name][0]:
+            self._lent.pop(name, None)
+            is_traced = isinstance(value, TracedTensor)
+            self._leaves[name] = value.copy() if is_traced else np.array(value) if shape else value
 
     def __getattr__(self, name: str) -> Any:
         if name in _ELEMENT_WISE:
@@ -164,21 +182,18 @@ class Vector(NDArrayOperatorsMixin):
         return f"Vector({', '.join(f'{name}={leaf}' for name, leaf in self.leaves.items())})"
 
     def _each(self, function: Callable[..., Any], operands: Any) -> "Vector":
-        vectors = [Vector.of(self.shapes, x) for x in operands]
+        vectors = [Vector.of(self.shapes, x).leaves for x in operands]
         made: dict[tuple[int, ...], Any] = {}  # numbers repeat from tensor to tensor, and so do their results
         leaves = {}
         for name in self.shapes:
-            given = [vector.leaves[name] for vector in vectors]
+            given = [vector[name] for vector in vectors]
             if (key := tuple(map(id, given))) not in made:
                 made[key] = _folded(function, given)
             leaves[name] = made[key]
         return Vector(self.shapes, leaves)
 
     def _reduce(self, within: Callable[..., Any], between: Callable[..., Any]) -> Any:
-        return reduce(between, (within(self._whole(name)) for name in self.shapes))
-
-    def _whole(self, name: str) -> Any:
-        return expanded(self.leaves[name], self.shapes[name])
+        return reduce(between, (within(expanded(x, self.shapes[name])) for name, x in self.leaves.items()))
 
     def _known(self, name: str) -> str:
         if not isinstance(name, str):
@@ -206,6 +221,13 @@ def expanded(value: Any, shape: tuple[int, ...]) -> Any:
     """The value at that shape. Python's numbers become float32."""
     value = np.float32(value) if isinstance(value, int | float) else value
     return value if sizes_of(value) == shape else np.broadcast_to(value, shape)
+
+
+def differ(a: Any, b: Any) -> bool:
+    """Whether two tensors, arrays or numbers may hold other values."""
+    if isinstance(a, TracedTensor) or isinstance(b, TracedTensor):
+        return getattr(a, "value", None) is not getattr(b, "value", None)
+    return not np.array_equal(a, b)
 
 
 def _folded(function: Callable[..., Any], operands: list[Any]) -> Any:

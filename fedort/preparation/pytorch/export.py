@@ -19,7 +19,7 @@ from fedort.core.errors import InputError, listing
 from fedort.engine.runtime import cpu_session
 from fedort.preparation.passes.modes import to_inference_form
 from fedort.preparation.passes.noise_off import random_nodes, switch_off_noise
-from fedort.preparation.pytorch.autograd import gradient_reach
+from fedort.preparation.pytorch.autograd import Reach, gradient_reach
 from fedort.preparation.pytorch.example import Example
 from fedort.preparation.pytorch.exporters import gist, to_onnx
 from fedort.preparation.pytorch.working_copy import working_copy
@@ -46,12 +46,18 @@ def export_module(module: nn.Module, example_input: Any) -> Export:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the tracer's, about a call that the user did not write
         expected, is_random = _evaluate(module, example)
-        outputs, frozen = _try_training(module, example)
-        model = _trace(module, example, outputs, frozen, free_batch=True)
+        outputs, reach = _try_training(module, example)
+        model = _trace(module, example, outputs, reach, free_batch=True)
         traced_size, other_size = _agreement(model, example, expected)
         if traced_size and not other_size and not is_random:
             # The size is built into the graph, as by len(x). `prepare` can free a batch that is declared so.
-            model = _trace(module, example, outputs, frozen, free_batch=False)
+            model = _trace(module, example, outputs, reach, free_batch=False)
+    if traced_size and other_size is False and not is_random:
+        log.warning(
+            "%s computes with the batch size, and its export takes that for %d; write x.shape[0] for len(x)",
+            type(module).__name__,
+            _TRACED,
+        )
     if traced_size is False and not is_random:
         log.warning(
             "%s computes something else in eval mode than its export, which follows training mode with "
@@ -70,8 +76,8 @@ def _evaluate(module: nn.Module, example: Example) -> tuple[list[dict[str, Array
     return outputs, not torch.equal(state, torch.get_rng_state())
 
 
-def _try_training(module: nn.Module, example: Example) -> tuple[list[str], list[str]]:
-    """The names of the outputs in training mode, and of the parameters that get no gradient."""
+def _try_training(module: nn.Module, example: Example) -> tuple[list[str], Reach]:
+    """The names of the outputs in training mode, and the parameters that do not get the whole gradient."""
     twin, outputs = working_copy(module), dict[str, torch.Tensor]()
 
     def run() -> Iterable[torch.Tensor]:
@@ -84,16 +90,17 @@ def _try_training(module: nn.Module, example: Example) -> tuple[list[str], list[
         raise InputError("it returns no tensor; let forward return a tensor, or a tuple or dict of them")
     if reach.partial:
         log.warning(
-            "%s calls detach() on a value made from %s. ONNX has no such thing, so the gradient passes there",
+            "%s uses detach(), .data or no_grad() on a value made from %s. ONNX has no such thing, so the "
+            "gradient passes there",
             type(module).__name__,
             listing(reach.partial, 3),
         )
     _warn_of_moving_buffers(module, twin)
-    return list(outputs), reach.none
+    return list(outputs), reach
 
 
 def _trace(
-    module: nn.Module, example: Example, outputs: list[str], frozen: list[str], free_batch: bool
+    module: nn.Module, example: Example, outputs: list[str], reach: Reach, free_batch: bool
 ) -> onnx.ModelProto:
     def flattened() -> nn.Module:
         """A fresh copy that takes and returns plain tensors."""
@@ -103,15 +110,15 @@ def _trace(
         return fresh
 
     model = to_onnx(flattened, example.batch(_TRACED), outputs, free_batch)
-    _restore_tensors(model.graph, module, frozen)
+    _restore_tensors(model.graph, module, reach)
     return model
 
 
-def _restore_tensors(graph: onnx.GraphProto, module: nn.Module, frozen: list[str]) -> None:
+def _restore_tensors(graph: onnx.GraphProto, module: nn.Module, reach: Reach) -> None:
     """Give each initializer the value that it had before tracing, and record what it is in the module."""
     tensors = module.state_dict(keep_vars=True)
-    fixed = {id(module.get_parameter(name)) for name in frozen}  # a tied one has several names
-    padding = {id(m.weight): m.padding_idx for m in module.modules() if isinstance(m, nn.Embedding)}
+    fixed = {id(module.get_parameter(name)) for name in reach.none}  # a tied one has several names
+    padding = {id(module.get_parameter(name)): row for name, row in reach.padding.items()}
     _remove(graph.input, {initializer.name for initializer in graph.initializer})
     _remove(graph.value_info, tensors.keys())
     for initializer in graph.initializer:
@@ -123,7 +130,7 @@ def _restore_tensors(graph: onnx.GraphProto, module: nn.Module, frozen: list[str
         record = graph.value_info.add(name=initializer.name, type=declared).metadata_props
         role = "frozen" if id(tensor) in fixed else "weight"
         record.add(key=ROLE, value=role if isinstance(tensor, nn.Parameter) else "constant")
-        if padding.get(id(tensor)) is not None:
+        if id(tensor) in padding:
             record.add(key=PADDING_ROW, value=str(padding[id(tensor)]))
 
 
