@@ -79,8 +79,8 @@ class TrainingModule(ABC):
             self._stages[stage.method].append((self._load(linked, is_main), stage.over_data))
         self._unset |= self._shapes.keys() - written
         self._needing_values = [v for v in program.variables if not self._unset.isdisjoint(v.tensors)]
-        self._read_only = {v.key for v in program.variables if written.isdisjoint(v.tensors)}
-        self._shared: dict[str, Array] = {}  # the flat values that those were given
+        self._read_only = {v.identity for v in program.variables if written.isdisjoint(v.tensors)}
+        self._shared: dict[tuple[str, str], Array] = {}  # the flat values that those were given
 
     def set_weights(self, weights: Weights) -> None:
         if weights.shape != self._shape:
@@ -97,21 +97,22 @@ class TrainingModule(ABC):
         return self._tensors[name]
 
     def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
-        given, self._shared = {variable.key: flat for variable, flat in values}, {}
+        given, self._shared = {variable.identity: flat for variable, flat in values}, {}
         with trying_to("set up the algorithm"):
             for variable in self._needing_values:
-                flat = given[variable.key] if variable.key in given else np.zeros(variable.size, np.float32)
-                if variable.key in self._read_only:
-                    self._shared[variable.key] = flat
+                identity = variable.identity
+                flat = given[identity] if identity in given else np.zeros(variable.size, np.float32)
+                if is_shared := identity in self._read_only:
+                    self._shared[identity] = flat
                 for name, part in variable.split(flat).items():
-                    if variable.key in self._read_only:  # so on the CPU it needs no copy
+                    if is_shared:  # so on the CPU it needs no copy
                         self._tensors[name] = tensors.place(part, self._compute.gpu)
                     elif name in self._unset:
                         tensors.write(self._tensors[name], part)
 
     def read(self, variable: Variable) -> Array:
-        if variable.key in self._shared:
-            return self._shared[variable.key]
+        if variable.identity in self._shared:
+            return self._shared[variable.identity]
         parts = [self._tensors[name].numpy().ravel() for name in variable.tensors]
         return np.concatenate(parts or [np.empty(0, np.float32)])
 

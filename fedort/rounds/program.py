@@ -30,10 +30,14 @@ class Variable(msgspec.Struct, frozen=True):
 
     role: VariableRole
     name: str
-    key: str  # in a client's state, or on the wire
+    key: str  # in a client's state, or on the wire. Variables of other roles may have the same
     tensors: dict[str, tuple[int, ...]]  # the graphs' inputs that hold it, in the order of its flat form
     is_vector: bool
     accumulates: bool = False  # a sent value that is also added to the kept one of its name
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.role, self.name
 
     @property
     def size(self) -> int:

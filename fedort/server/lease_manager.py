@@ -28,6 +28,7 @@ _TRIM_SECONDS = 10.0
 _BAR_SECONDS = 30.0  # after which a client whose update was refused may try the round again
 _FAREWELL_SECONDS = 10.0  # of quiet, after which the server stops waiting to tell clients of the end
 _LONGEST_FAREWELL_SECONDS = 300.0
+_RETURN_SECONDS = 1.5 * HEARTBEAT_SECONDS  # within which clients find a server that has restarted
 
 
 class LeaseManager:
@@ -46,6 +47,7 @@ class LeaseManager:
         self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
         self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
+        self._all_back_at = time.monotonic() + _RETURN_SECONDS * bool(self.newest.round)
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
         """Register a check-in under its client id, unless another live process holds that."""
@@ -151,13 +153,13 @@ class LeaseManager:
         """Tell every live client that the run is over, and let them fetch the last model."""
         self.end = pb.End(error=error)
         self.news.ring_all()
-        # With nobody here, a little grace for clients that are reconnecting to a restarted server.
-        patience = _FAREWELL_SECONDS + self.roster.slack if self.roster else 1.5 * HEARTBEAT_SECONDS
+        patience = _FAREWELL_SECONDS + self.roster.slack if self.roster else _RETURN_SECONDS
         expecting, start = bool(self.roster), time.monotonic()
         busy_at, sent = start, self.monitor.traffic["down"]
-        while (self.roster or not expecting) and (
-            now := time.monotonic()
-        ) < start + _LONGEST_FAREWELL_SECONDS:
+        while (now := time.monotonic()) < start + _LONGEST_FAREWELL_SECONDS:
+            # The first clients back may finish a resumed run before the others have found the server.
+            if expecting and not self.roster and now > self._all_back_at:
+                return
             if self.monitor.traffic["down"] != sent:
                 busy_at, sent = now, self.monitor.traffic["down"]
             if now > busy_at + patience:

@@ -66,7 +66,7 @@ def assert_follows_the_paper(run, name):
     return {client: papers.named(weights) for client, weights in history[-1][1].items()}
 
 
-@pytest.mark.parametrize("name", algorithms.CASES, ids=short)
+@pytest.mark.parametrize("name", NAMES, ids=short)
 def test_simulated(simulate, compute, name):
     run = simulate(settings(name), **compute)
     for client, weights in assert_follows_the_paper(run, name).items():

@@ -1,7 +1,7 @@
 """The NumPy functions that can be traced, each as ONNX operators or in terms of the others."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -122,7 +122,10 @@ def _near_zero(x: Any, series: Sequence[float], elsewhere: Any) -> Any:
     """A function by its power series near zero, where adding one would round x away."""
     is_small = abs(x) < 0.04
     small = np.where(is_small, x, 0.0)  # so that a large x overflows neither the series nor its gradient
-    return np.where(is_small, reduce(lambda rest, c: (rest + c) * small, series[::-1], 0.0), elsewhere)
+    total: Any = 0.0
+    for coefficient in reversed(series):
+        total = (total + coefficient) * small
+    return np.where(is_small, total, elsewhere)
 
 
 @traces(np.power)

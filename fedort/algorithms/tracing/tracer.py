@@ -101,7 +101,7 @@ def _trace_methods(
 
     Returns the variables that were used as vectors, and the errors.
     """
-    needs, errors = [], []
+    needs, errors = list[VariableKey](), list[Exception]()
     for name in _METHODS:
         method = TracedMethod(name, tracing)
         try:
