@@ -43,7 +43,7 @@ GIVEN = {
 TRACED = ClientView, Batch, Forward, Store, Vector  # what an algorithm computes with
 GIVEN |= {kind.__name__ for kind in TRACED}
 SIGNATURE = re.compile(r"(\S+?)(\(.*\))")
-INTERNAL = ("(Vector).of",)
+INTERNAL = ("(Vector).of", "(Vector).leaves")
 
 
 def signature(function):

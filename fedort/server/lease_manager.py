@@ -28,7 +28,7 @@ _TRIM_SECONDS = 10.0
 _BAR_SECONDS = 30.0  # after which a client whose update was refused may try the round again
 _FAREWELL_SECONDS = 10.0  # of quiet, after which the server stops waiting to tell clients of the end
 _LONGEST_FAREWELL_SECONDS = 300.0
-_RETURN_SECONDS = 1.5 * HEARTBEAT_SECONDS  # within which clients find a server that has restarted
+_RETURN_HEARTBEATS = 1.5  # within which clients find a server that has restarted
 
 
 class LeaseManager:
@@ -47,7 +47,9 @@ class LeaseManager:
         self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
         self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
-        self._all_back_at = time.monotonic() + _RETURN_SECONDS * bool(self.newest.round)
+        self._all_back_at = time.monotonic() + _RETURN_HEARTBEATS * HEARTBEAT_SECONDS * bool(
+            self.newest.round
+        )
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
         """Register a check-in under its client id, unless another live process holds that."""
@@ -153,7 +155,8 @@ class LeaseManager:
         """Tell every live client that the run is over, and let them fetch the last model."""
         self.end = pb.End(error=error)
         self.news.ring_all()
-        patience = _FAREWELL_SECONDS + self.roster.slack if self.roster else _RETURN_SECONDS
+        grace = _RETURN_HEARTBEATS * HEARTBEAT_SECONDS
+        patience = _FAREWELL_SECONDS + self.roster.slack if self.roster else grace
         expecting, start = bool(self.roster), time.monotonic()
         busy_at, sent = start, self.monitor.traffic["down"]
         while (now := time.monotonic()) < start + _LONGEST_FAREWELL_SECONDS:
