@@ -18,8 +18,8 @@ demo: $(VENV)/base
 test: $(VENV)/dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-# End-to-end checks that start many processes: Flower's runtimes, Ray, kill trials, the manual's longer
-# examples, and short forms of the benchmarks.
+# End-to-end checks that start many processes: Flower, Ray, kill trials, release 1, both wheels together,
+# the manual's examples, and short forms of the benchmarks.
 .PHONY: test-slow
 test-slow: $(VENV)/dev
 	$(PYTEST) -m slow $(ARGS)

@@ -30,7 +30,6 @@ NOT_RUN = {
     ("transfer-learning.md", "examples/pretrained"): "downloads models, and takes minutes",
 }
 NOT_CODE = {"text", "csv", "mermaid"}
-SLOW_PAGES = {"algorithms.md", "benchmarks.md", "sweeps-and-reports.md"}  # their sweeps make dozens of runs
 # The experiments in simulations/ download Fashion-MNIST and take up to hours. One round on noise stands in.
 SHORT_FORM = " --set rounds=1 --set data.train={0} --set data.test={0} --workers 1"
 
@@ -223,12 +222,11 @@ SETUPS = {
 def test_no_example_is_left_out_silently():
     assert [key for key in NOT_RUN if not any(is_listed(example, *key) for example in EXAMPLES)] == []
     assert [example for example in RUN if example.language not in {"sh", "python", "toml", *NOT_CODE}] == []
-    assert {*SETUPS, *SLOW_PAGES} <= set(PAGES_WITH_CODE)
+    assert set(SETUPS) <= set(PAGES_WITH_CODE)
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES)) for page in PAGES_WITH_CODE]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES_WITH_CODE)
 def test_the_page_runs(page, demo_folder, tmp_path, cli):
     folder = shutil.copytree(demo_folder, tmp_path / "demo")
     (folder / "simulations").symlink_to(ROOT / "simulations")

@@ -47,9 +47,8 @@ class LeaseManager:
         self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
         self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
-        self._all_back_at = time.monotonic() + _RETURN_HEARTBEATS * HEARTBEAT_SECONDS * bool(
-            self.newest.round
-        )
+        returning = _RETURN_HEARTBEATS * HEARTBEAT_SECONDS if self.newest.round else 0
+        self._all_back_at = time.monotonic() + returning
 
     def claim(self, request: pb.CheckInRequest) -> Claim:
         """Register a check-in under its client id, unless another live process holds that."""

@@ -63,6 +63,7 @@ def test_it_says_that_it_has_no_training_engine(cli, stock, experiment_file, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(3))
 def test_a_bundle_from_either_wheel_trains_on_the_other(part, cli, stock, tmp_path):
     """The self-check ran on one ORT, and the other has other kernels and another graph optimizer."""

@@ -13,6 +13,7 @@ STRATEGIES = HERE / "in_process" / "test_strategies.py"
 SESSIONS = {"strategies": [STRATEGIES], "the rest": [HERE / "in_process", "--ignore", STRATEGIES]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("selection", SESSIONS.values(), ids=SESSIONS)
 def test_in_a_namespace(selection, cli, tmp_path):
     options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"

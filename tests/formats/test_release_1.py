@@ -37,6 +37,7 @@ def stored_format(path):
     return json.loads(path.read_text())["format"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 @pytest.mark.parametrize("old_side", ["server", "clients"])
 def test_they_reach_the_simulation_s_weights(release_1, cli, tmp_path, old_side, secure):
