@@ -28,7 +28,7 @@ class Recurrent(nn.Module):
 class FunctionalEmbedding(nn.Linear):
     def __init__(self):
         super().__init__(5, CLASSES)
-        self.table = nn.Parameter(torch.randn(CLASSES, 5))
+        self.table = nn.Embedding(CLASSES, 5, padding_idx=-1).weight
 
     def forward(self, tokens):
         return super().forward(nn.functional.embedding(tokens, self.table, padding_idx=-1).mean(1))
@@ -295,7 +295,7 @@ def without_gradient(h):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda h: h + h.data, "on a value made from 0.weight, 0.bias"),
+        (lambda h: h * h.data.mean(), "on a value made from 0.weight, 0.bias"),
         (lambda h: h + without_gradient(h), "on a value made from 0.weight, 0.bias"),
         (lambda h: h / len(h), "write x.shape[0] for len(x)"),
     ],

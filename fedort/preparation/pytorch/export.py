@@ -90,8 +90,8 @@ def _try_training(module: nn.Module, example: Example) -> tuple[list[str], Reach
         raise InputError("it returns no tensor; let forward return a tensor, or a tuple or dict of them")
     if reach.partial:
         log.warning(
-            "%s uses detach(), .data or no_grad() on a value made from %s. ONNX has no such thing, so the "
-            "gradient passes there",
+            "%s uses detach(), .data or no_grad() on a value made from %s. ONNX has no such thing, so "
+            "training will differ from PyTorch's",
             type(module).__name__,
             listing(reach.partial, 3),
         )
