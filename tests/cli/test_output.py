@@ -8,11 +8,12 @@ from contextlib import suppress
 from importlib import metadata
 
 import fedort
+from tests.support.engines import ENGINES
 from tests.support.federation import ENDLESS, initial_weights
 
 
 def test_progress_is_plain_lines_off_a_terminal(cli, experiment_file, tmp_path):
-    options = ["--set", "local.lr=.05", "--set", "data.train=pooled.npz", "--engine", "training"]
+    options = ["--set", "local.lr=.05", "--set", "data.train=pooled.npz", "--engine", ENGINES[0]]
     command = cli("simulate", experiment_file, "-o", "run", *options, cwd=tmp_path).exits(0)
     line = r"round (\d)/3  train_loss \S+  test_loss \S+  test_accuracy \S+  \S+ s"
     assert [re.fullmatch(line, text)[1] for text in command.stderr.splitlines()] == ["1", "2", "3"]
