@@ -16,7 +16,15 @@ from benchmarks import isolation
 from benchmarks.speed import peers
 from benchmarks.speed.contenders.job import CORES
 from benchmarks.speed.plan import SETTINGS, Entry, entries, order
-from benchmarks.speed.results import Result, figures_table, growth_table, ratios, ratios_table, sum_up
+from benchmarks.speed.results import (
+    Result,
+    figures_table,
+    growth_table,
+    papers_table,
+    ratios,
+    ratios_table,
+    sum_up,
+)
 from benchmarks.speed.turn import Failed
 from benchmarks.speed.usage import adopt_orphans
 from benchmarks.speed.workloads import BY_DEFAULT, SCALE_BASE, WORKLOADS
@@ -28,7 +36,7 @@ def parse() -> tuple[argparse.Namespace, list[Entry]]:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     contenders = dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contenders)
     add = parser.add_argument
-    add("workload", nargs="*", default=BY_DEFAULT, help=f"step, scale, {', '.join(WORKLOADS)}")
+    add("workload", nargs="*", default=BY_DEFAULT, help=f"step, paper, scale, {', '.join(WORKLOADS)}")
     add(
         "--only",
         nargs="+",
@@ -52,10 +60,9 @@ def parse() -> tuple[argparse.Namespace, list[Entry]]:
 
 def go_offline(chosen: list[Entry], venv: Path) -> list[Entry]:
     """Download what is needed, and restart in a network namespace. Returns the entries that may run."""
-    has_peers = any(entry.contender.is_peer for entry in chosen)
-    if has_peers:
+    if any(entry.contender.is_peer or WORKLOADS[entry.workload].is_paper for entry in chosen):
         peers.install(venv)
-    if not DEBIAN_FOLDER.exists() and any(not WORKLOADS[entry.workload].has_server for entry in chosen):
+    if not DEBIAN_FOLDER.exists() and any(WORKLOADS[entry.workload].uses_fashion_mnist for entry in chosen):
         for split in "train", "test":
             read_fashion_mnist(split, None)
     if isolation.is_isolated():
@@ -99,6 +106,8 @@ def main() -> int:
 
     if found := list(ratios(results)):
         print(ratios_table(found))
+    if table := papers_table(results):
+        print(table)
     scaled = {r.entry.workload: r for r in results if r.entry.workload.startswith("scale")}
     if (base := scaled.pop(SCALE_BASE, None)) and scaled:
         print(growth_table(base, list(scaled.values())))

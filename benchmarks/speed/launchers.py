@@ -1,7 +1,9 @@
 """The commands that start each contender. A launcher may first write input files, which is not timed."""
 
+import os
+import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -13,6 +15,7 @@ from benchmarks.speed.contenders.job import Job
 from benchmarks.speed.contenders.plain_onnx import plain_model
 from benchmarks.speed.turn import Command, Failed, Launch
 
+RELEASE_1 = "9edd1e59bc64e0545a0db30f49291ba143540c78"
 Launcher = Callable[[Job, Path, Path], Launch]  # (job, working folder, Python interpreter)
 
 
@@ -20,6 +23,7 @@ Launcher = Callable[[Job, Path, Path], Launch]  # (job, working folder, Python i
 class Contender:
     launch: Launcher
     is_peer: bool = False
+    on_stock: bool = False  # whether it gets stock onnxruntime, whatever is installed
     settings: tuple[str, ...] = ()  # override the workload's; the command line overrides these
 
 
@@ -29,6 +33,29 @@ def _program(python: Path, name: str, *arguments: object) -> Command:
 
 def _alone(name: str) -> Launcher:
     return lambda job, folder, python: Launch([_program(python, name)])
+
+
+def _on_one_core(launcher: Launcher) -> Launcher:
+    def launch(job: Job, folder: Path, python: Path) -> Launch:
+        [command] = launcher(job, folder, python).commands
+        return Launch([["taskset", "--cpu-list", min(os.sched_getaffinity(0)), *command]])
+
+    return launch
+
+
+def _release_1(name: str) -> Launcher:
+    """The program with release 1's package, which Python finds in the working folder."""
+
+    def launch(job: Job, folder: Path, python: Path) -> Launch:
+        archive = subprocess.run(
+            ["git", "archive", RELEASE_1, "fedort"], cwd=Path(__file__).parents[2], capture_output=True
+        )
+        if archive.returncode:
+            raise Failed(f"it needs commit {RELEASE_1} in the repository's history")
+        subprocess.run(["tar", "--extract"], input=archive.stdout, cwd=folder, check=True)
+        return _alone(name)(job, folder, python)
+
+    return launch
 
 
 def _served(name: str) -> Launcher:
@@ -50,7 +77,7 @@ def _fedort(job: Job, folder: Path, python: Path, command: str, tables: str, *op
 def _simulate(job: Job, folder: Path, python: Path, model: str, data: str) -> Launch:
     local = f"local = {{ batch_size = {job.batch_size}, lr = {job.lr} }}\n"
     tables = f"model.{model}\ndata = {{ train = '{data}', clients = {job.clients} }}\n{local}"
-    return Launch([_fedort(job, folder, python, "simulate", tables)])
+    return Launch([_fedort(job, folder, python, "simulate", tables, *["--no-lockstep"] * (not job.lockstep))])
 
 
 def _fedort_by_name(job: Job, folder: Path, python: Path) -> Launch:
@@ -111,6 +138,15 @@ SIMULATORS = {
     "pfl": Contender(_pfl, is_peer=True),
     "bare": Contender(_alone("bare_ort")),
 }
+# The same two as their own guides write them: with torch.optim, and pfl in one process.
+UNTUNED = {
+    "flower-untuned": replace(SIMULATORS["flower"], settings=("torch_optim=true", "keeps_model=false")),
+    "pfl-untuned": replace(SIMULATORS["pfl"], settings=("torch_optim=true", "processes=1")),
+}
+ON_ONE_CORE = {
+    "fedort": Contender(_on_one_core(_fedort_by_name)),
+    "jax": Contender(_on_one_core(_alone("jax_scan")), is_peer=True),
+}
 SERVERS = {
     "fedort": Contender(_fedort_server),
     # Flower's rounds are long, so it runs fewer. Its SuperExecs poll once a second, since polls cost CPU.
@@ -121,5 +157,17 @@ SERVERS = {
 TRAINERS = {
     "fedort": Contender(_alone("fedort_steps")),
     "pytorch": Contender(_alone("pytorch"), is_peer=True),
+}
+_STEPS = _alone("fedort_steps")
+OUR_WAYS = {
+    "fedort": Contender(_STEPS),
+    "portable": Contender(_STEPS, settings=("engine=portable",)),
+    "stock": Contender(_STEPS, on_stock=True),
+    "no-kernels": Contender(_STEPS, settings=("kernels=false",)),
+}
+PAPER_TRAINERS = OUR_WAYS | {"pytorch": Contender(_alone("paper_steps"), is_peer=True)}
+PREPARING = {
+    "fedort": Contender(_alone("fedort_prepare")),
+    "release-1": Contender(_release_1("fedort_prepare")),
 }
 SCALED = {"fedort": Contender(_fedort_from_files)}

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
+STOCK = "stock"  # the folder, within the environment, that holds stock onnxruntime alone
 
 
 def install(venv: Path) -> None:
@@ -13,7 +15,9 @@ def install(venv: Path) -> None:
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"installing the peers in {venv}", file=sys.stderr)
-    pip = [venv / "bin" / "python", "-m", "pip", "install", "--quiet", "--requirement", REQUIREMENTS]
-    if subprocess.call([sys.executable, "-m", "venv", venv]) or subprocess.call(pip):
+    pip = [venv / "bin" / "python", "-m", "pip", "install", "--quiet"]
+    stock = ["--upgrade", "--no-deps", "--target", venv / STOCK, "--constraint", CONSTRAINTS, "onnxruntime"]
+    commands = [sys.executable, "-m", "venv", venv], [*pip, "--requirement", REQUIREMENTS], [*pip, *stock]
+    if any(map(subprocess.call, commands)):
         raise SystemExit(f"cannot install the peers in {venv}; --only fedort bare needs none of them")
     stamp.write_text(wanted)

@@ -1,13 +1,15 @@
 """Summarizes the measurements as figures, ratios and tables."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
+from benchmarks.speed.launchers import OUR_WAYS
 from benchmarks.speed.plan import Entry
 from benchmarks.speed.turn import Turn
-from benchmarks.speed.workloads import WORKLOADS, Measure, Target, work
+from benchmarks.speed.workloads import PAPER_GOALS, WORKLOADS, Measure, Target, work
 
 _WORDS = {"seconds": "time", "launch": "launch", "megabytes": "memory", "server_megabytes": "server memory"}
 
@@ -87,19 +89,45 @@ def figures_table(results: list[Result]) -> str:
 
 
 def ratios_table(found: list[Ratio]) -> str:
-    def verdict(ratio: Ratio, goal: float | None) -> str:
-        return "" if goal is None else f"{goal:.2g}× {'met' if ratio.value >= goal else 'MISSED'}"
-
     rows = [
         {
             "theirs over fedort's": f"{ratio.workload}: {_WORDS[ratio.target.measure]}, {ratio.rival}",
             "ratio": f"{ratio.value:.2f}×",
-            "must reach": verdict(ratio, ratio.target.must),
-            "aim for": verdict(ratio, ratio.target.aim),
         }
+        | _verdicts(ratio.value, ratio.target.must, ratio.target.aim)
         for ratio in found
     ]
     return _table(rows)
+
+
+def papers_table(results: list[Result]) -> str:
+    """PyTorch's time over ours for each paper's model and each way that we train it, and then its memory."""
+    found: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    memory = {}
+    for ours in (r for r in results if WORKLOADS[r.entry.workload].is_paper and r.entry.name in OUR_WAYS):
+        model, label = ours.entry.job.model, ours.entry.label
+        if rivals := [
+            r for r in results if (r.entry.workload, r.entry.name) == (ours.entry.workload, "pytorch")
+        ]:
+            found[label][model] = min(rival.seconds for rival in rivals) / ours.seconds
+            memory.setdefault(model, f"{min(rival.megabytes for rival in rivals) / ours.megabytes:.2f}×")
+    for by_model in found.values():
+        values = list(by_model.values())
+        by_model |= dict(zip(PAPER_GOALS, (statistics.geometric_mean(values), min(values)), strict=True))
+    first = next(iter(found.values()), {})
+    rows = [
+        {"PyTorch's time over": name}
+        | {label: f"{own[name]:.2f}×" if name in own else "" for label, own in found.items()}
+        | {"its memory over": memory.get(name, "")}
+        | _verdicts(value, *PAPER_GOALS.get(name, (None, None)))
+        for name, value in first.items()
+    ]
+    return _table(rows) if rows else ""
+
+
+def _verdicts(value: float, must: float | None, aim: float | None) -> dict[str, str]:
+    goals = {"must reach": must, "aim for": aim}
+    return {k: f"{g:.2g}× {'met' if value >= g else 'MISSED'}" if g else "" for k, g in goals.items()}
 
 
 def growth_table(base: Result, larger: list[Result]) -> str:

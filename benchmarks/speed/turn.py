@@ -15,7 +15,7 @@ import psutil
 from benchmarks.speed.contenders.job import OUTPUT
 from benchmarks.speed.usage import MemoryWatch, cpu_seconds, descendants
 
-PATIENCE = 300  # seconds for one round
+PATIENCE = 900  # seconds for one round
 _ROUND = re.compile(r"round (\d+)/\d+(?:.*test_accuracy (\S+))?")
 
 Command = Sequence[object]

@@ -9,7 +9,17 @@ from typing import Literal
 import fedort
 from benchmarks.speed.contenders.architectures import DENSE
 from benchmarks.speed.contenders.job import Job
-from benchmarks.speed.launchers import SCALED, SERVERS, SIMULATORS, TRAINERS, Contender
+from benchmarks.speed.launchers import (
+    ON_ONE_CORE,
+    PAPER_TRAINERS,
+    PREPARING,
+    SCALED,
+    SERVERS,
+    SIMULATORS,
+    TRAINERS,
+    UNTUNED,
+    Contender,
+)
 
 Measure = Literal["seconds", "launch", "megabytes", "server_megabytes"]
 
@@ -34,9 +44,21 @@ class Workload:
     def has_server(self) -> bool:
         return self.contenders is SERVERS
 
+    @property
+    def is_paper(self) -> bool:
+        return self.contenders is PAPER_TRAINERS
+
+    @property
+    def uses_fashion_mnist(self) -> bool:
+        return self.contenders not in (SERVERS, PAPER_TRAINERS, PREPARING)
+
     def steps(self, job: Job) -> int | None:
         """The steps in a round, if this workload times steps. None if it times rounds."""
-        return math.ceil(job.examples / job.batch_size) if self.contenders is TRAINERS else None
+        return (
+            math.ceil(job.examples / job.batch_size)
+            if self.contenders in (TRAINERS, PAPER_TRAINERS)
+            else None
+        )
 
 
 def work(job: Job) -> float:
@@ -63,6 +85,12 @@ def _step(model: str, batch_size: int, steps: int, *goals: float) -> Workload:
     return Workload(job, TRAINERS, (Target("seconds", ("pytorch",), *goals),))
 
 
+def _paper(model: str, batch_size: int, steps: int, size: int = 32) -> dict[str, Workload]:
+    job = Job(rounds=6, model=model, batch_size=batch_size, examples=batch_size * steps, size=size, lr=0.01)
+    return {f"paper-{model}": Workload(job, PAPER_TRAINERS)}
+
+
+PAPER_GOALS = {"geometric mean": (1.2, 1.5), "worst": (0.9, 1.1)}  # PyTorch's time over ours: must, and aim
 _DEVICE = _from_file("device.toml")
 _BASE = replace(_DEVICE, rounds=4)
 SCALE_BASE = "scale-base"
@@ -71,14 +99,18 @@ WORKLOADS = {
     "device": Workload(
         _DEVICE,
         # Flower's actors idle between such short tasks, so one more actor than cores is a little faster.
-        SIMULATORS | {"flower": replace(SIMULATORS["flower"], settings=(f"processes={Job.processes + 1}",))},
+        SIMULATORS
+        | {"flower": replace(SIMULATORS["flower"], settings=(f"processes={Job.processes + 1}",))}
+        | UNTUNED,
         (
-            Target("seconds", ("flower",), 25, 50),
-            Target("seconds", ("pfl",), 3.5, 7),
+            Target("seconds", ("flower-untuned",), 35, 60),
+            Target("seconds", ("pfl-untuned",), 4.5, 8),
+            *(Target("seconds", (rival,)) for rival in ("flower", "pfl")),
             Target("seconds", ("bare",), aim=1),
             Target("launch", ("flower",), 5, 10),
         ),
     ),
+    "device-one-core": Workload(_DEVICE, ON_ONE_CORE, (Target("seconds", ("jax",), 1, 1.5),)),
     "silo": Workload(
         _from_file("silo.toml"),
         SIMULATORS,
@@ -89,7 +121,7 @@ WORKLOADS = {
         SERVERS,
         (
             *(Target("seconds", (rival,), 5) for rival in ("flower", "superlink")),
-            Target("seconds", ("bare",), aim=1 / 1.3),
+            Target("seconds", ("bare",), 1 / 1.4, 1 / 1.2),
             *(Target("server_megabytes", (rival,), 7) for rival in ("flower", "superlink")),
             Target("megabytes", ("flower", "superlink")),
         ),
@@ -97,9 +129,16 @@ WORKLOADS = {
     "step-cnn": _step("cnn", 64, 8, 1, 1.3),
     "step-lenet": _step("lenet", 64, 40),
     "step-mlp": _step("mlp", 10, 400),
+    **_paper("resnet20-bn", 32, 4),
+    **_paper("resnet18-gn", 20, 1),
+    **_paper("mobilenet", 32, 2),
+    **_paper("cnn-3x3", 10, 20),
+    **_paper("char-lstm", 10, 8, size=80),
+    **_paper("transformer", 16, 3, size=64),
+    "prepare": Workload(Job(rounds=2), PREPARING, (Target("seconds", ("release-1",), 5, 10),)),
     SCALE_BASE: Workload(replace(_BASE, rounds=_DEVICE.rounds), SCALED),
     "scale-cohort": Workload(replace(_BASE, cohort=10 * _BASE.cohort), SCALED),
     "scale-model": Workload(replace(_BASE, model="wide-mlp"), SCALED),
     "scale-data": Workload(replace(_BASE, examples=10 * _BASE.examples), SCALED),
 }
-BY_DEFAULT = ["device", "silo", "wire", "step"]
+BY_DEFAULT = ["device", "silo", "wire", "step", "paper", "prepare"]

@@ -1,6 +1,7 @@
 """Sets up each turn with its data, an empty folder and a clean environment, and runs it."""
 
 import os
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+import fedort
 from benchmarks.isolation import TELEMETRY_OFF
 from benchmarks.speed.contenders.architectures import BUILT_IN
 from benchmarks.speed.contenders.job import Job
+from benchmarks.speed.peers import STOCK
 from benchmarks.speed.plan import Entry
 from benchmarks.speed.turn import Turn, take_turn
 from benchmarks.speed.workloads import WORKLOADS
@@ -26,7 +29,17 @@ class Workspace:
         self._folder, self._peers = folder, peers
 
     def run(self, entry: Entry) -> Turn:
-        job = entry.job if WORKLOADS[entry.workload].has_server else self._with_data(entry.job)
+        workload, job = WORKLOADS[entry.workload], entry.job
+        job = (
+            self._exported(job)
+            if workload.is_paper
+            else self._with_data(job)
+            if workload.uses_fashion_mnist
+            else job
+        )
+        if workload.steps(job) and not entry.contender.is_peer and not job.bundle.exists():
+            model = {"path": job.model_file} if workload.is_paper else {"name": job.model}
+            fedort.prepare({"rounds": 1, "model": model}, job.bundle)
         python = self._peers / "bin" / "python" if entry.contender.is_peer else Path(sys.executable)
         # Ray's sockets need a short path, and durable commits need a real disk, which /tmp may not be.
         with (
@@ -35,7 +48,23 @@ class Workspace:
         ):
             launch = entry.contender.launch(job, Path(folder), python)
             environment = _environment(python, Path(folder), scratch) | job.as_environment()
+            if entry.contender.on_stock:
+                environment["PYTHONPATH"] += f"{os.pathsep}{self._peers / STOCK}"
             return take_turn(launch, job.rounds, Path(folder), environment)
+
+    def _exported(self, job: Job) -> Job:
+        """Have PyTorch write one of the papers' models, and its data."""
+        job = replace(job, data=str(self._folder / f"{job.model}-{job.width}-{job.size}-{job.examples}"))
+        if not Path(job.data).exists():
+            Path(job.data).mkdir()
+            command = [
+                self._peers / "bin" / "python",
+                "-m",
+                "benchmarks.speed.contenders.paper_steps",
+                "export",
+            ]
+            subprocess.run(command, cwd=ROOT, env=os.environ | job.as_environment(), check=True)
+        return job
 
     def _with_data(self, job: Job) -> Job:
         """Write the model's initial weights, and decoded Fashion-MNIST, repeated if the job needs more."""

@@ -5,8 +5,7 @@ from benchmarks.speed.contenders.job import Job
 
 if __name__ == "__main__":
     job = Job.given()
-    experiment = fedort.Experiment.from_dict({"rounds": 1, "model": {"name": job.model}})
-    trainer = fedort.Trainer(fedort.prepare(experiment, "bundle"), lr=job.lr, threads=1, fused=True)
+    trainer = fedort.Trainer(job.bundle, lr=job.lr, threads=1, fused=True, engine=job.engine)
     [examples] = job.shares("train", 1)
     for number in range(1, job.rounds + 1):
         trainer.fit(examples, batch_size=job.batch_size)

@@ -5,12 +5,13 @@ from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
+from benchmarks.speed.contenders import flower_plain, flower_training
 from benchmarks.speed.contenders.flower_rounds import run_rounds
-from benchmarks.speed.contenders.flower_training import client, net
 from benchmarks.speed.contenders.job import CORES
 from benchmarks.speed.contenders.pytorch import accuracy, job, shares
 
-server, [test] = ServerApp(), shares("test", 1)
+server, net, [test] = ServerApp(), flower_training.net, shares("test", 1)
+client = (flower_training if job.keeps_model else flower_plain).client
 
 
 def score(arrays: ArrayRecord) -> float:

@@ -25,13 +25,22 @@ class Job:
     lr: float = 0.05
     eval_every: int = 1
     megabytes: int = 100
+    tensors: int = 2000
+    width: float = 1.0  # of a paper's model, as a multiple of its usual one
+    size: int = 32  # of its pictures or sequences
 
-    # The peers' settings. fedort keeps its defaults.
+    # fedort's settings.
+    engine: str = "auto"
+    kernels: bool = True
+    lockstep: bool = True
+
+    # The peers' settings.
     processes: int = CORES
     threads: int = 1
     channels_last: bool = True
     torch_optim: bool = False  # if False, the same SGD step without torch.optim's bookkeeping
     compile: bool = False
+    keeps_model: bool = True  # whether Flower's actors keep their model and data from task to task
     poll_seconds: float = 0.1  # Flower's interval for polling for replies, or for its SuperExec's tasks
 
     data: str = field(
@@ -43,7 +52,7 @@ class Job:
         return cls(**json.loads(os.environ[_VARIABLE]))
 
     def as_environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(asdict(self))}
+        return {_VARIABLE: json.dumps(asdict(self)), "FEDORT_KERNELS": str(int(self.kernels))}
 
     @property
     def seats(self) -> int:
@@ -57,6 +66,19 @@ class Job:
         x, y = (np.asarray(np.load(self.file(split, array), mmap_mode="c")) for array in ("x", "y"))
         size = self.examples if split == "train" else len(y)
         return list(zip(np.array_split(x[:size], count), np.array_split(y[:size], count), strict=True))
+
+    def share(self, client: int) -> list[np.ndarray]:
+        """One client's images and labels."""
+        size = self.examples // self.clients
+        return [np.load(self.file("train", array), mmap_mode="r")[client * size :][:size] for array in "xy"]
+
+    @property
+    def model_file(self) -> Path:
+        return Path(self.data, f"{self.model}.onnx")
+
+    @property
+    def bundle(self) -> Path:
+        return Path(self.data, self.model)
 
     @property
     def weights_file(self) -> Path:

@@ -29,12 +29,18 @@ class PlainSGD:
 SGD = torch.optim.SGD if job.torch_optim else PlainSGD
 
 
-def network() -> nn.Module:
+def layers() -> nn.Module:
     net = nn.Sequential()
     for inputs, outputs, padding in CONVOLUTIONS.get(job.model, []):
         net.extend([nn.Conv2d(inputs, outputs, 5, padding=padding), nn.ReLU(inplace=True), nn.MaxPool2d(2)])
     for at, layer in enumerate(DENSE[job.model]):
         net.extend([nn.ReLU(inplace=True) if at else nn.Flatten(), nn.Linear(layer.inputs, layer.outputs)])
+    return net
+
+
+def network() -> nn.Module:
+    """The model with fedort's initial weights, in the form that the job asks for."""
+    net = layers()
     for parameter, values in zip(net.parameters(), job.initial_weights(), strict=True):
         parameter.data = torch.from_numpy(values)
     if job.channels_last:
