@@ -8,6 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests start hundreds of processes, which should not each compile the package.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
+INSTALLED := pyproject.toml constraints.txt $(wildcard kernels/*.*)
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
 
 .PHONY: demo test test-gpu bench lint stubs check-stubs check-install check-arm constraints
@@ -70,15 +71,15 @@ $(VENV)/pyvenv.cfg:
 	@test -n "$(PYTHON)" || { echo "fedort needs Python 3.11 or later"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/base: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
+$(VENV)/base: $(VENV)/pyvenv.cfg $(INSTALLED)
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/dev: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt
+$(VENV)/dev: $(VENV)/pyvenv.cfg $(INSTALLED)
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/base
 
-.venv-torch/ready: pyproject.toml constraints.txt
+.venv-torch/ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
 		hypothesis onnxscript psutil pytest torch==2.13.0

@@ -27,6 +27,12 @@ from fedort.strategies.stages import Stages
 
 log = logging.getLogger(__name__)
 
+Fitted = tuple[dict[str, Array], float, State]  # the vectors to send, the summed loss, and what is kept
+
+
+def training_seed(task: Task, client: str) -> int:
+    return derive(task.seed, "train", task.round, client)
+
 
 class Participant:
     """Does tasks for any number of clients in turn, with one training module and no state between them."""
@@ -53,9 +59,18 @@ class Participant:
         self._stages: Stages | None = None
 
     def work(
-        self, task: Task, given: Broadcast, client: str, data: Dataset, state: State
+        self,
+        task: Task,
+        given: Broadcast,
+        client: str,
+        data: Dataset,
+        state: State,
+        fitted: Fitted | None = None,
     ) -> tuple[Update, State]:
-        """Train or evaluate. Returns the update, and the state that the client keeps if that counts."""
+        """Train or evaluate. Returns the update, and the state that the client keeps if that counts.
+
+        `fitted` is the result of its training, if that has been done already.
+        """
         training, held_out = hold_out(data, task.holdout, task.seed, client)
         stages, weights = self.stages(task), given["weights"]
         if task.personal:
@@ -63,7 +78,7 @@ class Participant:
                 weights, state["personal"] if "personal" in state else given["personal"]
             )
         if task.kind == "train":
-            return self._train(stages, weights, given, client, training, state)
+            return self._train(stages, weights, given, client, training, state, fitted)
         return self._evaluate(with_own_weights(weights, state), client, held_out), {}
 
     def load(self, task: Task) -> None:
@@ -89,11 +104,18 @@ class Participant:
         return score
 
     def _train(
-        self, stages: Stages, weights: Weights, given: Broadcast, client: str, data: Dataset, state: State
+        self,
+        stages: Stages,
+        weights: Weights,
+        given: Broadcast,
+        client: str,
+        data: Dataset,
+        state: State,
+        fitted: Fitted | None,
     ) -> tuple[Update, State]:
         task, program = stages.task.for_client(client), stages.program
         try:
-            vectors, loss, kept = self._fit(task, program, weights, given, client, data, state)
+            vectors, loss, kept = fitted or self._fit(task, program, weights, given, client, data, state)
         except DivergedError as error:
             if not task.clipping:
                 raise
@@ -101,7 +123,7 @@ class Participant:
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
             vectors = {name: np.zeros(size, np.float32) for name, size in stages.packing.sizes.items()}
             loss, kept = 0, dict(state)
-        scalars = task.counts(len(data)) | ({} if task.clipping else {"loss": loss})
+        scalars = task.scalars(len(data), loss)
         update, left_out = stages.outgoing(client, vectors, scalars, state, self.noise)
         for sent, total in program.accumulations():
             kept[total.key] = kept.get(total.key, np.float32(0)) + update.vectors[sent.key]
@@ -116,9 +138,8 @@ class Participant:
         client: str,
         data: Dataset,
         state: State,
-    ) -> tuple[dict[str, Array], float, State]:
-        """Run the program. Returns the vectors to send, the summed loss, and what the client keeps."""
-        module, seed = self._learner(program), derive(task.seed, "train", task.round, client)
+    ) -> Fitted:
+        module, seed = self._learner(program), training_seed(task, client)
 
         def start() -> None:
             module.set_weights(weights)

@@ -1,5 +1,7 @@
 """The programs of plain training on one device, with no federation: a Trainer's, and the self-check's."""
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from fedort.algorithms.algorithm import Algorithm
@@ -45,6 +47,7 @@ def unfused(local: LocalSettings, split: ParameterSplit) -> Program:
     return replace(program, stages=tuple(replace(stage, method="step") for stage in program.stages))
 
 
+@lru_cache(maxsize=1)  # each of the self-check's comparisons needs it
 def gradients(manifest: Manifest) -> Program:
     """A step that only stores its gradient."""
     return trace(_Backward(), LocalSettings(), ParameterSplit(manifest)).program

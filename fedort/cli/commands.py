@@ -54,6 +54,8 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
 @flags.engine
 @flags.device
 @click.option("--eager", is_flag=True, help="Run the algorithm's Python on NumPy's arrays here, to debug it.")
+@click.option("--lockstep/--no-lockstep", default=True,
+              help="Train small clients together where that is quicker. It rounds differently.")  # fmt: skip
 def simulate(
     experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
 ) -> None:

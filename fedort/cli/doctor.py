@@ -45,7 +45,7 @@ def _examine() -> Iterator[Finding]:
         yield _OK, "wheel", names
     try:
         from fedort.config.settings import ModelSettings
-        from fedort.engine import cuda, runtime
+        from fedort.engine import cuda, kernels, runtime
         from fedort.preparation.prepare import build_bundle
     except FedortError as error:
         yield _BROKEN, "onnxruntime", str(error)
@@ -60,6 +60,8 @@ def _examine() -> Iterator[Finding]:
             "training engine",
             f"it needs the training wheel, {wheels.why_no_training()}",
         )
+    library = kernels.library()
+    yield (_OK, "native kernels", library.name) if library else (_ABSENT, "native kernels", kernels.absence())
     absence = cuda.absence(0)
     trials = {} if absence else {f"cuda:{gpu}": cuda.obstacle(gpu) for gpu in range(cuda.gpu_count())}
     usable = ["cpu", *(device for device, obstacle in trials.items() if not obstacle)]

@@ -7,10 +7,11 @@ from google.protobuf.message import DecodeError, Message
 
 from fedort.core.errors import FedortError
 from fedort.core.manifest import Manifest
+from fedort.graph.builder import KERNELS
 from fedort.rounds.program import CALL
 from fedort.store.bundle import CONSTANTS, Bundle
 
-_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", KERNELS)
 # ORT's operators that run code, open files or talk to other processes.
 _REACHING = ("PythonOp", "ATen", "Triton", "EPContext", "Snpe", "Send", "Recv", "Yield", "Nccl", "WaitEvent")
 

@@ -161,7 +161,7 @@ class Client:
                 with suppress(Outdated, CacheLost), state.watching_cache():
                     description = connection.describe()
                     bundle = state.fetch_bundle(
-                        connection, description, self._compute.engine, self._max_bytes, for_export=False
+                        connection, description, self._compute, self._max_bytes, for_export=False
                     )
                     return self._data.check(protocol.decode_schema(description.schema_json), bundle)
 
@@ -192,9 +192,7 @@ class Client:
 
     def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
         description, keeps_model = connection.describe(), self._model is not None
-        bundle = state.fetch_bundle(
-            connection, description, self._compute.engine, self._max_bytes, keeps_model
-        )
+        bundle = state.fetch_bundle(connection, description, self._compute, self._max_bytes, keeps_model)
         schema = protocol.decode_schema(description.schema_json)
         if schema.awaits_statistics:
             self._terms.allow_in_clear("the sums of the features")

@@ -34,6 +34,8 @@ def fetch_program(connection: Connection, lease: pb.Lease, task: Task, max_bytes
     check_size("algorithm's variables", 4 * sum(variable.size for variable in program.variables), max_bytes)
     for stage in program.stages:
         check_graph("the algorithm", stage.graph, may_call=True)
-    for graph in (graph for part in program.parts.values() for graph in (part.portable, part.cpu) if graph):
+    for graph in (
+        graph for part in program.parts.values() for graph in (part.portable, *part.forms.values())
+    ):
         check_graph("the algorithm's loss", graph)
     return program

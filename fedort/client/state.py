@@ -13,6 +13,7 @@ from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import file_digest, lock, replacing, state_folder
+from fedort.engine.compute import Compute
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
@@ -79,7 +80,7 @@ class StateFolder:
         self,
         connection: Connection,
         description: pb.Description,
-        engine: str,
+        compute: Compute,
         max_bytes: int,
         for_export: bool,
     ) -> Bundle:
@@ -98,8 +99,9 @@ class StateFolder:
 
         fetch(INDEX)  # first, since it says what this engine needs
         bundle = Bundle.open(cache)
-        bundle.check_engine(engine)
-        names = [*bundle.files_for(engine), *EXPORT_FILES * for_export]  # our own: the server chooses no path
+        bundle.check_engine(compute.engine)
+        # These names are our own, so the server chooses no path.
+        names = [*bundle.files_for(compute.engine, compute.forms), *EXPORT_FILES * for_export]
         check_size("files", sum(files[name].size for name in (*names, INDEX)), max_bytes)
         for name in names:
             fetch(name)

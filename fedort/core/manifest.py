@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Literal, Self
 
 import msgspec
@@ -33,7 +34,7 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 # Defaults are omitted, so that a later field leaves the digests of today's manifests as they are.
-class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """A model's parameters, in the flat vector's order. Weights come first, so each role is one slice."""
 
     parameters: tuple[Parameter, ...]
@@ -47,15 +48,15 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
             offset += parameters[-1].size
         return cls(tuple(parameters))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(parameter.size for parameter in self.parameters)
 
-    @property
+    @cached_property
     def trainable(self) -> tuple[Parameter, ...]:
         return tuple(parameter for parameter in self.parameters if parameter.role == "weight")
 
-    @property
+    @cached_property
     def trainable_size(self) -> int:
         return sum(parameter.size for parameter in self.trainable)
 
@@ -63,7 +64,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
         """The layout of the trained weights alone."""
         return Manifest(self.trainable)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(self)).hexdigest()
 

@@ -25,6 +25,9 @@ def spawn(
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
         "OPENBLAS_NUM_THREADS": "1",
+        # glibc would give freed arrays back to the system, and the next ones would fault in page by page.
+        "MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "MALLOC_TRIM_THRESHOLD_": str(2**26),
     }
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, arguments)],

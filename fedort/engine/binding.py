@@ -8,31 +8,33 @@ from fedort.engine.tensors import Tensor
 
 
 class BoundGraph:
-    """A session whose inputs and outputs are bound to tensors that stay on their device."""
+    """A session, bound to tensors that stay on their device. A run binds only the batch anew.
 
-    def __init__(self, session: Any) -> None:
-        self.input_names = [value.name for value in session.get_inputs()]
-        self.output_names = [value.name for value in session.get_outputs()]
-        self._session = session
-        self._binding = session.io_binding()
+    Inputs that are not among the tensors come with the batch. An output whose tensor is None is left to ORT.
+    """
 
-    def run(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], batch: Mapping[str, Array]
-    ) -> None:
-        """Run it once. An output whose tensor is None is left to ORT.
-
-        Everything is bound anew, since binding copies an input whose reader is on another device.
-        """
-        binding = self._binding
-        for name in self.input_names:
-            if name in batch:
-                binding.bind_cpu_input(name, batch[name])
-            else:
-                binding.bind_ortvalue_input(name, inputs[name])
+    def __init__(self, session: Any, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        names = [value.name for value in session.get_inputs()]
+        self._session, self._binding = session, session.io_binding()
+        self._inputs = {name: inputs[name] for name in names if name in inputs}
+        self._per_batch = [name for name in names if name not in inputs]
+        # Binding copies an input whose reader is on another device, so with a GPU it is done for each run.
+        self._rebinds = len(session.get_providers()) > 1
+        self._bind_inputs()
         for name, tensor in outputs.items():
             if tensor is None:
-                binding.bind_output(name)
+                self._binding.bind_output(name)
             else:
-                binding.bind_ortvalue_output(name, tensor)
-        binding.synchronize_inputs()
-        self._session.run_with_iobinding(binding)
+                self._binding.bind_ortvalue_output(name, tensor)
+
+    def run(self, batch: Mapping[str, Array]) -> None:
+        if self._rebinds:
+            self._bind_inputs()
+        for name in self._per_batch:
+            self._binding.bind_cpu_input(name, batch[name])
+        self._binding.synchronize_inputs()
+        self._session.run_with_iobinding(self._binding)
+
+    def _bind_inputs(self) -> None:
+        for name, tensor in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, tensor)

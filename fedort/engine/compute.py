@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from fedort.core.errors import InputError, suggestion
-from fedort.engine import cuda
+from fedort.engine import cuda, kernels
 from fedort.engine.runtime import has_training, require_training
-from fedort.store.bundle import ENGINES
+from fedort.store.bundle import ENGINES, Form
 
 GPU_NAME = r"(cuda|gpu)(:[0-9]{1,4})?"
 
@@ -33,6 +33,11 @@ class Compute(msgspec.Struct, frozen=True):
     def gpu(self) -> int | None:
         """The number of the CUDA device that is named, if one is."""
         return None if self.device in ("auto", "cpu") else int(self.device.partition(":")[2] or 0)
+
+    @property
+    def forms(self) -> tuple[Form, ...]:
+        """The forms of a graph that suit the device, the quickest first."""
+        return () if self.gpu is not None else ("native", "cpu") if kernels.library() else ("cpu",)
 
     def resolved(self) -> Self:
         """The same choice, for this machine.

@@ -17,8 +17,10 @@ from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.faults import run_error, trying_to
-from fedort.engine.graph_files import file_session
+from fedort.engine.frozen_front import cut_front
+from fedort.engine.graph_files import graph_session, read_graph
 from fedort.engine.module import random_key
+from fedort.engine.runtime import run_session
 from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, Bundle
 
 log = logging.getLogger(__name__)
@@ -56,8 +58,11 @@ class Evaluator:
         # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
         self._places_weights = compute.gpu is not None
         with trying_to("load the model"):
-            self._session = file_session(bundle, EVAL_GRAPH, compute)
-        self._is_random = any(value.name == RANDOM_KEY for value in self._session.get_inputs())
+            self._front = cut_front(model := read_graph(bundle, EVAL_GRAPH, compute), bundle, compute)
+            self._session = graph_session(model, bundle, compute)
+        self._per_batch = {x.name for x in self._session.get_inputs()} - {
+            p.name for p in self._manifest.parameters
+        }
 
     def score(self, weights: Weights, data: Dataset) -> Score:
         """The loss as if all the data were one batch, whatever its class weights or ignored labels."""
@@ -67,9 +72,11 @@ class Evaluator:
                 parameters = {name: tensors.place(values, self._gpu) for name, values in parameters.items()}
 
         def run(at: int, batch: Dataset) -> Any:
-            key = {RANDOM_KEY: random_key(derive(0, "evaluate", at))} if self._is_random else {}
+            key = {RANDOM_KEY: random_key(derive(0, "evaluate", at))} if RANDOM_KEY in self._per_batch else {}
             try:
-                return self._session.run(EVAL_OUTPUTS, {**parameters, **batch.arrays, **key})
+                arrays = {**(self._front(batch.arrays) if self._front else batch.arrays), **key}
+                given = parameters | {name: arrays[name] for name in self._per_batch}
+                return run_session(self._session, given, EVAL_OUTPUTS)
             except Exception as error:  # ORT's errors share no narrower base
                 raise run_error(data.source, error) from None
 

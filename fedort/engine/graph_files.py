@@ -10,7 +10,7 @@ import onnx
 
 from fedort.engine.compute import Compute
 from fedort.engine.cuda_graphs import use_oldest_opset
-from fedort.engine.runtime import cpu_session, open_session, ort, session_options
+from fedort.engine.runtime import open_session, ort, session_options
 from fedort.store.bundle import CONSTANTS, Bundle
 
 # From this version on, ORT can be told where the constants are. Later ones refuse a link to them.
@@ -19,7 +19,7 @@ _TAKES_A_FOLDER = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
 
 def read_graph(bundle: Bundle, name: str, compute: Compute) -> onnx.ModelProto:
     """A graph in the form that suits the device."""
-    model = onnx.load_model(bundle.graph_path(name, on_cpu=compute.gpu is None), load_external_data=False)
+    model = onnx.load_model(bundle.folder / bundle.graph_file(name, compute.forms), load_external_data=False)
     if compute.gpu is not None:
         use_oldest_opset(model)
     return model
@@ -34,14 +34,8 @@ def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
         yield path
 
 
-def file_session(bundle: Bundle, name: str, compute: Compute) -> Any:
-    if compute.gpu is not None:
-        return graph_session(read_graph(bundle, name, compute), bundle, compute)
-    return cpu_session(str(bundle.graph_path(name, on_cpu=True)), compute.threads, bundle.index.optimize)
-
-
 def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute, optimize: bool = True) -> Any:
-    options = session_options(compute.threads, optimize and bundle.index.optimize)
+    options = session_options(compute.threads, optimize and bundle.index.optimize, with_kernels=True)
     if _TAKES_A_FOLDER:
         folder = str(bundle.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

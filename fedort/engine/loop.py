@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fedort.core.randomness import derive, permutation
 from fedort.data.augmentation.augmenter import augmented
 from fedort.data.dataset import Dataset
 from fedort.engine.module import Learner
+from fedort.store.bundle import Bundle
 
 _GATHERED_BYTES = 2**18
 
@@ -26,6 +28,13 @@ class Progress:
     examples: int
     loss: float  # the example-weighted mean over all batches so far
     batch_loss: float
+
+
+class Loaded(Protocol):
+    """What it takes to plan a model's batches."""
+
+    bundle: Bundle
+    is_random: bool
 
 
 def fit(
@@ -62,12 +71,22 @@ def begin(module: Learner, data: Dataset, local: LocalSettings, seed: int) -> No
 def plan_steps(
     module: Learner, data: Dataset, local: LocalSettings, seed: int
 ) -> Iterator[tuple[Dataset, int]]:
-    """Each step's batch, and the key that decides its dropout and noise. It sets the step's scalars."""
-    smallest, per_epoch = module.bundle.index.smallest_batch, math.ceil(len(data) / local.batch_size)
-    batches = _batches(data, local.batch_size, local.step_count(len(data)), seed, smallest)
-    for step, batch in enumerate(augmented(batches, data.schema, module.bundle.signature, seed), 1):
-        module.set_scalars(steps=step - 1, epoch=(step - 1) // per_epoch)
-        yield batch, derive(seed, "step", step) if module.is_random else 0
+    """The same as `plan_batches`, and it sets each step's scalars."""
+    per_epoch = math.ceil(len(data) / local.batch_size)
+    for step, planned in enumerate(plan_batches(module, data, local, seed)):
+        module.set_scalars(steps=step, epoch=step // per_epoch)
+        yield planned
+
+
+def plan_batches(
+    model: Loaded, data: Dataset, local: LocalSettings, seed: int
+) -> Iterator[tuple[Dataset, int]]:
+    """Each step's batch, and the key that decides its dropout and noise."""
+    batches = _batches(
+        data, local.batch_size, local.step_count(len(data)), seed, model.bundle.index.smallest_batch
+    )
+    for step, batch in enumerate(augmented(batches, data.schema, model.bundle.signature, seed), 1):
+        yield batch, derive(seed, "step", step) if model.is_random else 0
 
 
 def _in_order(module: Learner, data: Dataset, size: int, seed: int) -> Iterator[tuple[Dataset, int]]:

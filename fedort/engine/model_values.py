@@ -14,7 +14,8 @@ from fedort.engine.faults import run_error
 from fedort.engine.graph_files import graph_session
 from fedort.engine.module import random_key
 from fedort.engine.parts import PartGraphs
-from fedort.graph.proto import drop_unused, reads
+from fedort.engine.probing import giving
+from fedort.graph.proto import dependents, drop_unused
 from fedort.rounds.program import MODEL, Part
 from fedort.store.bundle import EXPOSED, IN_THE_LOSS, LOSS, RANDOM_KEY, TEMPLATE, Bundle
 
@@ -31,7 +32,7 @@ class ModelValues:
         self.bundle, self.parts, self._batches = bundle, dict(parts or {}), batches
         self.fields = [field.name for field in bundle.signature]
         engine = "training" if bundle.index.not_portable else "portable"
-        self._graphs = PartGraphs(bundle, self.parts, engine, on_cpu=True)
+        self._graphs = PartGraphs(bundle, self.parts, engine, DEFAULT.forms)
         self._sessions: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._samples: dict[str, list[Array]] = {}
 
@@ -62,11 +63,7 @@ class ModelValues:
     def compute(self, part: str, names: Sequence[str], feeds: Mapping[str, Array], key: int) -> list[Array]:
         """Some values of a part, from the parameters and a batch."""
         if (part, tuple(names)) not in self._sessions:
-            model = onnx.ModelProto()
-            model.CopyFrom(self._graphs.find(part, names)[1])
-            del model.graph.output[:]
-            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-            drop_unused(model.graph)
+            model = giving(self._graphs.find(part, names)[1], names)
             optimize = part == MODEL or self.parts[part].optimize
             self._sessions[part, tuple(names)] = graph_session(model, self.bundle, DEFAULT, optimize)
         session, given = self._sessions[part, tuple(names)], {**feeds, RANDOM_KEY: random_key(key)}
@@ -92,11 +89,7 @@ class ModelValues:
 
     @cached_property
     def _from_data(self) -> set[str]:
-        found = set(self.fields)
-        for name, node in self._makers.items():
-            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
-                found.add(name)
-        return found
+        return dependents(self._graphs.portable(MODEL).graph, self.fields, stops=("Shape", "Size"))
 
     @cached_property
     def _output(self) -> str:

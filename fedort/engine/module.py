@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from functools import lru_cache
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,14 +13,22 @@ from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.cuda_graphs import use_oldest_opset
 from fedort.engine.faults import run_error, trying_to
+from fedort.engine.frozen_front import FrozenFront, cut_front
 from fedort.engine.linking import Linked, link
 from fedort.engine.parts import PartGraphs
-from fedort.engine.tensors import Tensor
+from fedort.engine.tensors import Bank, Tensor
 from fedort.rounds.program import SCALAR, STEP_SIZE, Method, Program, Variable
 from fedort.store.bundle import RANDOM_KEY, Bundle
 
 Batches = Callable[[], Iterable[tuple[Dataset, int]]]  # all of a client's data, each batch with its key
+Bound = TypeVar("Bound")
 Runner = Callable[[Mapping[str, Array]], float]  # runs one stage on a batch's arrays, and gives any loss
+
+
+class _Stage(NamedTuple):
+    run: Runner
+    over_data: bool
+    front: FrozenFront | None
 
 
 class Learner(Protocol):
@@ -64,19 +73,24 @@ class TrainingModule(ABC):
         self._scalars: dict[str, float] = {}  # the values of those that are read
         self._unset: set[str] = set()  # the tensors that some stage reads before any has written them
         self.is_random = False
-        self._tensors = {name: tensors.zeros(shape, compute.gpu) for name, shape in self._shapes.items()}
+        self._banks = {
+            variable.identity: Bank(variable.tensors, compute.gpu) for variable in program.variables
+        }
+        self._tensors = {name: t for bank in self._banks.values() for name, t in bank.tensors.items()}
+        self._bindings: list[Callable[[], None]] = []  # each forgets what was bound to the tensors
 
-        parts = PartGraphs(bundle, program.parts, self.engine, on_cpu=compute.gpu is None)
-        self._stages: dict[Method, list[tuple[Runner, bool]]] = {"begin": [], "step": [], "finish": []}
+        parts = PartGraphs(bundle, program.parts, self.engine, compute.forms)
+        self._stages: dict[Method, list[_Stage]] = {"begin": [], "step": [], "finish": []}
         written: set[str] = set()
         for stage in program.stages:
             is_main = stage.method == "step" and not self._stages["step"]
             linked = link(stage.graph, parts.find, self.manifest, with_parameters=is_main)
+            front = cut_front(linked.model, bundle, compute, spared=[*linked.results.values()])
             self._note_inputs({value.name for value in linked.model.graph.input}, written)
             written.update(linked.results)
             if compute.gpu is not None:
                 use_oldest_opset(linked.model)
-            self._stages[stage.method].append((self._load(linked, is_main), stage.over_data))
+            self._stages[stage.method].append(_Stage(self._load(linked, is_main), stage.over_data, front))
         self._unset |= self._shapes.keys() - written
         self._needing_values = [v for v in program.variables if not self._unset.isdisjoint(v.tensors)]
         self._read_only = {v.identity for v in program.variables if written.isdisjoint(v.tensors)}
@@ -86,35 +100,40 @@ class TrainingModule(ABC):
         if weights.shape != self._shape:
             self.manifest.check_vector(weights)
         with trying_to("take the weights"):
+            self._settle()
             self._copy_in(np.ascontiguousarray(weights, np.float32))
 
     def get_weights(self) -> Weights:
         with trying_to("give the weights"):
+            self._settle()
             return self._copy_out()
 
     def tensor(self, name: str) -> Tensor:
         """A parameter's or a variable's tensor, which is valid until the next step."""
+        self._settle()
         return self._tensors[name]
 
     def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
         given, self._shared = {variable.identity: flat for variable, flat in values}, {}
         with trying_to("set up the algorithm"):
+            self._settle()
             for variable in self._needing_values:
                 identity = variable.identity
+                if identity not in self._read_only:
+                    self._banks[identity].write(given.get(identity, 0.0))
+                    continue
                 flat = given[identity] if identity in given else np.zeros(variable.size, np.float32)
-                if is_shared := identity in self._read_only:
-                    self._shared[identity] = flat
-                for name, part in variable.split(flat).items():
-                    if is_shared:  # so on the CPU it needs no copy
-                        self._tensors[name] = tensors.place(part, self._compute.gpu)
-                    elif name in self._unset:
-                        tensors.write(self._tensors[name], part)
+                self._shared[identity] = flat
+                if not self._banks[identity].shares(flat):  # on the CPU, it needs no copy
+                    self._banks[identity] = bank = Bank(variable.tensors, self._compute.gpu, flat)
+                    self._tensors |= bank.tensors
+                    for forget in self._bindings:
+                        forget()
 
     def read(self, variable: Variable) -> Array:
-        if variable.identity in self._shared:
-            return self._shared[variable.identity]
-        parts = [self._tensors[name].numpy().ravel() for name in variable.tensors]
-        return np.concatenate(parts or [np.empty(0, np.float32)])
+        self._settle()
+        identity = variable.identity
+        return self._shared[identity] if identity in self._shared else self._banks[identity].read()
 
     def set_scalars(self, **values: float) -> None:
         if "lr" in values:
@@ -126,13 +145,13 @@ class TrainingModule(ABC):
                     tensors.write(self._tensors[SCALAR + name], np.array(value, np.float32))
 
     def run(self, method: Method, batches: Batches) -> None:
-        for run, over_data in self._stages[method]:
-            if over_data:
+        for stage in self._stages[method]:
+            if stage.over_data:
                 for batch, key in batches():
-                    self._on_batch(run, batch, key)
+                    self._on_batch(stage, batch, key)
             else:
                 with trying_to(f"run the algorithm's {method}"):
-                    run({})
+                    stage.run({})
 
     def step(self, batch: Dataset, key: int) -> float:
         loss = self.backward(batch, key)
@@ -144,11 +163,11 @@ class TrainingModule(ABC):
         """Run a step's first stage. Only a Trainer's program has a second, which `update` runs."""
         if self.bundle.index.smallest_batch > 1:
             self.bundle.check_batch(len(batch), f"{batch.source}: the batch size")
-        return self._on_batch(self._stages["step"][0][0], batch, key)
+        return self._on_batch(self._stages["step"][0], batch, key)
 
     @trying_to("update the weights")
     def update(self) -> None:
-        self._stages["step"][1][0]({})
+        self._stages["step"][1].run({})
 
     @abstractmethod
     def _load(self, linked: Linked, is_main: bool) -> Runner:
@@ -160,6 +179,15 @@ class TrainingModule(ABC):
     @abstractmethod
     def _copy_out(self) -> Weights: ...
 
+    def _settle(self) -> None:  # noqa: B027
+        """Bring any values that the engine holds elsewhere back into their tensors."""
+
+    def _until_moved(self, bind: Callable[..., Bound]) -> Callable[..., Bound]:
+        """Remembers what the function has bound to the tensors, until some of them are replaced."""
+        remembered = lru_cache(maxsize=4)(bind)
+        self._bindings.append(remembered.cache_clear)
+        return remembered
+
     def _note_inputs(self, names: set[str], written: set[str]) -> None:
         self._unset |= (names & self._shapes.keys()) - written
         self.is_random |= RANDOM_KEY in names
@@ -168,9 +196,12 @@ class TrainingModule(ABC):
                 self._tensors[name] = tensors.zeros((), self._compute.gpu)
                 self._scalars[name.removeprefix(SCALAR)] = 0.0
 
-    def _on_batch(self, run: Runner, batch: Dataset, key: int) -> float:
+    def _on_batch(self, stage: _Stage, batch: Dataset, key: int) -> float:
         try:
-            return run({**batch.arrays, RANDOM_KEY: random_key(key)} if self.is_random else batch.arrays)
+            arrays = (
+                stage.front(batch.arrays, remember=not batch.schema.augment) if stage.front else batch.arrays
+            )
+            return stage.run({**arrays, RANDOM_KEY: random_key(key)} if self.is_random else arrays)
         except Exception as error:  # ORT's errors share no narrower base
             raise run_error(batch.source, error) from None
 

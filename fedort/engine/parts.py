@@ -1,43 +1,51 @@
 """The graphs that a program's Calls stand for, each in the form that suits an engine and a device."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
 from fedort.engine.in_place import as_function, use_conv_grad
 from fedort.rounds.program import MODEL, Part
-from fedort.store.bundle import PORTABLE_GRAPH, Bundle
+from fedort.store.bundle import PORTABLE_GRAPH, Bundle, Form, form_file
 
 
 class PartGraphs:
     """Reads the bundle's gradient graph, and those that a program brings for its own losses."""
 
-    def __init__(self, bundle: Bundle, parts: Mapping[str, Part], engine: str, on_cpu: bool) -> None:
-        self._bundle, self._parts, self._engine, self._on_cpu = bundle, parts, engine, on_cpu
-        self._read: dict[tuple[str, bool], onnx.ModelProto] = {}
+    def __init__(self, bundle: Bundle, parts: Mapping[str, Part], engine: str, forms: Sequence[Form]) -> None:
+        self._bundle, self._parts, self._engine, self._forms = bundle, parts, engine, forms
+        self._read: dict[tuple[str, Form | None], onnx.ModelProto] = {}
 
     def find(self, name: str, wanted: Collection[str]) -> tuple[str, onnx.ModelProto]:
-        """A label and the graph. The form for the CPU is passed over if it has fused a wanted value away."""
-        graph = self._graph(name, self._on_cpu).graph
-        on_cpu = self._on_cpu and {y for node in graph.node for y in node.output}.issuperset(wanted)
-        return f"fedort/{'cpu' if on_cpu else 'portable'}{name[:16]}/", self._graph(name, on_cpu)
+        """A label and the graph. A form is passed over if it has fused a wanted value away."""
+        for form in self._forms:
+            if self._has(name, form):
+                model = self._graph(name, form)
+                if {y for node in model.graph.node for y in node.output}.issuperset(wanted):
+                    return f"fedort/{form}{name[:16]}/", model
+        return f"fedort/portable{name[:16]}/", self.portable(name)
 
     def portable(self, name: str) -> onnx.ModelProto:
         """The graph with all its values."""
-        return self._graph(name, False)
+        return self._graph(name, None)
 
-    def _graph(self, name: str, on_cpu: bool) -> onnx.ModelProto:
-        if (name, on_cpu) not in self._read:
+    def _has(self, name: str, form: Form) -> bool:
+        if name != MODEL:
+            return form in self._parts[name].forms
+        return form_file(form, self._bundle.gradient_graph(self._engine)) in self._bundle.index.files
+
+    def _graph(self, name: str, form: Form | None) -> onnx.ModelProto:
+        if (name, form) not in self._read:
             file = self._bundle.gradient_graph(self._engine) if name == MODEL else PORTABLE_GRAPH
             if name == MODEL:
-                model = onnx.load_model(self._bundle.graph_path(file, on_cpu), load_external_data=False)
+                path = self._bundle.folder / (form_file(form, file) if form else file)
+                model = onnx.load_model(path, load_external_data=False)
             else:
-                model = onnx.load_from_string(
-                    (on_cpu and self._parts[name].cpu) or self._parts[name].portable
-                )
+                part = self._parts[name]
+                model = onnx.load_from_string(part.forms[form] if form else part.portable)
             if file != PORTABLE_GRAPH:
                 as_function(model.graph)
             elif self._engine == "training":
                 use_conv_grad(model.graph)
-            self._read[name, on_cpu] = model
-        return self._read[name, on_cpu]
+            self._read[name, form] = model
+        return self._read[name, form]

@@ -6,12 +6,13 @@ import io
 import os
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
 
 from fedort.core.errors import FedortError, InputError
-from fedort.engine import wheels
+from fedort.engine import kernels, wheels
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -80,12 +81,17 @@ def training_module(name: str) -> Any:
     return importlib.import_module(f"{parent}.{name}")
 
 
-def session_options(threads: int, optimize: bool = True) -> Any:
+def session_options(threads: int, optimize: bool = True, with_kernels: bool = False) -> Any:
     """The options for every session. Zero threads means one for each core."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures come back as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # ORT's arena reuses memory anyway. Planning that ahead can take ORT 1.19 a minute, with many tensors,
+    # and a pattern from the first run is allocated beside that run's own memory.
+    options.enable_mem_reuse = options.enable_mem_pattern = False
+    if with_kernels and (library := kernels.library()):
+        options.register_custom_ops_library(str(library))
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
@@ -121,6 +127,11 @@ def session_on(provider: str, model: str | bytes, options: Any, **settings: int)
     if provider not in session.get_providers():
         raise FedortError(f"{provider} did not start; fedort doctor may say why")
     return session
+
+
+def run_session(session: Any, feeds: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+    """`session.run`, without its check of the inputs' names in Python, which takes quadratic time."""
+    return list(session._sess.run(list(outputs), feeds, None))
 
 
 def gist(error: Exception) -> str:

@@ -1,7 +1,9 @@
 """The training engine: `onnxruntime.training.api.Module`, which changes its parameters in place."""
 
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import onnx
 
 from fedort.core.arrays import Array, Weights
@@ -39,11 +41,18 @@ class OrtModule(TrainingModule):
                 shield(graph, linked.results)
         if is_main:
             return self._load_module(linked.model)
-        bound = BoundGraph(graph_session(linked.model, self.bundle, self._compute, self._optimize))
+        session = graph_session(linked.model, self.bundle, self._compute, self._optimize)
+
+        def bind() -> BoundGraph:
+            names = (value.name for value in session.get_outputs())
+            return BoundGraph(
+                session, self._tensors, {y: self._tensors[outputs[y]] if outputs else None for y in names}
+            )
+
+        bound = self._until_moved(bind)
 
         def run(batch: Mapping[str, Array]) -> float:
-            targets = {y: self._tensors[outputs[y]] if outputs else None for y in bound.output_names}
-            bound.run(self._tensors, targets, batch)
+            bound().run(batch)
             return 0
 
         return run
@@ -51,13 +60,16 @@ class OrtModule(TrainingModule):
     def _load_module(self, model: onnx.ModelProto) -> Runner:
         api, bundle = training_module("api"), self.bundle
         add_gradient_buffers(model.graph, self.manifest)
-        options = session_options(self._compute.threads, self._optimize and bundle.index.optimize)
+        options = session_options(
+            self._compute.threads, self._optimize and bundle.index.optimize, with_kernels=True
+        )
         with beside_constants(model, bundle) as path:  # a Module loads only from paths
             path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(self.manifest))
             self._state = api.CheckpointState.load_checkpoint(path.with_name(CHECKPOINT))
             self._module = api.Module(path, self._state, device=self._compute.device, session_options=options)
         self._input_names: list[str] = self._module.input_names()
-        self._cpu = ort.OrtDevice.make("cpu", 0)._get_c_device()
+        self._per_batch = [name for name in self._input_names if name not in self._tensors]
+        self._feeds = self._until_moved(self._make_feeds)
         return self._train_step
 
     def _copy_in(self, weights: Weights) -> None:
@@ -73,12 +85,22 @@ class OrtModule(TrainingModule):
         weights: Weights = self._module.get_contiguous_parameters(trainable_only=False).numpy()
         return weights
 
-    def _train_step(self, batch: Mapping[str, Array]) -> float:
-        # What the Module's own call does, without the wrappers that would take a tenth of a small step.
-        feeds, fetches = _core.OrtValueVector(), _core.OrtValueVector()
+    def _make_feeds(self, *kinds: tuple[tuple[int, ...], Any]) -> tuple[list[Array], Any]:
+        """Arrays to copy batches of these shapes and types into, and the Module's inputs with them."""
+        arrays, feeds = (
+            {n: np.empty(*kind) for n, kind in zip(self._per_batch, kinds, strict=True)},
+            _core.OrtValueVector(),
+        )
         for name in self._input_names:
-            given = batch.get(name)
-            wrap = _core.OrtValue.ortvalue_from_numpy
-            feeds.push_back(self._tensors[name]._ortvalue if given is None else wrap(given, self._cpu))
+            value = ort.OrtValue.ortvalue_from_numpy(arrays[name]) if name in arrays else self._tensors[name]
+            feeds.push_back(value._ortvalue)
+        return list(arrays.values()), feeds
+
+    def _train_step(self, batch: Mapping[str, Array]) -> float:
+        # What the Module's own call does, without its work for each of the optimizer's tensors.
+        given, fetches = [batch[name] for name in self._per_batch], _core.OrtValueVector()
+        arrays, feeds = self._feeds(*((array.shape, array.dtype) for array in given))
+        for array, values in zip(arrays, given, strict=True):
+            array[...] = values
         self._module._model.train_step_with_ort_values(feeds, fetches)
         return float(fetches[0].numpy())

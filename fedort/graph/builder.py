@@ -18,6 +18,7 @@ from fedort.core.arrays import Array
 
 OPSET = 21  # the newest that ONNX Runtime 1.19 runs
 IR_VERSION = 10
+KERNELS = "fedort.kernels"  # the domain of the operators in kernels/
 
 Value = Any  # a target's own kind of value, whose arithmetic the type checker cannot follow
 Operand = Value | Array | float | int | Sequence[int] | None

@@ -1,7 +1,7 @@
 """A graph in protobuf form as the builder's target, and the few edits that the engines make to one."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,9 @@ class ProtoGraph:
         self.graph.initializer.append(numpy_helper.from_array(array, name := next(self._names)))
         return Symbol(name)
 
-    def add_input(self, shape: tuple[int, ...] | None, name: str, kind: int = TensorProto.FLOAT) -> Symbol:
+    def add_input(
+        self, shape: tuple[int | None, ...] | None, name: str, kind: int = TensorProto.FLOAT
+    ) -> Symbol:
         self.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return Symbol(name)
 
@@ -86,6 +88,15 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
         if attribute.HasField("g"):
             yield from (name for inner in attribute.g.node for name in reads(inner))
             yield from (output.name for output in attribute.g.output)
+
+
+def dependents(graph: onnx.GraphProto, sources: Iterable[str], stops: Collection[str] = ()) -> set[str]:
+    """These values and all that are computed from them, but not through operators in `stops`."""
+    found = set(sources)
+    for node in graph.node:
+        if node.op_type not in stops and not found.isdisjoint(reads(node)):
+            found.update(filter(None, node.output))
+    return found
 
 
 def rename_reads(node: onnx.NodeProto, names: Mapping[str, str]) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL, cache_folder, file_digest
+from fedort.engine.compute import DEFAULT
 from fedort.engine.wheels import WHEELS
 from fedort.preparation.identity import portable_settings
 from fedort.store.bundle import Bundle
@@ -56,7 +57,7 @@ def keep(settings: ModelSettings, seed: int, bundle: Bundle) -> None:
 
 
 def _home(settings: ModelSettings, seed: int) -> Path:
-    recipe = json.dumps([portable_settings(settings), seed, _tools()])
+    recipe = json.dumps([portable_settings(settings), seed, _tools(), DEFAULT.forms])
     return cache_folder() / "bundles" / hashlib.sha256(recipe.encode()).hexdigest()[:32]
 
 

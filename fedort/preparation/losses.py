@@ -9,6 +9,7 @@ from fedort.config.settings import Loss
 from fedort.core.signature import Field
 from fedort.graph.builder import Value, as_value, op
 from fedort.graph.nodes import INT64
+from fedort.preparation.gradients.guards import UNGUARDED
 from fedort.preparation.outputs import binary_logits, class_logits
 from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.shapes import along, as_float, count_of
@@ -83,6 +84,7 @@ def _cross_entropy(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
         weights = _times(op.Gather(class_weights, labels), counted)
 
     log_p = op.LogSoftmax(logits, axis=axis)
+    log_p.producer().meta[UNGUARDED] = True
     total = -_sum(_times(op.GatherElements(log_p, labels, axis=axis), weights))
     if smoothing := loss.label_smoothing:
         everywhere = _times(log_p, None if class_weights is None else along(class_weights, axis, axes))

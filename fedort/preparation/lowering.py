@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
+from fedort.data.samples import Sizes, example_size
 from fedort.graph.builder import IR_VERSION, OPSET, Value
 from fedort.graph.nodes import BOOL, INT64
 from fedort.graph.rewrite import Rewrite
@@ -24,10 +25,7 @@ from fedort.preparation.passes import (
 from fedort.preparation.passes.functions import expand_operators
 from fedort.preparation.passes.opset import convert_opset
 from fedort.preparation.passes.per_example import loop_over_examples
-from fedort.preparation.passes.pooled_conv import pooled_conv
-from fedort.preparation.passes.spectral_conv import spectral_conv
-from fedort.preparation.samples import Sizes, example_size, feed_samples
-from fedort.preparation.sizes import find_sizes
+from fedort.preparation.sizes import feed_samples, find_sizes
 from fedort.preparation.tracing.trace import forget, is_float, trace
 
 Log = Counter[str]  # how often each rewrite was made
@@ -48,8 +46,6 @@ FOR_GRADIENT = [
     grid_sample.grid_sample,
     recurrent.recurrent,
 ]
-# For speed alone. The portable graph does not have these, and its form for the CPU does.
-FOR_CPU = [pooled_conv, spectral_conv]
 
 _LARGE_SAMPLE = 20_000  # values in one example, from which smaller batches keep the checks quick
 
@@ -119,12 +115,11 @@ def rewrite_gradient_path(
     rewrites: Sequence[Rewrite], graph: ir.Graph, sources: Collection[Value], log: Log
 ) -> None:
     """Apply the rewrites to the nodes between the sources and the outputs, also within loops and branches."""
-    for rewrite in rewrites:
-        active = flow(graph, sources, graph.outputs)
-        log[rewrite.summary] += rewrite(
-            graph, only={node for node in graph if not active.isdisjoint(node.outputs)}
-        )
     active = flow(graph, sources, graph.outputs)
+    for rewrite in rewrites:
+        if count := rewrite(graph, only={node for node in graph if not active.isdisjoint(node.outputs)}):
+            log[rewrite.summary] += count
+            active = flow(graph, sources, graph.outputs)
     for node in graph:
         if node.op_type in ("If", "Scan") and not active.isdisjoint(node.outputs):
             for inner in subgraphs(node):

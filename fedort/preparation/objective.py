@@ -14,6 +14,7 @@ from fedort.config.user_code import portable, resolve
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.signature import Field
+from fedort.data.samples import Sizes, sample
 from fedort.graph.builder import Value, op
 from fedort.graph.nodes import building, describe
 from fedort.graph.structure import inline
@@ -22,7 +23,6 @@ from fedort.preparation.loss_graphs import SCORED_BY
 from fedort.preparation.losses import Term, builtin_term
 from fedort.preparation.outputs import batch_first
 from fedort.preparation.refusal import Refusal
-from fedort.preparation.samples import Sizes, sample
 from fedort.preparation.tracing.shapes import count_of, join
 from fedort.preparation.tracing.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
 from fedort.preparation.weights.roles import Inventory

@@ -13,22 +13,22 @@ from fedort.algorithms.tracing.model import GIVEN
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.data.dataset import Dataset
+from fedort.data.samples import sample
 from fedort.graph.builder import Value, op
 from fedort.graph.nodes import FLOAT, avoid_names, building
 from fedort.graph.structure import inline, prune
 from fedort.preparation import lowering
 from fedort.preparation.artifacts import GraphWriter, finished
-from fedort.preparation.bundling import for_cpu
 from fedort.preparation.checks.derived import Comparison
 from fedort.preparation.checks.gradient import check_gradients, sample_batches
+from fedort.preparation.forms import forms_of
 from fedort.preparation.gradient_graph import differentiate
 from fedort.preparation.parts import LOSS_FILE, PART_FILE
 from fedort.preparation.refusal import Refusal
-from fedort.preparation.samples import sample
 from fedort.preparation.tracing.trace import Trace, assume, trace
 from fedort.rounds.program import OWN_LOSS, Part
 from fedort.store import bundle as files
-from fedort.store.bundle import CPU_FORMS, LOSS, PORTABLE_GRAPH, Bundle
+from fedort.store.bundle import LOSS, PORTABLE_GRAPH, Bundle, form_file
 
 SampleShapes = Mapping[
     str, Sequence[Sequence[int]]
@@ -92,22 +92,20 @@ def _feed_samples(graph: ir.Graph, bundle: Bundle, shapes: SampleShapes) -> None
 
 def _checked_part(model: ir.Model, writer: GraphWriter, trial: Bundle) -> Part:
     """Differentiate and check the model, in a folder that stands in for a bundle."""
-    graph, rewrites, cpu_form = model.graph, Counter[str](), CPU_FORMS[PORTABLE_GRAPH]
-    on_cpu = for_cpu(model, trial.index, rewrites)
+    graph, forms = model.graph, forms_of(model, trial.manifest)
     loss_graph = finished(model, graph.outputs[:1]).SerializeToString()
     steps = differentiate(graph, trial.manifest)
     writer.save(model, PORTABLE_GRAPH)
 
     batches = [_with_given(batch, graph) for batch in sample_batches(trial, graph.inputs)]
-    index = replace(trial.index, optimize=check_gradients(trial, loss_graph, steps, batches))
-    part = Part((trial.folder / PORTABLE_GRAPH).read_bytes(), optimize=index.optimize)
-    if rewrites.total():
-        differentiate(on_cpu.graph, trial.manifest)
-        writer.save(on_cpu, cpu_form)
-        comparison = Comparison(Bundle(trial.folder, index), batches, evaluates=False)
-        if not comparison.fault(Bundle(trial.folder, replace(index, files={cpu_form: ""})), "portable"):
-            return replace(part, cpu=(trial.folder / cpu_form).read_bytes())
-    return part
+    module, checked = check_gradients(trial, loss_graph, steps, batches), dict[str, bytes]()
+    index, comparison = module.bundle.index, Comparison(module, batches, evaluates=False)
+    for form, rewritten in forms.items():
+        differentiate(rewritten.model.graph, trial.manifest)
+        writer.save(rewritten.model, name := form_file(form, PORTABLE_GRAPH))
+        if not comparison.fault(Bundle(trial.folder, replace(index, files={name: ""})), "portable"):
+            checked[form] = (trial.folder / name).read_bytes()
+    return Part((trial.folder / PORTABLE_GRAPH).read_bytes(), checked, index.optimize)
 
 
 def _with_given(batch: Dataset, graph: ir.Graph) -> Dataset:

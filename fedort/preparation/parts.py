@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from fedort.algorithms.tracing.model import TracedLoss
 from fedort.core.arrays import Array
+from fedort.data.samples import made_up_batch
 from fedort.rounds.program import Part
 from fedort.store.bundle import Bundle
 
@@ -17,12 +17,7 @@ LOSS_FILE, PART_FILE = "loss.onnx", "part.msgpack"
 
 def made_up_batches(bundle: Bundle) -> list[dict[str, Array]]:
     """Two batches that the model takes, which differ in every free size."""
-    from fedort.preparation.samples import sample  # most algorithms never need it, and it is slow to import
-
-    random = np.random.default_rng(0)
-    return [
-        {f.name: sample(f, sizes, random) for f in bundle.signature} for sizes in bundle.index.sample_sizes
-    ]
+    return [made_up_batch(bundle.signature, sizes) for sizes in bundle.index.sample_sizes]
 
 
 def prepare_part(bundle: Bundle, loss: TracedLoss, batch: Mapping[str, Array] | None = None) -> Part:

@@ -19,7 +19,7 @@ from fedort.core.files import PARTIAL
 from fedort.preparation import cache
 from fedort.preparation.given import Model, given_model
 from fedort.preparation.identity import check_agreement
-from fedort.store.bundle import CPU_FORMS, INDEX, Bundle, is_bundle
+from fedort.store.bundle import FORM_FILES, INDEX, Bundle, is_bundle
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
         names = build_bundle(settings, seed, staged, afresh=True).index.files
         for name in (*names, INDEX):
             (staged / name).replace(folder / name)
-        for name in set(CPU_FORMS.values()) - names.keys():  # an earlier bundle's
+        for name in FORM_FILES - names.keys():  # an earlier bundle's
             (folder / name).unlink(missing_ok=True)
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)

@@ -1,12 +1,17 @@
 """Search for sizes at which a model with free axes runs, within bounds on memory and work."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import onnx_ir as ir
 
 from fedort.core.errors import listing, shape_text
+from fedort.core.signature import Field
+from fedort.data.samples import Sizes, example_size, sample
+from fedort.graph.builder import Value
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.refusal import Refusal
-from fedort.preparation.samples import example_size, feed_samples
-from fedort.preparation.tracing.trace import Misfit, forget, trace
+from fedort.preparation.tracing.trace import Misfit, Trace, assume, forget, trace
 
 # Small ones first: each trial tells what the larger ones would cost.
 _LIKELY_SIZES = (32, 64, 12, 6, 48, 28, 128, 96, 160, 224, 256, 299, 384, 512, 784, 1024)
@@ -20,6 +25,13 @@ _SEARCH_BYTES = (
 
 class NoSizeFits(Refusal):
     """The model runs at none of the sizes tried, so the user must give an input's shape."""
+
+
+def feed_samples(values: Sequence[Value], fields: Sequence[Field], sizes: Sequence[Sizes]) -> None:
+    random = np.random.default_rng(0)
+    for value, field in zip(values, fields, strict=True):
+        samples = [sample(field, each, random) for each in sizes]
+        assume(value, Trace(samples, from_data=True, elastic=None in field.shape))
 
 
 def find_sizes(graph: ir.Graph, inputs: Inputs) -> list[int]:

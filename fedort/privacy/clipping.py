@@ -17,7 +17,10 @@ def norm_of(*vectors: Array) -> float:
 
 def shrinkage(vectors: Iterable[Array], norm: float) -> np.float32:
     """What to multiply the vectors by, so that together they are no longer than `norm`."""
-    actual = norm_of(*vectors)
+    return shrinkage_from(norm_of(*vectors), norm)
+
+
+def shrinkage_from(actual: float, norm: float) -> np.float32:
     return np.float32(1 if actual <= norm else _MARGIN * norm / actual)
 
 

@@ -77,6 +77,10 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
         local = self.local.for_client(client, lambda: chance(self.seed, "length", self.round, client))
         return self if local is self.local else msgspec.structs.replace(self, local=local)
 
+    def scalars(self, examples: int, loss: float) -> dict[str, float]:
+        """The scalars that a client reports of its training, given its summed loss."""
+        return self.counts(examples) | ({} if self.clipping else {"loss": loss})
+
     def counts(self, examples: int) -> dict[str, float]:
         """The scalars of a training update that follow from the number of examples.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import groupby
 
 import numpy as np
 
@@ -24,19 +25,31 @@ class ParameterSplit:
         self.personal_names = tuple(p.name for p in self.personal.parameters)
         self.trainable = slice(self.shared.trainable_size)  # within the shared vector
         self.statistics = slice(self.shared.trainable_size, None)
+        # Neighbours of one kind are moved together, so the work does not grow with the number of tensors.
+        runs = groupby(whole.parameters, lambda parameter: parameter.name in personal)
+        self._runs = [(is_personal, sum(p.size for p in run)) for is_personal, run in runs]
 
     def apart(self, vector: Weights) -> tuple[Weights, Weights]:
         """The shared and the personal values. With nothing personal, the first is `vector` itself."""
         if not self.personal_names:
             return vector, vector[:0]
-        arrays = self.whole.split(vector)
-        return self.shared.join(arrays), self.personal.join(arrays)
+        self.whole.check_vector(vector)
+        parts, at = ([vector[:0]], [vector[:0]]), 0
+        for is_personal, size in self._runs:
+            parts[is_personal].append(vector[at : (at := at + size)])
+        return np.concatenate(parts[0], dtype=np.float32), np.concatenate(parts[1], dtype=np.float32)
 
     def together(self, shared: Array, personal: Array) -> Weights:
         """Join the shared and the personal values into the whole model's vector."""
         if not self.personal_names:
             return shared.astype(np.float32, copy=False)
-        return self.whole.join(self.shared.split(shared) | self.personal.split(personal))
+        self.shared.check_vector(shared)
+        self.personal.check_vector(personal)
+        left, parts = [shared, personal], []
+        for is_personal, size in self._runs:
+            parts.append(left[is_personal][:size])
+            left[is_personal] = left[is_personal][size:]
+        return np.concatenate(parts, dtype=np.float32)
 
 
 def with_own_weights(weights: Weights, state: Mapping[str, Array]) -> Weights:

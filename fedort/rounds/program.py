@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Literal
 
 import msgspec
 
-from fedort.core.arrays import Array
+from fedort.core.arrays import Array, views
 
 # How long a variable lasts, and where it comes from or goes to. docs/protocol.md describes each.
 VariableRole = Literal["received", "scratch", "kept", "server", "sent", "delta"]
@@ -25,7 +26,7 @@ OWN_WEIGHTS = "own"  # the key in a client's state of the weights that it evalua
 OWN_STATISTICS = "own/statistics"  # and of BatchNorm's statistics under those weights
 
 
-class Variable(msgspec.Struct, frozen=True):
+class Variable(msgspec.Struct, frozen=True, dict=True):
     """A value that outlasts a step: a vector, with a tensor for each weight, or a single tensor."""
 
     role: VariableRole
@@ -39,7 +40,7 @@ class Variable(msgspec.Struct, frozen=True):
     def identity(self) -> tuple[str, str]:
         return self.role, self.name
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.tensors.values()))
 
@@ -50,10 +51,7 @@ class Variable(msgspec.Struct, frozen=True):
 
     def split(self, flat: Array) -> dict[str, Array]:
         """A view of each tensor within the flat form."""
-        views, at = {}, 0
-        for name, shape in self.tensors.items():
-            views[name] = flat[at : (at := at + math.prod(shape))].reshape(shape)
-        return views
+        return views(flat, self.tensors)
 
 
 class Stage(msgspec.Struct, frozen=True):
@@ -65,10 +63,10 @@ class Stage(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True):
-    """The model's gradient graph for one of the algorithm's own losses, and its form for the CPU."""
+    """The model's gradient graph for one of the algorithm's own losses, and its other forms."""
 
     portable: bytes
-    cpu: bytes | None = None
+    forms: dict[str, bytes] = {}
     optimize: bool = True
 
 

@@ -75,7 +75,7 @@ def _worker_for(setup: _Setup, block: Block) -> Worker:
             for name, content in ray.get(setup.files).items():
                 Path(folder, name).write_bytes(content)
             worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault, ray.get(setup.program))
-            worker.participant.load(block.task)
+            worker.load(block.task)
         _loaded[setup.token] = worker
     return _loaded[setup.token]
 

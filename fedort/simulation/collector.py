@@ -12,6 +12,7 @@ class SimulatedCollector:
     """Does to an update what the server's plain collector would. A subclass stands in for another form."""
 
     sum_type = "float32"  # for a block's few updates, it rounds less than training did
+    takes_sums = True  # it need not see each honest update
 
     def __init__(self, task: Task, packing: Packing) -> None:
         self._task, self.upload_bytes = task, packing.nbytes

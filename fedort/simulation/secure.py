@@ -24,6 +24,7 @@ class _SecureStandIn(SimulatedCollector):
     """Simulates the rounding and the traffic of secure aggregation. Masks cancel exactly, so it has none."""
 
     sum_type = "float64"  # float32 cannot hold whole steps up to 2³¹
+    takes_sums = False
 
     def __init__(self, task: Task, packing: Packing) -> None:
         self._task, self._fixed_point = task, FixedPoint(task, packing)

@@ -65,13 +65,15 @@ def simulate(
     callbacks: Iterable[Callback] = (),
     on_round: OnRound | None = None,
     eager: bool = False,
+    lockstep: bool = True,
 ) -> Run:
     """Run an experiment into the folder `output`, or resume it there.
 
     `workers` defaults to one for each core. Neither it nor the `backend` changes the result. `address` names
     a Ray cluster. `on_round` is called with each round's metrics, once they are written. `engine` and
     `device` say what the workers train with. With `eager` there are none: the algorithm's Python runs in this
-    process on NumPy's arrays, for `print` and debuggers.
+    process on NumPy's arrays, for `print` and debuggers. A large cohort of small clients trains in
+    `lockstep` where it can, which is quicker, and rounds differently from a device.
 
     `model`, `data`, `test` and `strategy` stand in for `model.path`, `data.train`, `data.test` and
     `strategy.name`. The model is an ONNX model, or a PyTorch module with an `example_input`, which gets the
@@ -123,7 +125,7 @@ def simulate(
             else:
                 processes.start(min(size, plan.schedule.goal))
                 opened = Pool(processes, writer, clients.population)
-            Simulator(writer, opened, clients).run()
+            Simulator(writer, opened, clients, lockstep and not eager).run()
     given.take_result(run := Run(output))
     return run
 

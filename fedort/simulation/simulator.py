@@ -7,9 +7,10 @@ from fedort.coordinator.effects import Assign, Effect
 from fedort.coordinator.events import Collected, Received
 from fedort.rounds.messages import Broadcast, Checkpoint, Task
 from fedort.run.writer import Writer
-from fedort.simulation.blocks import Backend, into_blocks
+from fedort.simulation.blocks import LEAST_FOR_LOCKSTEP, Backend, into_blocks
 from fedort.simulation.clients import SimulatedClients
 from fedort.simulation.clock import Clock
+from fedort.simulation.lockstep import suits
 from fedort.simulation.secure import make_collector
 from fedort.store.run import read_checkpoint
 
@@ -17,12 +18,18 @@ from fedort.store.run import read_checkpoint
 class Simulator:
     """Plays each round on the virtual clock, and then has a backend compute the updates that count."""
 
-    def __init__(self, writer: Writer, backend: Backend, clients: SimulatedClients) -> None:
+    def __init__(self, writer: Writer, backend: Backend, clients: SimulatedClients, lockstep: bool) -> None:
         self._writer, self._coordinator, self._channels = writer, writer.coordinator, writer.plan.channels
         self._backend, self._clients = backend, clients
         self._clock = Clock(writer, clients)
         task = writer.plan.task(writer.coordinator.checkpoint, "train", 1)
         self._collector = make_collector(task, self._channels.upload)
+        plan = writer.plan
+        self._lockstep = (
+            lockstep
+            and plan.schedule.goal >= LEAST_FOR_LOCKSTEP
+            and suits(plan.bundle, plan.channels.program, plan.hooks.compute, task, clients.population)
+        )
         # By round: the latest, and those that clients under way started from.
         self._broadcasts: dict[int, Broadcast] = {}
 
@@ -48,7 +55,7 @@ class Simulator:
         self._publish()
         last, effects = self._coordinator.checkpoint, []
         totals = self._collector.totals(tasks, self._clients.population.size_of)
-        blocks = into_blocks(tasks, presum, last, self._clients.fleet.is_faulty, totals)
+        blocks = into_blocks(tasks, presum, last, self._clients.fleet.is_faulty, totals, self._lockstep)
         for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
             effects += self._coordinator.handle(Received(block.task, update))
         return effects

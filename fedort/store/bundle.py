@@ -2,9 +2,10 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import msgspec
 import safetensors.numpy
@@ -21,7 +22,6 @@ FORMAT = 1
 INDEX = "bundle.json"
 PORTABLE_GRAPH = "portable_model.onnx"  # the loss and its gradients, from which each engine derives its graph
 EVAL_GRAPH = "eval_model.onnx"
-CPU_FORMS = {name: f"cpu_{name}" for name in (PORTABLE_GRAPH, EVAL_GRAPH)}  # only where they differ
 CONSTANTS = "constants.bin"  # frozen weights, shared by the graphs
 TENSORS = "tensors.safetensors"  # the initial weights, and the places of `Scatter` recipes
 TEMPLATE = "model.onnx"  # the user's graph, into which trained weights are exported
@@ -30,6 +30,16 @@ CHECKPOINT = "checkpoint"
 OPTIMIZER_GRAPH = "optimizer_model.onnx"
 ENGINES = ("training", "portable")
 EXPORT_FILES = (TEMPLATE, TENSORS)  # a device fetches these only if it keeps the model for prediction
+
+# A graph may have other forms, which compute the same: with fedort's own kernels, or rewritten for a CPU.
+Form = Literal["native", "cpu"]
+
+
+def form_file(form: str, name: str) -> str:
+    return f"{form}_{name}"
+
+
+FORM_FILES = {form_file(form, name) for form in get_args(Form) for name in (PORTABLE_GRAPH, EVAL_GRAPH)}
 
 # Names within the graphs.
 LOSS = "fedort/loss"
@@ -162,14 +172,15 @@ class Bundle:
         """The file that an engine starts from. In release 1, each had its own."""
         return TRAINING_GRAPH if engine == "training" and not self.index.runtime else PORTABLE_GRAPH
 
-    def graph_path(self, name: str, on_cpu: bool) -> Path:
-        """The graph's file, or that of its form for the CPU if it has one."""
-        return self.folder / (CPU_FORMS[name] if on_cpu and CPU_FORMS.get(name) in self.index.files else name)
+    def graph_file(self, name: str, forms: Sequence[Form]) -> str:
+        """The file with the first of these forms that the graph has, or else its own."""
+        return next((file for form in forms if (file := form_file(form, name)) in self.index.files), name)
 
-    def files_for(self, engine: str) -> list[str]:
-        """What a device needs beside the index, to train and evaluate."""
-        cpu_forms = (name for name in CPU_FORMS.values() if name in self.index.files)
-        return [self.gradient_graph(engine), EVAL_GRAPH, *cpu_forms, CONSTANTS]
+    def files_for(self, engine: str, forms: Sequence[Form] = get_args(Form)) -> list[str]:
+        """What a device that can use these forms needs beside the index, to train and evaluate."""
+        graphs = self.gradient_graph(engine), EVAL_GRAPH
+        others = {self.graph_file(name, [form]) for name in graphs for form in forms}
+        return [*sorted(others.union(graphs)), CONSTANTS]
 
     def check_batch(self, size: int, what: str) -> None:
         if size < self.index.smallest_batch:

@@ -7,7 +7,7 @@ import numpy as np
 from fedort.codecs.forms import Parts
 from fedort.core.arrays import Array
 from fedort.core.randomness import derive
-from fedort.privacy.clipping import shrinkage
+from fedort.privacy.clipping import shrinkage, shrinkage_from
 from fedort.privacy.noise import Noise
 from fedort.rounds.messages import Clipping, State, Task, Update
 from fedort.rounds.personal import ParameterSplit
@@ -39,6 +39,18 @@ class Stages:
             kept["residual"] = (delta - decoded["delta"])[: self._changes]
         scalars = scalars | {"bytes_up": self.packing.nbytes}
         return Update((client,), scalars, decoded, scalars["weight"], tuple(packed)), kept
+
+    @property
+    def only_scales(self) -> bool:
+        """Whether what goes out is a multiple of the client's vectors."""
+        return self.packing.is_exact and not (self.task.clipping and self.task.clipping.noise)
+
+    def as_factor(self, scalars: dict[str, float], length: float) -> tuple[dict[str, float], float]:
+        """If so, what `outgoing` makes of vectors of this length: the scalars, and that multiple."""
+        clipping = self.task.clipping
+        factor = float(shrinkage_from(length, clipping.norm)) if clipping else 1
+        unclipped = {"unclipped": 0.5 if factor == 1 else -0.5} if clipping and clipping.adaptive else {}
+        return scalars | unclipped | {"bytes_up": self.packing.nbytes}, factor * scalars["weight"]
 
     def _privatize(
         self, client: str, vectors: Mapping[str, Array], clipping: Clipping, noise: Noise

@@ -50,7 +50,7 @@ def calls(experiment_file, finished_run, small_bundle, tmp_path):
 def test_every_argument_refuses_what_it_cannot_use(calls):
     # These take any value, or have a check of their own that knows more than their type.
     flags, own = (
-        {"insecure", "secure_only", "fused", "eager", "nesterov"},
+        {"insecure", "secure_only", "fused", "eager", "lockstep", "nesterov"},
         {"strategy", "vector", "options", "keys"},
     )
     for place, (function, given) in calls.items():

@@ -16,7 +16,6 @@ from fedort.engine.in_place import make_in_place, write_results
 from fedort.engine.linking import link
 from fedort.engine.parts import PartGraphs
 from fedort.engine.runtime import cpu_session, open_session, session_options
-from fedort.preparation import lowering
 from fedort.preparation.gradients import convolution
 from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.store.bundle import Bundle
@@ -100,7 +99,7 @@ def test_the_cpu_s_rewrites_are_in_a_form_that_only_the_cpu_loads(tmp_path):
 def test_a_wrong_rewrite_for_the_cpu_is_left_out(tmp_path, monkeypatch):
     right = pooled_conv.change
     wrong = dataclasses.replace(pooled_conv, change=lambda node: (y := right(node)) and y * 1.01)
-    monkeypatch.setattr(lowering, "FOR_CPU", [wrong])
+    monkeypatch.setattr("fedort.preparation.forms.FOR_BOTH", [wrong])
     index = index_of(prepared(tmp_path, name="lenet"))
     assert pooled_conv.summary not in index.rewrites and not [name for name in index.files if "cpu" in name]
 
@@ -118,7 +117,7 @@ def test_a_wrong_in_place_graph_is_refused(tmp_path, monkeypatch):
 
 def test_the_training_engine_gets_ort_s_kernel_for_a_convolution_s_gradient():
     bundle = Bundle.open(bundle_of(MODELS / "resnet_op17"))
-    model = read_graph(bundle, "portable_model.onnx", Compute())
+    model = onnx.load(bundle.folder / "portable_model.onnx")
     convolutions = sum(node.op_type == "Conv" for node in model.graph.node)
     make_in_place(model, bundle.manifest)
     assert sum(node.op_type == "ConvGrad" for node in model.graph.node) == convolutions
@@ -139,7 +138,7 @@ def test_the_edits_for_cuda_change_no_result(case, engine, tmp_path, monkeypatch
         cuda_graphs.shield(graph, results)
 
     bundle, opsets = bundle_of(case), []
-    monkeypatch.setattr("fedort.engine.module.PartGraphs", lambda *given, on_cpu: PartGraphs(*given, False))
+    monkeypatch.setattr("fedort.engine.module.PartGraphs", lambda *given: PartGraphs(*given[:-1], forms=()))
     monkeypatch.setattr("fedort.engine.module.link", link_for_a_gpu)
     monkeypatch.setattr("fedort.engine.training.write_results", shielded)
     assert_as_expected(case, train_case(case, bundle, tmp_path / "trained.onnx", engine=engine))

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import fedort
-from fedort.preparation.samples import sample
+from fedort.data.samples import sample
 from fedort.preparation.tracing import trace
 from tests.support.bundles import exported, index_of, prepared, randn, write_model
 from tests.support.graphs import parse

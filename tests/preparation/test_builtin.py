@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import fedort
+from fedort.config.settings import ModelSettings
+from fedort.preparation.builtin import builtin_model
 from tests.support.bundles import exported, prepared, randn
 
 
@@ -21,3 +23,20 @@ def test_they_take_other_shapes_and_classes(tmp_path):
     assert fedort.Predictor(exported(trainer, tmp_path))(randn(2, 3, 16, 20)).shape == (2, 4)
     with pytest.raises(fedort.InputError, match="at least 16 pixels"):
         prepared(tmp_path, name="lenet", input_shape=[1, 8, 8])
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("resnet20", 272_474), ("resnet18-gn", 11_173_962), ("char-lstm", 822_570)]
+)
+def test_the_larger_ones_have_pytorch_s_sizes(name, size):
+    weights = builtin_model(ModelSettings(name=name), 0).graph.initializers
+    assert sum(w.const_value.size for key, w in weights.items() if "running" not in key) == size
+
+
+def test_char_lstm_learns_a_repeating_line(tmp_path):
+    trainer = fedort.Trainer(
+        prepared(tmp_path, name="char-lstm", input_shape=[6], classes=5), optimizer="adam"
+    )
+    lines = (np.arange(5)[:, None] + np.arange(7)) % 5
+    trainer.fit((lines[:, :-1], lines[:, 1:]), epochs=40)
+    assert trainer.evaluate((lines[:, :-1], lines[:, 1:]))["accuracy"] == 1

@@ -6,22 +6,27 @@ import onnx_ir
 import pytest
 
 import fedort
+from fedort.engine import kernels
 from fedort.engine.runtime import ort, session_options
 from tests.support.bundles import MODELS, exported, index_of, initializers, prepared
 from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
-from tests.support.engines import ENGINES
+from tests.support.engines import each_way
+
+STANDARD = {"conv3d_op17"}  # no native kernel takes their convolutions
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.name)
 def test_it_trains_as_in_its_own_framework(case, tmp_path):
     bundle = bundle_of(case)
-    for engine in ENGINES:
+    for engine in each_way(bundle):
         path = train_case(case, bundle, tmp_path / f"{engine}.onnx", engine=engine)
         assert_as_expected(case, path)
 
     assert index_of(bundle).optimize  # or it might also break on a version that did not check it
-    onnx.checker.check_model(path, full_check=True)
     portable = onnx_ir.load(bundle / "portable_model.onnx").graph
+    if kernels.library() and any(node.op_type == "Conv" for node in portable) and case.name not in STANDARD:
+        assert "native_portable_model.onnx" in index_of(bundle).files  # or the self-check has dropped it
+    onnx.checker.check_model(path, full_check=True)
     assert all(onnx.defs.has(node.op_type, node.domain) for node in portable.all_nodes())
     before, after = onnx.load(case / "model.onnx"), onnx.load(path)
     assert after.ir_version == before.ir_version

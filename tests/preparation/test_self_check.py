@@ -9,6 +9,7 @@ import fedort
 from fedort.core.errors import InputError
 from fedort.graph.builder import op
 from fedort.preparation import lowering
+from fedort.preparation.checks import differences, gradient
 from fedort.preparation.gradients.backward import RULES
 from fedort.preparation.passes import composites, opset, padding
 from tests.support.bundles import prepared, randn, write_model
@@ -117,3 +118,27 @@ def test_a_model_that_divides_by_a_count_raises_no_false_alarm(tmp_path):
     }"""
     trainer = fedort.Trainer(prepared(tmp_path, write_model(tmp_path, text, {"w": randn(4, 3)})))
     assert trainer.step({"x": randn(2, 4), "count": [[5], [7]], "target": [0, 1]}) > 0
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.3])
+def test_one_wrong_gradient_among_many_is_caught(factor, tmp_path, monkeypatch):
+    layers = " ".join(
+        f"m{at} = MatMul(h{at}, w{at}) t{at} = Tanh(m{at}) h{at + 1} = Add(h{at}, t{at})" for at in range(40)
+    )
+    weights = {f"w{at}": 0.1 * randn(3, 3, seed=at) for at in range(40)}
+    model, rule, singly = (
+        parse(f"h0 = Identity(x) {layers} y = Identity(h40)", {"x": (N, 3)}, weights),
+        RULES["MatMul"],
+        [],
+    )
+    monkeypatch.setitem(
+        RULES, "MatMul", lambda s: [(r := rule(s))[0], r[1] * factor if s.node.name == "m17" else r[1]]
+    )
+    monkeypatch.setattr(gradient, "wrong_linear_step", lambda steps: None)
+    monkeypatch.setattr(gradient, "agrees", lambda *given: singly.append(1) or differences.agrees(*given))
+    if factor == 1:
+        prepare(model, tmp_path)
+        assert len(singly) < 20
+    else:
+        with pytest.raises(InputError, match="gradient of w17 disagrees"):
+            prepare(model, tmp_path)

@@ -3,7 +3,8 @@
 import pytest
 
 from fedort.core.errors import InputError
-from fedort.preparation import samples, sizes
+from fedort.data import samples
+from fedort.preparation import sizes
 from tests.support.graphs import Case, N, parse, prepare
 
 
@@ -17,7 +18,7 @@ def tried(monkeypatch):
         assert drawn[-1] < 10_000_000, "a sample that could exhaust memory"
         return sample(field, wanted, random)
 
-    monkeypatch.setattr(samples, "sample", watched)
+    monkeypatch.setattr(sizes, "sample", watched)
     return drawn
 
 

@@ -1,18 +1,29 @@
-"""A pytest plugin for what a machine may lack: the training engine, a GPU, or a second Python."""
+"""A pytest plugin for what a machine may lack: the training engine, kernels, a GPU or a second Python."""
 
 import os
 
 import pytest
 
-from fedort.engine import cuda
+from fedort.engine import cuda, kernels
 from fedort.engine.runtime import has_training
 
 ENGINES = ("training", "portable") if has_training() else ("portable",)  # those that are installed
 
 
+def each_way(folder):
+    """Yields each engine. If the bundle has a native form, it then yields each again, without the kernels."""
+    yield from ENGINES
+    if any(folder.glob("native_*")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(kernels.SWITCH, "0")
+            yield from ENGINES
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("training") and not has_training():
         pytest.skip("no training engine: this is stock onnxruntime")
+    if item.get_closest_marker("kernels") and not kernels.library():
+        pytest.skip(f"no native kernels: {kernels.absence()}")
     if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle(0)):
         pytest.skip(f"no GPU: {obstacle}")
 

@@ -71,7 +71,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     """
 
     path: str | None = None
-    name: Literal["mlp", "lenet", "cnn"] | None = None
+    name: Literal["mlp", "lenet", "cnn", "resnet20", "resnet18-gn", "char-lstm"] | None = None
     input_shape: InputShape | None = None
     inputs: dict[str, Pinned] | None = None
     classes: Count | None = None

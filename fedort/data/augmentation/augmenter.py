@@ -29,7 +29,7 @@ def augmented(
     for step, batch in enumerate(batches, 1):
         values = batch.arrays[name]
         values = augmenter(values.shape[1:])(values, Draws(derive(seed, "augment", step)))
-        yield Dataset({**batch.arrays, name: values}, batch.source)
+        yield Dataset({**batch.arrays, name: values}, batch.source, schema=schema)
 
 
 class _Augmenter:

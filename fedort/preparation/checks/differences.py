@@ -1,7 +1,7 @@
-"""Compare one gradient with finite differences."""
+"""Compare gradients with finite differences."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -30,6 +30,36 @@ def typical_size(array: Array) -> float:
     return max(norm(array) / float(np.sqrt(array.size)), 0.02)
 
 
+def _first_step(
+    x: Array, gradient: Array, value: float, rounding: float, attempt: int
+) -> tuple[Array, float]:
+    """A direction, which is the gradient's plus a random one, and how far to go along it."""
+    scatter, steepness = noise(np.random.default_rng(attempt), x.shape), norm(gradient)
+    direction = scatter * (0.7 / norm(scatter)) + (gradient / steepness if steepness else 0)
+    longest = 0.1 * typical_size(x) * x.size**0.5
+    return direction, min(max(_CHANGE * abs(value), 300 * rounding) / max(steepness, 1e-30), longest)
+
+
+def all_agree(
+    function: Callable[[dict[str, Array]], float],
+    points: Mapping[str, tuple[Array, Array]],
+    value: float,
+    rounding: float,
+) -> bool:
+    """Whether a function changes as predicted when several tensors, each with its gradient, move at once.
+
+    The whole change may be off only by what `agrees` allows one of them, so none can hide among the rest.
+    """
+    above, below, predicted = {}, {}, []
+    for name, (x, gradient) in points.items():
+        direction, length = _first_step(x, gradient, value, rounding, 0)
+        step = direction * np.float32(length / 4)
+        above[name], below[name] = np.asarray(x + step), np.asarray(x - step)
+        predicted.append(dot(gradient, above[name] - below[name]))
+    error = function(above) - function(below) - sum(predicted)
+    return abs(error) <= _TOLERANCE * min(map(abs, predicted)) + rounding
+
+
 def agrees(
     change: Callable[[Array], float], x: Array, gradient: Array, value: float, rounding: float, attempt: int
 ) -> bool:
@@ -40,10 +70,7 @@ def agrees(
     """
     if not (np.isfinite(value) and np.isfinite(gradient).all()):
         return False
-    scatter, steepness = noise(np.random.default_rng(attempt), x.shape), norm(gradient)
-    direction = scatter * (0.7 / norm(scatter)) + (gradient / steepness if steepness else 0)
-    longest = 0.1 * typical_size(x) * x.size**0.5
-    first = min(max(_CHANGE * abs(value), 300 * rounding) / max(steepness, 1e-30), longest)
+    direction, first = _first_step(x, gradient, value, rounding, attempt)
     for factor in _STEP_FACTORS:
         step = direction * np.float32(first * factor)
         above, below = np.asarray(x + step), np.asarray(x - step)

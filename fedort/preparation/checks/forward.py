@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fedort.core.arrays import Array
+from fedort.data.samples import Feeds, Sizes, ragged, sample
 from fedort.engine.runtime import gist
 from fedort.graph.builder import Value, op
 from fedort.graph.nodes import attribute, describe
@@ -19,7 +20,6 @@ from fedort.preparation.inputs import Inputs
 from fedort.preparation.passes.batch import WAY_OUT
 from fedort.preparation.passes.noise_off import likeliest_class
 from fedort.preparation.refusal import READ_BEFORE, Refusal
-from fedort.preparation.samples import Feeds, Sizes, ragged, sample
 from fedort.preparation.tracing.trace import RANDOM, announce
 
 _TOLERANCE = 1e-3  # of an output's largest value

@@ -44,7 +44,7 @@ def suspect_step(steps: Sequence[Step]) -> Step | None:
     """The node nearest the loss whose own gradient disagrees with finite differences."""
     random = np.random.default_rng(0)
     for step in steps:
-        if not step.node.meta.get(BATCH_STATISTICS):  # its rule spans several nodes
+        if BATCH_STATISTICS not in step.node.metadata_props:  # its rule spans several nodes
             for at, x, gradient in _gradients(step, random):
                 base = _pull(step, at, 0, x)
                 size = norm(gradient) * norm(x) + abs(base)

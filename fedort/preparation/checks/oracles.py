@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from fedort.core.arrays import Array
+from fedort.data.samples import Feeds
 from fedort.engine.runtime import cpu_session, gist
 from fedort.graph.builder import IR_VERSION
 from fedort.graph.nodes import attribute
@@ -18,7 +19,6 @@ from fedort.graph.structure import cloned, data_inputs
 from fedort.preparation.lowering import make_runnable
 from fedort.preparation.passes.precision import use_float32
 from fedort.preparation.refusal import Refusal
-from fedort.preparation.samples import Feeds
 from fedort.preparation.tracing.trace import announce
 
 Evaluate = Callable[[Feeds], Sequence[Array]]

@@ -9,6 +9,7 @@ from fedort.preparation.gradients import (  # noqa: F401 (importing them registe
     branch,
     convolution,
     indexing,
+    kernels,
     linear,
     movement,
     normalization,

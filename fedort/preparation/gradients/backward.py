@@ -57,12 +57,12 @@ class Step:
 
 # Returns the first operand's gradient, or one for each operand. Those not needed are pruned afterwards.
 Rule = Callable[[Step], Value | Sequence[Value | None]]
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {}  # by an operator's domain, which is usually empty, and its type
 
 
-def rule(*op_types: str) -> Callable[[Rule], Rule]:
+def rule(*op_types: str, domain: str = "") -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_types, function))
+        RULES.update(dict.fromkeys((domain + op_type for op_type in op_types), function))
         return function
 
     return register
@@ -116,8 +116,8 @@ def _apply_rule(step: Step) -> None:
             "a quantized model has no gradient. Train the float model and quantize its export, "
             f"or {FREEZE_BEFORE}",
         )
-    if node.domain or node.op_type not in RULES:
+    if (found := RULES.get(node.domain + node.op_type)) is None:
         raise no_gradient(node, "fedort has no gradient for this operator", "without it (and unoptimized)")
     with building(None, describe(node)):
-        result = RULES[node.op_type](step)
+        result = found(step)
     step.results = [result] if isinstance(result, ir.Value) else result

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from fedort.graph.builder import Value
 
+UNGUARDED = "unguarded"  # marks a node whose NaN would reach the loss whatever is selected
+
 # These can give NaN or infinity for finite inputs. So can a Softmax, over a row that is masked throughout.
 _SINGULAR = {
     "Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "LogSoftmax", "Mod", "Pow", "Reciprocal",
@@ -19,12 +21,12 @@ _SINGULAR = {
 # These give some elements of an input a gradient of exactly zero.
 _SELECTING = {
     "Clip", "Compress", "Gather", "GatherElements", "GatherND", "LogSoftmax", "Max", "Min", "ReduceLogSumExp",
-    "ReduceMax", "ReduceMin", "Relu", "Slice", "Softmax", "TopK", "Where",
+    "ReduceMax", "ReduceMin", "Relu", "Slice", "Softmax", "TopK", "Where", "LogLikelihood", "Pointwise",
 }  # fmt: skip
 # Layers end the search: one NaN would spread over all that they put out.
 _LAYERS = {
     "BatchNormalization", "Conv", "ConvTranspose", "Einsum", "Gemm", "InstanceNormalization",
-    "LayerNormalization", "MatMul", "Scan", "Shape", "Size",
+    "LayerNormalization", "MatMul", "Normalize", "Recurrent", "Scan", "Shape", "Size",
 }  # fmt: skip
 
 
@@ -43,7 +45,7 @@ def unselected_infinities(nodes: Sequence[ir.Node]) -> set[ir.Node]:
             node.op_type not in _LAYERS and not selected.isdisjoint(node.outputs)
         ):
             selected.update(node.inputs)
-    return {value.producer() for value in suspect & selected}
+    return {value.producer() for value in suspect & selected if UNGUARDED not in value.producer().meta}
 
 
 def _is_singular(node: ir.Node) -> bool:

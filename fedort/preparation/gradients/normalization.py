@@ -6,7 +6,7 @@ from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import along, count_of, unbroadcast, zeros_like
 from fedort.preparation.tracing.trace import rank
 
-BATCH_STATISTICS = "batch_statistics"  # marks a BatchNormalization whose mean and variance are its input's
+BATCH_STATISTICS = "fedort.batch_statistics"  # marks a BatchNormalization whose statistics are its input's
 
 
 def _standardized(x: Value, axes: list[int], epsilon: float) -> tuple[Value, Value]:
@@ -59,7 +59,7 @@ def batch_norm(s: Step) -> list[Value]:
     centred = x - per_channel(mean)
     of_bias = op.ReduceSum(s.g, axes, keepdims=0)
     of_scale = op.ReduceSum(s.g * centred, axes, keepdims=0) * factor
-    if not s.node.meta.get(BATCH_STATISTICS):
+    if BATCH_STATISTICS not in s.node.metadata_props:
         of_statistics = [-(of_bias * scale * factor), -0.5 * of_scale * scale * factor * factor]
         return [s.g * per_channel(scale * factor), of_scale, of_bias, *of_statistics]
     count = count_of(x, axes)

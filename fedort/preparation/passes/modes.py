@@ -74,5 +74,5 @@ def use_batch_statistics(nodes: Iterable[ir.Node]) -> dict[Value, Value]:
                 running[statistic] = running.get(statistic, statistic) * momentum + fresh * (1 - momentum)
             set_inputs(node, [x, scale, bias, mean, variance])
         set_attributes(node, {"momentum": None})
-        node.meta[BATCH_STATISTICS] = True
+        node.metadata_props[BATCH_STATISTICS] = "1"
     return running

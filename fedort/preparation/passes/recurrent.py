@@ -18,6 +18,8 @@ _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["S
 _PLAIN = ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")
 _WITH_ALPHA = ("LeakyRelu", "ThresholdedRelu", "Elu", "HardSigmoid")
 
+USUAL_CELL = "fedort.usual_cell"  # marks a Scan that is an LSTM or a GRU with none of ONNX's options
+
 Activation = Callable[[Value], Value]
 
 
@@ -38,6 +40,17 @@ class _Cell:
             "LSTM": self._lstm,
         }
         return cells[self.node.op_type](gates, *states)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it is an LSTM or a GRU as PyTorch has them."""
+        node, defaults = self.node, _DEFAULT_ACTIVATIONS[self.node.op_type]
+        return (
+            (node.op_type == "LSTM" or bool(attribute(node, "linear_before_reset")))
+            and attribute(node, "activations", defaults) in (defaults, 2 * defaults)
+            and (self.peepholes, attribute(node, "clip"), attribute(node, "input_forget", 0))
+            == (None, None, 0)
+        )
 
     def _activate(self, which: int, x: Value) -> Value:
         limit = attribute(self.node, "clip")
@@ -120,7 +133,10 @@ def _unroll(cell: _Cell, gates: Value, initial: list[Value], lengths: Value | No
         kept = [op.Where(slices[1], new, old) for new, old in zip(fresh, states, strict=True)]
         return [*kept, op.Where(slices[1], fresh[0], 0.0)]
 
-    return scan(step, initial, sequences)
+    results = scan(step, initial, sequences)
+    if cell.is_usual and lengths is None:
+        results[0].producer().metadata_props[USUAL_CELL] = "1"
+    return results
 
 
 def _direction(stacked: Value | None, at: int) -> Value | None:

@@ -18,7 +18,7 @@ from onnx import helper
 
 from fedort.core.arrays import Array
 from fedort.engine.runtime import gist, open_session, ort, session_options
-from fedort.graph.builder import IR_VERSION, OPSET, Value
+from fedort.graph.builder import IR_VERSION, KERNELS, OPSET, Value
 from fedort.graph.nodes import describe
 from fedort.graph.structure import captured, operands
 from fedort.preparation.refusal import READ_BEFORE, Refusal, no_gradient, refuse
@@ -206,9 +206,9 @@ def _session(node: bytes, types: tuple[tuple[str, bytes], ...]) -> Any:
     proto = onnx.NodeProto.FromString(node)
     inputs = [helper.make_value_info(name, onnx.TypeProto.FromString(kind)) for name, kind in types]
     outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
-    opsets = [helper.make_opsetid(domain, version) for domain, version in DOMAINS.items()]
+    opsets = [helper.make_opsetid(domain, version) for domain, version in (DOMAINS | {KERNELS: 1}).items()]
     graph = helper.make_graph([proto], "node", inputs, outputs)
     model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
-    options = session_options(threads=1, optimize=False)
+    options = session_options(threads=1, optimize=False, with_kernels=proto.domain == KERNELS)
     options.enable_cpu_mem_arena = False  # or each cached session would keep the most that it ever needed
     return open_session(model.SerializeToString(), options, None)

@@ -30,21 +30,15 @@ def find_ties(inventory: Inventory, settings: ModelSettings) -> list[Copy]:
     matrices = [
         e for e in inventory.values() if e.role == "weight" and e.array.ndim == 2 and e.name not in taken
     ]
-    by_shape: defaultdict[tuple[int, ...], list[Initializer]] = defaultdict(list)
+    # A transpose has the same diagonal, so only matrices that share one need comparing.
+    alike: defaultdict[tuple[object, ...], list[Initializer]] = defaultdict(list)
     for entry in sorted(matrices, key=lambda e: e.name.startswith(("onnx::", "val_"))):  # real names lead
-        array = entry.array
-        twin = next(
-            (
-                e
-                for e in by_shape[array.shape[::-1]]
-                if e.array.flat[0] == array.flat[0] and np.array_equal(e.array.T, array)
-            ),
-            None,
-        )
+        diagonal = (array := entry.array).diagonal().tobytes()
+        twin = next((e for e in alike[array.shape[::-1], diagonal] if np.array_equal(e.array.T, array)), None)
         if twin and array.min() != array.max() and not np.array_equal(array, array.T):
             ties.append(Copy(entry.name, twin.name, transposed=True))
         else:
-            by_shape[array.shape].append(entry)
+            alike[array.shape, diagonal].append(entry)
     return ties
 
 

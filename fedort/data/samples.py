@@ -8,8 +8,6 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.signature import Field
-from fedort.graph.builder import Value
-from fedort.preparation.tracing.trace import Trace, assume
 
 Sizes = tuple[int, int]  # of the batch, and of every other free axis
 # Masks of differing lengths; masks that hide only the last position; or numbers above one.
@@ -42,11 +40,9 @@ def example_size(fields: Sequence[Field], free: int) -> int:
     return sum(math.prod(size or free for size in field.shape) for field in fields)
 
 
-def feed_samples(values: Sequence[Value], fields: Sequence[Field], sizes: Sequence[Sizes]) -> None:
+def made_up_batch(signature: Sequence[Field], sizes: Sizes) -> dict[str, Array]:
     random = np.random.default_rng(0)
-    for value, field in zip(values, fields, strict=True):
-        samples = [sample(field, each, random) for each in sizes]
-        assume(value, Trace(samples, from_data=True, elastic=None in field.shape))
+    return {field.name: sample(field, sizes, random) for field in signature}
 
 
 def ragged(feeds: Feeds, fields: Sequence[Field], padding: Mapping[str, float]) -> Iterator[Feeds]:
