@@ -41,6 +41,7 @@ lint: $(VENV)/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	for set in avx2 avx512dq; do $(CC) -std=gnu11 -Wall -Werror -fsyntax-only -mfma -m$$set kernels/*.c || exit 1; done
 
 stubs: .venv-stubs/ready
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.

@@ -1,4 +1,5 @@
-// 2-D convolutions, either dense or depthwise, and their gradients. Channels are last, and weights are ONNX's.
+// 2-D convolutions, either dense or depthwise, and their gradients. Channels are last, and weights are
+// ONNX's.
 //
 // Each is a product whose left operand is the windows, seen through tables of offsets into a padded strip.
 #include <string.h>
@@ -16,7 +17,8 @@ INLINE void depthwise_rows(const int rows, Index i, Index n, Index k, Matrix a, 
         for (Index l = 0; l < k; l++) {
             Vector weight = load(b.data + b.rows.table[l] + j, n - j);
             const float *tap = a.data + a.columns.table[l] + j;
-            UNROLLED for (int r = 0; r < rows; r++) sums[r] += load(tap + a.rows.table[i + r], n - j) * weight;
+            UNROLLED for (int r = 0; r < rows; r++) sums[r] +=
+                load(tap + a.rows.table[i + r], n - j) * weight;
         }
         UNROLLED for (int r = 0; r < rows; r++)
             store(c.data + c.rows.table[i + r] + j, c.relu ? at_least(0, sums[r]) : sums[r], n - j);
@@ -64,13 +66,15 @@ static Strips into_strips(Call *call, Windows x, Index outputs, bool is_depthwis
     Sliding down = x.down, across = x.across;
     Strips s = {x, down.pad || across.pad || reach(down) > down.size || reach(across) > across.size};
     s.height = s.is_padded ? reach(down) : down.size, s.width = s.is_padded ? reach(across) : across.size;
-    Index pixels = STRIP / most(outputs, x.channels * down.stride * across.stride), all_rows = x.count * down.outputs;
+    Index pixels = STRIP / most(outputs, x.channels * down.stride * across.stride),
+          all_rows = x.count * down.outputs;
     s.rows = evenly(all_rows, ceil_div(least(most(pixels, LEAST_PIXELS), MOST_PIXELS), across.outputs));
     s.count = ceil_div(all_rows, s.rows);
     Index padded_rows = s.rows * down.stride + (ceil_div(s.rows, down.outputs) + 1) * extent(down);
     s.floats = 4 * round_up(s.rows * across.outputs, 4) + s.is_padded * padded_rows * s.width * x.channels;
 
-    Index depth = is_depthwise ? 1 : x.channels, *column = s.columns = indices(call, s.terms = taps(&x) * depth);
+    Index depth = is_depthwise ? 1 : x.channels,
+          *column = s.columns = indices(call, s.terms = taps(&x) * depth);
     for (Index i = 0; i < down.kernel; i++)
         for (Index j = 0; j < across.kernel; j++)
             for (Index c = 0; c < depth; c++)
@@ -101,7 +105,8 @@ static Matrix windows_of(const Strips *s, Span rows, Lane *lane) {
             *entry++ = (start + x * across.stride) * channels;
     float *padded = lane->memory + 4 * round_up(s->rows * across.outputs, 4);
     if (s->is_padded) pad_rows(s, first, TOP(rows.start + rows.count - 1) + extent(down), padded);
-    return (Matrix){s->is_padded ? padded : s->x.images + first * s->width * channels, {0, table}, {0, s->columns}};
+    return (Matrix){
+        s->is_padded ? padded : s->x.images + first * s->width * channels, {0, table}, {0, s->columns}};
 }
 
 typedef struct {
@@ -139,7 +144,8 @@ static Windows checked_windows(Call *call, Tensor x, Tensor w, const Attributes 
     require(call, w.rank == 4 && w.size, "the weight is not a 2-D kernel");
     Windows windows = windows_over(call, x, w.shape + 2, a);
     bool is_depthwise = a->group == windows.channels && w.shape[0] == a->group && w.shape[1] == 1;
-    require(call, is_depthwise || (a->group == 1 && w.shape[1] == windows.channels), "the channels do not fit");
+    require(call, is_depthwise || (a->group == 1 && w.shape[1] == windows.channels),
+            "the channels do not fit");
     return windows;
 }
 
@@ -149,7 +155,8 @@ void conv(Call *call, const Attributes *a) {
     Index outputs = w.shape[0], row = x.across.outputs * outputs;
     const float *bias = input_of_size(call, 2, outputs).data;
     float *y = output_like(call, 0, per_window(&x, outputs)).data;
-    if (a->group == 1 && winograd_pays(&x, outputs)) return winograd(call, &x, w.data, false, outputs, bias, a->relu, y);
+    if (a->group == 1 && winograd_pays(&x, outputs))
+        return winograd(call, &x, w.data, false, outputs, bias, a->relu, y);
 
     Job job = {into_strips(call, x, outputs, a->group > 1), a->group > 1 ? depthwise : multiply, outputs};
     const float *flipped = transposed_copy(call, outputs, w.size / outputs, w.data);
@@ -159,8 +166,8 @@ void conv(Call *call, const Attributes *a) {
     in_parallel(call, job.strips.count, job.strips.floats, convolve_strip, &job);
 }
 
-// The pixels phase, phase + stride, … of the input all meet the same taps: last, last − gap, and so on. For them,
-// the gradient is a convolution with a stride of one over the output's gradient.
+// The pixels phase, phase + stride, … of the input all meet the same taps: last, last − gap, and so on. For
+// them, the gradient is a convolution with a stride of one over the output's gradient.
 typedef struct {
     Sliding sliding;
     Index last, gap;
@@ -200,11 +207,15 @@ void conv_input_gradient(Call *call, const Attributes *a) {
                 Index *table = indices(call, taps(&over) * depth), *entry = table;
                 for (Index u = 0; u < over.down.kernel; u++)
                     for (Index v = 0; v < over.across.kernel; v++) {
-                        Index tap = (down.last - u * down.gap) * x.across.kernel + across.last - v * across.gap;
+                        Index tap =
+                            (down.last - u * down.gap) * x.across.kernel + across.last - v * across.gap;
                         for (Index o = 0; o < depth; o++) *entry++ = (tap * depth + o) * x.channels;
                     }
-                Job job = {into_strips(call, over, x.channels, a->group > 1), a->group > 1 ? depthwise : multiply,
-                           x.channels, .right = {flipped, {0, table}, {1}}, {result + i * row + j * x.channels},
+                Job job = {into_strips(call, over, x.channels, a->group > 1),
+                           a->group > 1 ? depthwise : multiply,
+                           x.channels,
+                           .right = {flipped, {0, table}, {1}},
+                           {result + i * row + j * x.channels},
                            {x.down.size * row, x.down.stride * row, x.across.stride * x.channels}};
                 in_parallel(call, job.strips.count, job.strips.floats, convolve_strip, &job);
             }
@@ -221,7 +232,8 @@ static void correlate_part(const void *shared, Index item, Lane *lane) {
     for (Index strip = part * s->count / job->parts; strip < (part + 1) * s->count / job->parts; strip++) {
         Span rows = span(strip, s->rows, s->x.count * s->x.down.outputs);
         Matrix g = plain(job->right.data + rows.start * width * job->outputs + slab.start, job->outputs);
-        job->product(s->terms, slab.count, rows.count * width, transposed(windows_of(s, rows, lane)), g, result);
+        job->product(s->terms, slab.count, rows.count * width, transposed(windows_of(s, rows, lane)), g,
+                     result);
     }
 }
 
@@ -231,9 +243,11 @@ void conv_weight_gradient(Call *call, const Attributes *a) {
     Index outputs = w.shape[0];
     const float *g = input_like(call, 0, per_window(&x, outputs)).data;
     float *result = output_like(call, 0, w).data;
-    if (a->group == 1 && winograd_pays(&x, outputs)) return winograd_weight_gradient(call, &x, g, outputs, result);
+    if (a->group == 1 && winograd_pays(&x, outputs))
+        return winograd_weight_gradient(call, &x, g, outputs, result);
 
-    Job job = {into_strips(call, x, outputs, a->group > 1), a->group > 1 ? depthwise_long : multiply, outputs};
+    Job job = {into_strips(call, x, outputs, a->group > 1), a->group > 1 ? depthwise_long : multiply,
+               outputs};
     Index slab = job.steps[0] = w.size > MAX_PARTS * STRIP / 4 && a->group == 1 ? SLAB : outputs;
     job.parts = most(1, least(job.strips.count, MAX_PARTS / ceil_div(outputs, slab)));
     float *sums = memset(floats(call, job.parts * w.size), 0, 4 * job.parts * w.size);

@@ -1,6 +1,7 @@
 // What an operator sees of ONNX Runtime: its attributes, its tensors, memory and threads.
 //
-// A device runs graphs that its server chose, so every operator checks all its sizes before it reads anything.
+// A device runs graphs that its server chose, so every operator checks all its sizes before it reads
+// anything.
 #pragma once
 
 #include <stddef.h>
@@ -35,7 +36,9 @@ void *scratch(Call *call, Index bytes);  // aligned for vectors, and freed when 
 
 Tensor input_like(Call *call, int at, Tensor model);
 Tensor input_of_size(Call *call, int at, Index size);
-INLINE Tensor output_like(Call *call, int at, Tensor model) { return output(call, at, model.rank, model.shape); }
+INLINE Tensor output_like(Call *call, int at, Tensor model) {
+    return output(call, at, model.rank, model.shape);
+}
 INLINE float *floats(Call *call, Index count) { return scratch(call, count * (Index)sizeof(float)); }
 INLINE Index *indices(Call *call, Index count) { return scratch(call, count * (Index)sizeof(Index)); }
 INLINE Index last_size(Tensor t) { return t.rank ? t.shape[t.rank - 1] : 1; }
@@ -61,4 +64,5 @@ INLINE Span span(Index item, Index each, Index count) {
 
 Operator conv, conv_input_gradient, conv_weight_gradient, max_pool, max_pool_gradient, low_rank;
 Operator normalize, normalize_gradient, layer_norm, layer_norm_gradient;
-Operator recurrent, recurrent_gradient, pointwise, pointwise_gradient, log_likelihood, log_likelihood_gradient;
+Operator recurrent, recurrent_gradient, pointwise, pointwise_gradient, log_likelihood,
+    log_likelihood_gradient;

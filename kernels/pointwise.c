@@ -1,10 +1,22 @@
 // A function of one element, such as GELU however it is spelled, as a short program that runs in one pass.
 //
-// Instruction i is an operation and two registers, and writes register i + 1. Register 0 is x. For the gradient,
-// each register also carries its derivative with respect to x.
+// Instruction i is an operation and two registers, and writes register i + 1. Register 0 is x. For the
+// gradient, each register also carries its derivative with respect to x.
 #include "operators.h"
 
-enum { CONSTANT, ADD, SUB, MUL, DIV, RELU, CLIP, SIGMOID, TANH, ERF, OPERATIONS };  // as in gradients/kernels.py
+enum {
+    CONSTANT,
+    ADD,
+    SUB,
+    MUL,
+    DIV,
+    RELU,
+    CLIP,
+    SIGMOID,
+    TANH,
+    ERF,
+    OPERATIONS
+};  // as in gradients/kernels.py
 enum { VECTORS = 8, BLOCK = VECTORS * WIDTH, CHUNK = 16384 };
 
 typedef struct {
@@ -22,7 +34,8 @@ INLINE void execute(const bool sloped, Index operation, float constant, const Re
                     Register *to) {
 #define EACH(VALUE, SLOPE) \
     for (int at = 0; at < VECTORS; at++) { \
-        __attribute__((unused)) Vector x = a->value[at], z = b->value[at], dx = a->slope[at], dz = b->slope[at], bell; \
+        __attribute__((unused)) Vector x = a->value[at], z = b->value[at], dx = a->slope[at], \
+                                       dz = b->slope[at], bell; \
         Vector y = to->value[at] = VALUE; \
         if (sloped) to->slope[at] = SLOPE; \
         (void)y; \
@@ -34,7 +47,8 @@ INLINE void execute(const bool sloped, Index operation, float constant, const Re
         case MUL: EACH(x * z, dx * z + x * dz);
         case DIV: EACH(x / z, (dx - y * dz) / z);
         case RELU: EACH(at_least(0, x), only(x > 0, dx));
-        case CLIP: EACH(at_most(constant, SIMD(max_ps)(z, x)), only(x == y, dx));  // between z and the constant
+        case CLIP:
+            EACH(at_most(constant, SIMD(max_ps)(z, x)), only(x == y, dx));  // between z and the constant
         case SIGMOID: EACH(sigmoid_of(x), dx * y * (1 - y));
         case TANH: EACH(tanh_of(x), dx * (1 - y * y));
         case ERF: EACH(erf_of(x, bell = exp_of(-x * x)), dx * bell * 1.12837917f);
@@ -51,13 +65,16 @@ INLINE void run(const bool sloped, const Job *job, Index item, Lane *lane) {
     Span part = span(item, CHUNK, job->size);
     for (Index start = part.start, end = start + part.count; start < end; start += BLOCK) {
         Index left = least(BLOCK, end - start);
-        for (Index c = 0; c < left; c += WIDTH) registers->value[c / WIDTH] = load(job->x + start + c, left - c);
+        for (Index c = 0; c < left; c += WIDTH)
+            registers->value[c / WIDTH] = load(job->x + start + c, left - c);
         for (Index i = 0; i < a->instructions; i++) {
             const Index *step = a->program + 3 * i;
-            execute(sloped, step[0], a->constants[i], &registers[step[1]], &registers[step[2]], &registers[i + 1]);
+            execute(sloped, step[0], a->constants[i], &registers[step[1]], &registers[step[2]],
+                    &registers[i + 1]);
         }
         for (Index c = 0; c < left; c += WIDTH) {
-            Vector y = sloped ? last->slope[c / WIDTH] * load(job->g + start + c, left - c) : last->value[c / WIDTH];
+            Vector y =
+                sloped ? last->slope[c / WIDTH] * load(job->g + start + c, left - c) : last->value[c / WIDTH];
             store(job->result + start + c, y, left - c);
         }
     }
@@ -74,7 +91,8 @@ static void launch(Call *call, const Attributes *a, Tensor x, const float *g) {
     }
     require(call, a->instructions, "the program is empty, or too long");
     Job job = {a, x.size, x.data, g, output_like(call, 0, x).data};
-    in_parallel(call, ceil_div(x.size, CHUNK), (a->instructions + 1) * 2 * BLOCK, g ? run_slopes : run_values, &job);
+    in_parallel(call, ceil_div(x.size, CHUNK), (a->instructions + 1) * 2 * BLOCK, g ? run_slopes : run_values,
+                &job);
 }
 
 void pointwise(Call *call, const Attributes *a) { launch(call, a, input(call, 0), NULL); }

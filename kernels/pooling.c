@@ -14,7 +14,8 @@ typedef struct {
 static Span inside(Sliding s, Index window, Index *pixel) {
     Index start = window * s.stride - s.pad, first = start < 0 ? ceil_div(-start, s.dilation) : 0;
     *pixel = start + first * s.dilation;
-    return (Span){first, *pixel < s.size ? least(s.kernel - first, ceil_div(s.size - *pixel, s.dilation)) : 0};
+    return (Span){first,
+                  *pixel < s.size ? least(s.kernel - first, ceil_div(s.size - *pixel, s.dilation)) : 0};
 }
 
 static void pool_image(const void *shared, Index image, Lane *lane) {
@@ -26,7 +27,8 @@ static void pool_image(const void *shared, Index image, Lane *lane) {
     if (job->g) memset(job->result + image * size, 0, 4 * size);
     for (Index y = 0; y < down.outputs; y++)
         for (Index x = 0, rows = inside(down, y, &top).count; x < across.outputs; x++, pooled += channels) {
-            Index columns = inside(across, x, &left).count, corner = image * size + (top * across.size + left) * channels;
+            Index columns = inside(across, x, &left).count,
+                  corner = image * size + (top * across.size + left) * channels;
 #define EACH_TAP \
     for (Index i = 0; i < rows; i++) \
         for (Index j = 0, at = corner + i * row_step + c; j < columns; j++, at += step)
@@ -43,7 +45,8 @@ static void pool_image(const void *shared, Index image, Lane *lane) {
                 Vector g = load(job->g + pooled + c, channels - c);
                 EACH_TAP {
                     Mask wins = load(job->x.images + at, channels - c) == best;
-                    store(job->result + at, load(job->result + at, channels - c) + only(wins, g), channels - c);
+                    store(job->result + at, load(job->result + at, channels - c) + only(wins, g),
+                          channels - c);
                     g = only(~wins, g);
                 }
             }

@@ -10,7 +10,8 @@ typedef struct {
     bool adds, relu;
 } Pass;
 
-INLINE void tile(const int rows, const int vectors, Index count, const float **a, float **c, const Pass *pass) {
+INLINE void tile(const int rows, const int vectors, Index count, const float **a, float **c,
+                 const Pass *pass) {
     Vector sums[MAX_ROWS][MAX_VECTORS], b[MAX_VECTORS];
     const float *left[MAX_ROWS], *block = pass->block;
     const Index step = pass->step, last = pass->width - (vectors - 1) * WIDTH;
@@ -19,7 +20,8 @@ INLINE void tile(const int rows, const int vectors, Index count, const float **a
         UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = all(0);
         UNROLLED for (int v = 0; v < vectors; v++) __builtin_prefetch(c[i] + v * WIDTH, 1);
     }
-    for (const Index *column = pass->columns, *end = column + pass->terms; column < end; column++, block += step) {
+    for (const Index *column = pass->columns, *end = column + pass->terms; column < end;
+         column++, block += step) {
         UNROLLED for (int v = 0; v < vectors; v++) b[v] = load(block + v * WIDTH, WIDTH);
         UNROLLED for (int i = 0; i < rows; i++) {
             Vector x = all(left[i][*column]);
@@ -47,9 +49,26 @@ typedef void Tile(Index count, const float **a, float **c, const Pass *pass);
         tile(rows, vectors, count, a, c, pass); \
     }
 
-TILE(2, 1) TILE(4, 1) TILE(6, 1) TILE(8, 1) TILE(10, 1) TILE(12, 1) TILE(2, 2) TILE(4, 2) TILE(6, 2)
+TILE(2, 1)
+TILE(4, 1)
+TILE(6, 1)
+TILE(8, 1)
+TILE(10, 1)
+TILE(12, 1)
+TILE(2, 2)
+TILE(4, 2)
+TILE(6, 2)
 #ifdef __AVX512F__
-TILE(8, 2) TILE(10, 2) TILE(12, 2) TILE(2, 3) TILE(4, 3) TILE(6, 3) TILE(8, 3) TILE(2, 4) TILE(4, 4) TILE(6, 4)
+TILE(8, 2)
+TILE(10, 2)
+TILE(12, 2)
+TILE(2, 3)
+TILE(4, 3)
+TILE(6, 3)
+TILE(8, 3)
+TILE(2, 4)
+TILE(4, 4)
+TILE(6, 4)
 #endif
 
 static Tile *const tiles[MAX_VECTORS][MAX_ROWS / 2] = {
@@ -109,18 +128,20 @@ void multiply(Index m, Index n, Index k, Matrix a, Matrix b, Result c) {
                 take_block(&pass, b, l, j, m > MAX_ROWS, (float *)buffer);
                 Matrix left = {a.data + (a.columns.table ? 0 : l * a.columns.step), a.rows};
                 Span rows = {i, least(row_block, m - i)};
-                multiply_rows(rows, tile_rows, ceil_div(pass.width, WIDTH), left, (Result){c.data + j, c.rows}, &pass);
+                multiply_rows(rows, tile_rows, ceil_div(pass.width, WIDTH), left,
+                              (Result){c.data + j, c.rows}, &pass);
             }
 }
 
 INLINE void transpose_8(Index m, Index n, const float *from, Index from_step, float *to, Index to_step) {
     __m256 a[8], b[8];
     UNROLLED for (int i = 0; i < 8; i++) a[i] = i < m ? load8(from + i * from_step, n) : _mm256_setzero_ps();
-    UNROLLED for (int i = 0; i < 8; i += 2)
-        b[i] = _mm256_unpacklo_ps(a[i], a[i + 1]), b[i + 1] = _mm256_unpackhi_ps(a[i], a[i + 1]);
+    UNROLLED for (int i = 0; i < 8; i += 2) b[i] = _mm256_unpacklo_ps(a[i], a[i + 1]),
+                                            b[i + 1] = _mm256_unpackhi_ps(a[i], a[i + 1]);
     UNROLLED for (int i = 0; i < 8; i += 2) {
         int at = i / 4 * 4 + i % 4 / 2;
-        a[i] = _mm256_shuffle_ps(b[at], b[at + 2], 0x44), a[i + 1] = _mm256_shuffle_ps(b[at], b[at + 2], 0xee);
+        a[i] = _mm256_shuffle_ps(b[at], b[at + 2], 0x44),
+        a[i + 1] = _mm256_shuffle_ps(b[at], b[at + 2], 0xee);
     }
     UNROLLED for (int j = 0; j < 4; j++) {
         if (j < n) store8(to + j * to_step, _mm256_permute2f128_ps(a[j], a[j + 4], 0x20), m);

@@ -1,5 +1,5 @@
-// Matrix products on one thread. An operand may be a view through tables of offsets, so a convolution's windows
-// are never copied out.
+// Matrix products on one thread. An operand may be a view through tables of offsets, so a convolution's
+// windows are never copied out.
 #pragma once
 
 #include "operators.h"

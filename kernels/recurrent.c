@@ -1,7 +1,8 @@
 // An LSTM or a GRU over a whole sequence, given the input's share of its gates, in ONNX's order of gates.
 //
-// The weight's shape says which it is. A GRU applies its reset gate after the product, as PyTorch's does. The state
-// is [batch, hidden], with an LSTM's cell beside it. For each step, five values are saved for each hidden unit.
+// The weight's shape says which it is. A GRU applies its reset gate after the product, as PyTorch's does. The
+// state is [batch, hidden], with an LSTM's cell beside it. For each step, five values are saved for each
+// hidden unit.
 #include <string.h>
 
 #include "products.h"
@@ -21,7 +22,8 @@ static const float *in_panels(Call *call, Index k, Index n, const float *weight,
     for (Index j = 0; j < n; j += PANEL) {
         Index width = least(PANEL, n - j);
         if (flip) transpose(width, k, weight + j * k, k, panels + j * k, PANEL);
-        for (Index l = 0; !flip && l < k; l++) memcpy(panels + j * k + l * PANEL, weight + l * n + j, 4 * width);
+        for (Index l = 0; !flip && l < k; l++)
+            memcpy(panels + j * k + l * PANEL, weight + l * n + j, 4 * width);
     }
     return panels;
 }
@@ -35,37 +37,45 @@ static void recur(Index step, Index m, Index n, Index k, Matrix a, const float *
     }
 }
 
-#define GET(array, part) load((array) + (part) * hidden + u, hidden - u)
-#define PUT(array, part, value) store((array) + (part) * hidden + u, value, hidden - u)
+#define GET(array, part) load((array) + (part)*hidden + u, hidden - u)
+#define PUT(array, part, value) store((array) + (part)*hidden + u, value, hidden - u)
 
 static void lstm_cell(Index hidden, const float *given, const float *product, float *state, float *saved) {
     for (Index u = 0; u < hidden; u += WIDTH) {
-        Vector into = sigmoid_of(GET(given, 0) + GET(product, 0)), out = sigmoid_of(GET(given, 1) + GET(product, 1));
-        Vector forget = sigmoid_of(GET(given, 2) + GET(product, 2)), fresh = tanh_of(GET(given, 3) + GET(product, 3));
+        Vector into = sigmoid_of(GET(given, 0) + GET(product, 0)),
+               out = sigmoid_of(GET(given, 1) + GET(product, 1));
+        Vector forget = sigmoid_of(GET(given, 2) + GET(product, 2)),
+               fresh = tanh_of(GET(given, 3) + GET(product, 3));
         Vector before = GET(state, 1), cell = forget * before + into * fresh;
-        PUT(saved, 0, into), PUT(saved, 1, out), PUT(saved, 2, forget), PUT(saved, 3, fresh), PUT(saved, 4, before);
+        PUT(saved, 0, into), PUT(saved, 1, out), PUT(saved, 2, forget), PUT(saved, 3, fresh),
+            PUT(saved, 4, before);
         PUT(state, 0, out * tanh_of(cell)), PUT(state, 1, cell);
     }
 }
 
-// `state` holds the gradient of the state after the step. It is left with that of the state before, but for the
-// product's part.
-static void lstm_cell_gradient(Index hidden, const float *g, const float *saved, float *state, float *of_gates) {
+// `state` holds the gradient of the state after the step. It is left with that of the state before, but for
+// the product's part.
+static void lstm_cell_gradient(Index hidden, const float *g, const float *saved, float *state,
+                               float *of_gates) {
     for (Index u = 0; u < hidden; u += WIDTH) {
         Vector into = GET(saved, 0), out = GET(saved, 1), forget = GET(saved, 2), fresh = GET(saved, 3);
         Vector before = GET(saved, 4), squashed = tanh_of(forget * before + into * fresh);
         Vector h = GET(g, 0) + GET(state, 0), cell = GET(state, 1) + h * out * (1 - squashed * squashed);
         PUT(of_gates, 0, cell * fresh * into * (1 - into)), PUT(of_gates, 1, h * squashed * out * (1 - out));
-        PUT(of_gates, 2, cell * before * forget * (1 - forget)), PUT(of_gates, 3, cell * into * (1 - fresh * fresh));
+        PUT(of_gates, 2, cell * before * forget * (1 - forget)),
+            PUT(of_gates, 3, cell * into * (1 - fresh * fresh));
         PUT(state, 0, all(0)), PUT(state, 1, cell * forget);
     }
 }
 
 static void gru_cell(Index hidden, const float *given, const float *product, float *state, float *saved) {
     for (Index u = 0; u < hidden; u += WIDTH) {
-        Vector update = sigmoid_of(GET(given, 0) + GET(product, 0)), reset = sigmoid_of(GET(given, 1) + GET(product, 1));
-        Vector recurred = GET(product, 2), fresh = tanh_of(GET(given, 2) + reset * recurred), before = GET(state, 0);
-        PUT(saved, 0, update), PUT(saved, 1, reset), PUT(saved, 2, recurred), PUT(saved, 3, fresh), PUT(saved, 4, before);
+        Vector update = sigmoid_of(GET(given, 0) + GET(product, 0)),
+               reset = sigmoid_of(GET(given, 1) + GET(product, 1));
+        Vector recurred = GET(product, 2), fresh = tanh_of(GET(given, 2) + reset * recurred),
+               before = GET(state, 0);
+        PUT(saved, 0, update), PUT(saved, 1, reset), PUT(saved, 2, recurred), PUT(saved, 3, fresh),
+            PUT(saved, 4, before);
         PUT(state, 0, (1 - update) * fresh + update * before);
     }
 }
@@ -73,7 +83,8 @@ static void gru_cell(Index hidden, const float *given, const float *product, flo
 static void gru_cell_gradient(Index hidden, const float *g, const float *saved, float *state, float *of_gates,
                               float *of_product) {
     for (Index u = 0; u < hidden; u += WIDTH) {
-        Vector update = GET(saved, 0), reset = GET(saved, 1), fresh = GET(saved, 3), h = GET(g, 0) + GET(state, 0);
+        Vector update = GET(saved, 0), reset = GET(saved, 1), fresh = GET(saved, 3),
+               h = GET(g, 0) + GET(state, 0);
         Vector of_fresh = h * (1 - update) * (1 - fresh * fresh);
         Vector of_update = h * (GET(saved, 4) - fresh) * update * (1 - update);
         Vector of_reset = of_fresh * GET(saved, 2) * reset * (1 - reset);
@@ -89,7 +100,8 @@ static void forward(const void *shared, Index item, Lane *lane) {
     Index hidden = job->hidden, gates = job->gates;
     float *states = job->states + rows.start * job->state;
     for (Index t = 0; t < job->steps; t++) {
-        recur(t, rows.count, gates, hidden, plain(states, job->state), job->weight, (Result){lane->memory, {gates}, job->bias});
+        recur(t, rows.count, gates, hidden, plain(states, job->state), job->weight,
+              (Result){lane->memory, {gates}, job->bias});
         for (Index i = 0, row = t * job->batch + rows.start; i < rows.count; i++, row++) {
             (job->is_lstm ? lstm_cell : gru_cell)(hidden, job->given + row * gates, lane->memory + i * gates,
                                                   states + i * job->state, job->saved + row * SAVED * hidden);
@@ -118,8 +130,10 @@ static void backward(const void *shared, Index item, Lane *lane) {
 
 // Reads a sequence, the weight and a state, and starts the second output from that state.
 static Job describe(Call *call, Tensor sequence, Tensor weight, int state_at) {
-    require(call, sequence.rank == 3 && weight.rank == 2 && weight.size, "the inputs are not a sequence and a weight");
-    Job job = {sequence.shape[0], sequence.shape[1], weight.shape[1], weight.shape[0], .given = sequence.data};
+    require(call, sequence.rank == 3 && weight.rank == 2 && weight.size,
+            "the inputs are not a sequence and a weight");
+    Job job = {sequence.shape[0], sequence.shape[1], weight.shape[1], weight.shape[0],
+               .given = sequence.data};
     job.is_lstm = job.gates == 4 * job.hidden, job.state = (1 + job.is_lstm) * job.hidden;
     require(call, job.is_lstm || job.gates == 3 * job.hidden, "the weight is not an LSTM's or a GRU's");
     Tensor state = input_like(call, state_at, (Tensor){2, {job.batch, job.state}});
@@ -142,8 +156,8 @@ void recurrent(Call *call, const Attributes *a) {
     in_parallel(call, ceil_div(job.batch, job.each), job.each * job.gates, forward, &job);
 }
 
-// From the gradients of the outputs and the last state, what was saved and the weight, to the gradients of the gates,
-// the first state and a GRU's products. An LSTM's products have the gates' gradient.
+// From the gradients of the outputs and the last state, what was saved and the weight, to the gradients of
+// the gates, the first state and a GRU's products. An LSTM's products have the gates' gradient.
 void recurrent_gradient(Call *call, const Attributes *a) {
     Tensor weight = input(call, 3);
     Job job = describe(call, input(call, 0), weight, 1);

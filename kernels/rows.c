@@ -24,14 +24,17 @@ static Job by_rows(Call *call, Tensor x) {
     return (Job){rows, width, evenly(rows, most(LEAST_ROWS, CHUNK / width)), x.data};
 }
 
-static void each_row(Call *call, const Job *job, Work *work) { in_parallel(call, ceil_div(job->rows, job->each), 0, work, job); }
+static void each_row(Call *call, const Job *job, Work *work) {
+    in_parallel(call, ceil_div(job->rows, job->each), 0, work, job);
+}
 
 // LayerNormalization
 
 // Returns the row's mean, and sets `factor` to one over its deviation.
 INLINE float measure(const Job job, const float *x, float *factor) {
     Vector sum = all(0), squares = all(0);
-    EACH_VECTOR sum += load(x + c, left);
+    EACH_VECTOR
+        sum += load(x + c, left);
     float mean = sum_of(sum) / job.width;
     EACH_VECTOR {
         Vector centred = only(first_lanes(left), load(x + c, left) - mean);
@@ -76,7 +79,8 @@ static void pass_back_rows(const void *shared, Index item, Lane *lane) {
         float shift = sum_of(plain) / job.width, slope = sum_of(weighted) / job.width * factor;
         EACH_VECTOR {
             Vector g = load(job.g + start + c, left) * load(job.scale + c, left);
-            store(job.result + start + c, (g - shift - (load(job.x + start + c, left) - mean) * slope) * factor, left);
+            store(job.result + start + c,
+                  (g - shift - (load(job.x + start + c, left) - mean) * slope) * factor, left);
         }
     }
 }
@@ -87,34 +91,40 @@ void layer_norm_gradient(Call *call, const Attributes *a) {
     Job job = by_rows(call, x);
     Index parts = ceil_div(job.rows, job.each);
     job.g = input_like(call, 0, x).data, job.scale = input_of_size(call, 2, job.width).data;
-    job.epsilon = a->epsilon, job.result = output_like(call, 0, x).data, job.kept = floats(call, 2 * parts * job.width);
+    job.epsilon = a->epsilon, job.result = output_like(call, 0, x).data,
+    job.kept = floats(call, 2 * parts * job.width);
     each_row(call, &job, pass_back_rows);
     for (int at = 0; at < 2; at++)
         add_up(parts, job.width, job.kept + at * parts * job.width, output(call, 1 + at, 1, &job.width).data);
 }
 
-// LogLikelihood: the log-softmax of each row, at its label. It keeps the row's largest score, and the logarithm of
-// the sum of the exponentials less that.
+// LogLikelihood: the log-softmax of each row, at its label. It keeps the row's largest score, and the
+// logarithm of the sum of the exponentials less that.
 
 static Tensor read_labels(Call *call, Job *job, int at) {
     Tensor labels = input_of_size(call, at, job->rows);
     job->labels = (const Index *)labels.data;
     for (Index row = 0; row < job->rows; row++)
-        require(call, job->labels[row] >= -job->width && job->labels[row] < job->width, "a label is out of range");
+        require(call, job->labels[row] >= -job->width && job->labels[row] < job->width,
+                "a label is out of range");
     return labels;
 }
 
-static Index label(const Job *job, Index row) { return job->labels[row] + (job->labels[row] < 0) * job->width; }
+static Index label(const Job *job, Index row) {
+    return job->labels[row] + (job->labels[row] < 0) * job->width;
+}
 
 static void score_rows(const void *shared, Index item, Lane *lane) {
     const Job job = *(const Job *)shared;
     EACH_ROW {
         const float *x = job.x + start;
         Vector largest = all(x[0]), sum = all(0);
-        EACH_VECTOR largest = where(first_lanes(left), SIMD(max_ps)(largest, load(x + c, left)), largest);
+        EACH_VECTOR
+            largest = where(first_lanes(left), SIMD(max_ps)(largest, load(x + c, left)), largest);
         float top = largest[0];
         for (int at = 1; at < WIDTH; at++) top = largest[at] > top ? largest[at] : top;
-        EACH_VECTOR sum += only(first_lanes(left), exp_of(load(x + c, left) - top));
+        EACH_VECTOR
+            sum += only(first_lanes(left), exp_of(load(x + c, left) - top));
         job.kept[2 * row] = top, job.kept[2 * row + 1] = logf(sum_of(sum));
         job.result[row] = x[label(&job, row)] - top - job.kept[2 * row + 1];
     }
@@ -132,7 +142,9 @@ static void pass_back_scores(const void *shared, Index item, Lane *lane) {
     EACH_ROW {
         float g = job.g[row], top = job.kept[2 * row], logarithm = job.kept[2 * row + 1];
         // A row that is masked throughout has no gradient, and its probabilities are NaN.
-        EACH_VECTOR store(job.result + start + c, g ? -g * exp_of(load(job.x + start + c, left) - top - logarithm) : all(0), left);
+        EACH_VECTOR
+            store(job.result + start + c,
+                  g ? -g * exp_of(load(job.x + start + c, left) - top - logarithm) : all(0), left);
         job.result[start + label(&job, row)] += g;
     }
 }

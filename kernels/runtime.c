@@ -1,6 +1,7 @@
 // Registers the operators with ONNX Runtime, through its C interface.
 //
-// The wheels ship no header, so the few entries that are used are declared here. The interface only ever grows.
+// The wheels ship no header, so the few entries that are used are declared here. The interface only ever
+// grows.
 #include <math.h>
 #include <setjmp.h>
 #include <stdatomic.h>
@@ -227,8 +228,10 @@ static Status compute(void *kernel, void *context) {
 }
 
 #define OPERATOR(...) \
-    {API_VERSION, NULL, get_name, get_provider, input_type, input_count, output_type, output_count, NULL, free, \
-     input_kind, usual, usual, {0}, create, compute, {0}, __VA_ARGS__}
+    { \
+        API_VERSION, NULL, get_name, get_provider, input_type, input_count, output_type, output_count, NULL, \
+            free, input_kind, usual, usual, {0}, create, compute, {0}, __VA_ARGS__ \
+    }
 
 static const Schema schemas[] = {
     OPERATOR("Conv", conv, "ffo", 1),
@@ -267,6 +270,7 @@ EXPORTED Status RegisterCustomOps(void *options, void *const *(*const *base)(uin
 // Whether this processor has the instructions of this build. It uses none of them itself.
 EXPORTED __attribute__((target("arch=x86-64"))) int runs_here(void) {
     bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    return has_avx2 && (WIDTH == 8 || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                                       __builtin_cpu_supports("avx512vl")));
+    return has_avx2 &&
+           (WIDTH == 8 || (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                           __builtin_cpu_supports("avx512vl")));
 }

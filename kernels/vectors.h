@@ -104,7 +104,8 @@ INLINE Vector tanh_of(Vector x) {
 INLINE Vector erf_of(Vector x, Vector bell) {
     Mask sign = (Mask)x & INT32_MIN;
     Vector size = (Vector)((Mask)x ^ sign), t = 1 / (1 + 0.3275911f * size), s = x * x;
-    Vector far = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    Vector far =
+        0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
     Vector near = 1 + s * (-1.f / 3 + s * (1.f / 10 + s * (-1.f / 42 + s * (1.f / 216 + s * (-1.f / 1320)))));
     return where(size < 0.5f, 1.12837917f * x * near, (Vector)((Mask)(1 - t * far * bell) | sign));
 }

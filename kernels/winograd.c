@@ -1,13 +1,15 @@
-// 3×3 convolutions by Winograd's F(4×4, 3×3), which needs a quarter of the multiplications (Lavin and Gray 2016).
+// 3×3 convolutions by Winograd's F(4×4, 3×3), which needs a quarter of the multiplications (Lavin and Gray
+// 2016).
 //
-// For a 6×6 patch d and a kernel w, the 4×4 result is Aᵀ[(G w Gᵀ) ⊙ (Bᵀ d B)]A. Summed over the input channels,
-// each of the 36 places is a matrix product.
+// For a 6×6 patch d and a kernel w, the 4×4 result is Aᵀ[(G w Gᵀ) ⊙ (Bᵀ d B)]A. Summed over the input
+// channels, each of the 36 places is a matrix product.
 #include "products.h"
 #include "windows.h"
 
 enum { PLACES = 36, SLAB = 64, CACHED = 150000, MAX_PARTS = 8 };
 
-// The polynomials are evaluated at 0, ±P, ±Q and ∞. These points round several times less than the usual ±1, ±2.
+// The polynomials are evaluated at 0, ±P, ±Q and ∞. These points round several times less than the usual ±1,
+// ±2.
 #define P 0.625f
 #define Q 1.5f
 #define PP (P * P)
@@ -16,19 +18,21 @@ enum { PLACES = 36, SLAB = 64, CACHED = 150000, MAX_PARTS = 8 };
 #define NQ (2 * QQ * (QQ - PP))
 
 static const float BT[6][6] = {
-    {PP * QQ, 0, -PP - QQ, 0, 1, 0}, {0, -P * QQ, -QQ, P, 1, 0}, {0, P * QQ, -QQ, -P, 1, 0},
-    {0, -Q * PP, -PP, Q, 1, 0},      {0, Q * PP, -PP, -Q, 1, 0}, {0, PP * QQ, 0, -PP - QQ, 0, 1},
+    {PP * QQ, 0, -PP - QQ, 0, 1, 0}, {0, -P *QQ, -QQ, P, 1, 0}, {0, P *QQ, -QQ, -P, 1, 0},
+    {0, -Q *PP, -PP, Q, 1, 0},       {0, Q *PP, -PP, -Q, 1, 0}, {0, PP *QQ, 0, -PP - QQ, 0, 1},
 };
 static const float G[6][6] = {
     {1 / (PP * QQ), 0, 0},     {1 / NP, P / NP, PP / NP},  {1 / NP, -P / NP, PP / NP},
     {1 / NQ, Q / NQ, QQ / NQ}, {1 / NQ, -Q / NQ, QQ / NQ}, {0, 0, 1},
 };
 static const float A[6][6] = {
-    {1, 0, 0, 0}, {1, P, PP, P * PP}, {1, -P, PP, -P * PP}, {1, Q, QQ, Q * QQ}, {1, -Q, QQ, -Q * QQ}, {0, 0, 0, 1},
+    {1, 0, 0, 0},      {1, P, PP, P *PP},   {1, -P, PP, -P *PP},
+    {1, Q, QQ, Q *QQ}, {1, -Q, QQ, -Q *QQ}, {0, 0, 0, 1},
 };
 
 // Row i of the matrix, or of its transpose, times a column. Once inlined, the zeros cost nothing.
-INLINE Vector row_times(const float matrix[6][6], bool flip, int i, int count, const Vector *column, int step) {
+INLINE Vector row_times(const float matrix[6][6], bool flip, int i, int count, const Vector *column,
+                        int step) {
     Vector sum = all(-0.f);
     UNROLLED for (int l = 0; l < count; l++) {
         const float factor = flip ? matrix[l][i] : matrix[i][l];
@@ -40,10 +44,10 @@ INLINE Vector row_times(const float matrix[6][6], bool flip, int i, int count, c
 // out = M·in·Mᵀ, from a square of side `from` to one of side `to`.
 INLINE void transform(const float matrix[6][6], bool flip, int from, int to, const Vector *in, Vector *out) {
     Vector half[PLACES];
-    UNROLLED for (int j = 0; j < from; j++)
-        UNROLLED for (int i = 0; i < to; i++) half[i * from + j] = row_times(matrix, flip, i, from, in + j, from);
-    UNROLLED for (int i = 0; i < to; i++)
-        UNROLLED for (int j = 0; j < to; j++) out[i * to + j] = row_times(matrix, flip, j, from, half + i * from, 1);
+    UNROLLED for (int j = 0; j < from; j++) UNROLLED for (int i = 0; i < to; i++) half[i * from + j] =
+        row_times(matrix, flip, i, from, in + j, from);
+    UNROLLED for (int i = 0; i < to; i++) UNROLLED for (int j = 0; j < to; j++) out[i * to + j] =
+        row_times(matrix, flip, j, from, half + i * from, 1);
 }
 
 // 36 matrices. Their steps avoid powers of two, which would share a few sets of the cache.
@@ -62,17 +66,20 @@ static Stack stack(float **memory, Index rows, Index columns) {
 static Index stack_size(Index rows, Index columns) { return PLACES * (rows * (columns + 16) + 48); }
 
 INLINE void spread(Stack s, Index row, Index column, const Vector *values) {
-    UNROLLED for (int p = 0; p < PLACES; p++) *(Vector *)(s.data + p * s.place + row * s.row + column) = values[p];
+    UNROLLED for (int p = 0; p < PLACES; p++) * (Vector *)(s.data + p * s.place + row * s.row + column) =
+        values[p];
 }
 
 INLINE void collect(Stack s, Index row, Index column, Vector *values) {
-    UNROLLED for (int p = 0; p < PLACES; p++) values[p] = *(Vector *)(s.data + p * s.place + row * s.row + column);
+    UNROLLED for (int p = 0; p < PLACES; p++) values[p] =
+        *(Vector *)(s.data + p * s.place + row * s.row + column);
 }
 
 typedef struct {
     Windows x;
-    Index outputs, slab, tiles, chunk, parts;  // an item has one slab of outputs, and takes its tiles in chunks
-    const float *given, *bias;                 // the kernels, or the output's gradient
+    Index outputs, slab, tiles, chunk,
+        parts;                  // an item has one slab of outputs, and takes its tiles in chunks
+    const float *given, *bias;  // the kernels, or the output's gradient
     bool adjoint, relu;
     float *result;
 } Job;
@@ -82,20 +89,25 @@ static Index tile_count(const Windows *x) {
 }
 
 // The offset of each pixel in a tile's square, within images of this size, or -1 where it lies outside.
-INLINE void locate(const Windows *x, Index tile, int side, Index height, Index width, Index channels, Index *offsets) {
-    Index tall = ceil_div(x->down.outputs, 4), wide = ceil_div(x->across.outputs, 4), image = tile / wide / tall;
-    Index top = tile / wide % tall * 4 - (side == 6) * x->down.pad, left = tile % wide * 4 - (side == 6) * x->across.pad;
+INLINE void locate(const Windows *x, Index tile, int side, Index height, Index width, Index channels,
+                   Index *offsets) {
+    Index tall = ceil_div(x->down.outputs, 4), wide = ceil_div(x->across.outputs, 4),
+          image = tile / wide / tall;
+    Index top = tile / wide % tall * 4 - (side == 6) * x->down.pad,
+          left = tile % wide * 4 - (side == 6) * x->across.pad;
     for (Index i = top; i < top + side; i++)
         for (Index j = left; j < left + side; j++)
-            *offsets++ = i >= 0 && i < height && j >= 0 && j < width ? ((image * height + i) * width + j) * channels : -1;
+            *offsets++ = i >= 0 && i < height && j >= 0 && j < width
+                             ? ((image * height + i) * width + j) * channels
+                             : -1;
 }
 
 INLINE void transform_squares(const float matrix[6][6], int side, const float *images, const Index *offsets,
                               Index channels, Stack to, Index row) {
     for (Index c = 0; c < channels; c += WIDTH) {
         Vector in[PLACES], out[PLACES];
-        UNROLLED for (int p = 0; p < side * side; p++)
-            in[p] = offsets[p] < 0 ? all(0) : load(images + offsets[p] + c, channels - c);
+        UNROLLED for (int p = 0; p < side * side; p++) in[p] =
+            offsets[p] < 0 ? all(0) : load(images + offsets[p] + c, channels - c);
         transform(matrix, false, side, 6, in, out);
         spread(to, row, c, out);
     }
@@ -115,12 +127,15 @@ static void transform_kernels(const Job *job, Span slab, Stack to) {
         Index count = least(8, inputs - first);
         float *rows = (float *)taps;
         if (!job->adjoint)
-            transpose(slab.count, 9 * count, job->given + 9 * (slab.start * inputs + first), 9 * inputs, rows, SLAB);
+            transpose(slab.count, 9 * count, job->given + 9 * (slab.start * inputs + first), 9 * inputs, rows,
+                      SLAB);
         for (Index i = 0; i < count; i++, rows += 9 * SLAB) {
             if (job->adjoint)
-                transpose(slab.count, 9, job->given + 9 * ((first + i) * job->outputs + slab.start), 9, rows, SLAB);
+                transpose(slab.count, 9, job->given + 9 * ((first + i) * job->outputs + slab.start), 9, rows,
+                          SLAB);
             for (Index o = 0; o < slab.count; o += WIDTH) {
-                UNROLLED for (int p = 0; p < 9; p++) in[p] = *(Vector *)(rows + (job->adjoint ? 8 - p : p) * SLAB + o);
+                UNROLLED for (int p = 0; p < 9; p++) in[p] =
+                    *(Vector *)(rows + (job->adjoint ? 8 - p : p) * SLAB + o);
                 transform(G, false, 3, 6, in, out);
                 spread(to, first + i, o, out);
             }
@@ -131,9 +146,11 @@ static void transform_kernels(const Job *job, Span slab, Stack to) {
 static void convolve_chunk(const void *shared, Index item, Lane *lane) {
     const Job *job = shared;
     const Windows *x = &job->x;
-    Span slab = span(item / job->parts, job->slab, job->outputs), tiles = span(item % job->parts, job->chunk, job->tiles);
+    Span slab = span(item / job->parts, job->slab, job->outputs),
+         tiles = span(item % job->parts, job->chunk, job->tiles);
     float *memory = lane->memory;
-    Stack kernels = stack(&memory, x->channels, slab.count), patches = stack(&memory, job->chunk, x->channels);
+    Stack kernels = stack(&memory, x->channels, slab.count),
+          patches = stack(&memory, job->chunk, x->channels);
     Stack products = stack(&memory, job->chunk, slab.count);
     if (lane->holds != slab.start) transform_kernels(job, slab, kernels), lane->holds = slab.start;
     transform_patches(x, tiles, patches);
@@ -145,7 +162,8 @@ static void convolve_chunk(const void *shared, Index item, Lane *lane) {
     for (Index t = 0, offsets[16]; t < tiles.count; t++) {
         locate(x, tiles.start + t, 4, x->down.outputs, x->across.outputs, job->outputs, offsets);
         for (Index o = 0; o < slab.count; o += WIDTH) {
-            Vector in[PLACES], out[16], bias = job->bias ? load(job->bias + slab.start + o, slab.count - o) : all(0);
+            Vector in[PLACES], out[16],
+                bias = job->bias ? load(job->bias + slab.start + o, slab.count - o) : all(0);
             collect(products, t, o, in);
             transform(A, true, 6, 4, in, out);
             UNROLLED for (int p = 0; p < 16; p++) {
@@ -160,7 +178,8 @@ static void correlate_part(const void *shared, Index item, Lane *lane) {
     const Job *job = shared;
     const Windows *x = &job->x;
     Span slab = span(item / job->parts, job->slab, job->outputs);
-    Index part = item % job->parts, chunks = ceil_div(job->tiles, job->chunk), first = part * chunks / job->parts;
+    Index part = item % job->parts, chunks = ceil_div(job->tiles, job->chunk),
+          first = part * chunks / job->parts;
     float *memory = lane->memory;
     Stack sums = stack(&memory, x->channels, slab.count), patches = stack(&memory, job->chunk, x->channels);
     Stack gradients = stack(&memory, job->chunk, slab.count);
@@ -172,7 +191,8 @@ static void correlate_part(const void *shared, Index item, Lane *lane) {
             transform_squares(A, 4, job->given + slab.start, offsets, slab.count, gradients, t);
         }
         for (int p = 0; p < PLACES; p++)
-            multiply(x->channels, sums.row, tiles.count, transposed(plain(patches.data + p * patches.place, patches.row)),
+            multiply(x->channels, sums.row, tiles.count,
+                     transposed(plain(patches.data + p * patches.place, patches.row)),
                      plain(gradients.data + p * gradients.place, gradients.row),
                      (Result){sums.data + p * sums.place, {sums.row}, .adds = chunk > first});
     }
@@ -197,7 +217,8 @@ bool winograd_pays(const Windows *x, Index outputs) {
     if (a.kernel != 3 || b.kernel != 3 || a.stride * b.stride * a.dilation * b.dilation != 1) return false;
     double tiles = tile_count(x), pairs = (double)x->channels * round_up(outputs, WIDTH);
     double patches = round_up(x->channels, WIDTH) * ceil_div(outputs, SLAB) + round_up(outputs, WIDTH);
-    return tiles * (PLACES * pairs + 500 * patches) + 600 * pairs < 9. * x->count * a.outputs * b.outputs * pairs;
+    return tiles * (PLACES * pairs + 500 * patches) + 600 * pairs <
+           9. * x->count * a.outputs * b.outputs * pairs;
 }
 
 static Job plan(const Windows *x, Index outputs, Index least_chunk) {
@@ -214,8 +235,8 @@ static void run(Call *call, const Job *job, Work *work) {
     in_parallel(call, ceil_div(job->outputs, slab) * job->parts, memory, work, job);
 }
 
-void winograd(Call *call, const Windows *x, const float *kernels, bool adjoint, Index outputs, const float *bias,
-              bool relu, float *y) {
+void winograd(Call *call, const Windows *x, const float *kernels, bool adjoint, Index outputs,
+              const float *bias, bool relu, float *y) {
     Job job = plan(x, outputs, 18);
     job.parts = ceil_div(job.tiles, job.chunk);
     job.given = kernels, job.bias = bias, job.adjoint = adjoint, job.relu = relu, job.result = y;

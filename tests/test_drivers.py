@@ -1,12 +1,15 @@
 """What was simulated is what gets deployed, and both are FedAvg."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
 
 import fedort
+from fedort.client.vectors import Vectors
 from fedort.core.randomness import permutation
+from fedort.store.journal import Journal
 from fedort.store.run import read_checkpoint
 from fedort.wire.protocol import CHUNK_BYTES
 from tests.support import federation
@@ -109,6 +112,25 @@ def test_a_model_of_several_chunks(simulate, deploy, tmp_path):
     simulated = simulate({"rounds": 2, "model.name": "mlp", "model.input_shape": [6000]})
     assert simulated.metrics[0]["bytes_up"] / 3 > 4 * CHUNK_BYTES  # more than gRPC takes in one message
     assert_same_run(deploy({"rounds": 2, "model.path": str(simulated.folder / "bundle")}), simulated)
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_a_device_downloads_the_weights_while_they_are_committed(serve, tmp_path, monkeypatch, is_private):
+    commit, fetch, fetched, early = Journal.commit, Vectors._fetch, threading.Semaphore(0), []
+
+    def slow_commit(journal, checkpoint):
+        fetched.acquire()  # the round's own weights
+        early.append(checkpoint.round == 1 and fetched.acquire(timeout=1 if is_private else 60))
+        commit(journal, checkpoint)
+
+    monkeypatch.setattr("fedort.server.dispatcher._EARLY_BYTES", 0)
+    monkeypatch.setattr(Journal, "commit", slow_commit)
+    monkeypatch.setattr(Vectors, "_fetch", lambda *given: (fetch(*given), fetched.release())[0])
+    server = serve(
+        {"rounds": 2} | ({"privacy": {"clip": 1.0, "noise_multiplier": 1.0}} if is_private else {})
+    )
+    fedort.Client(server.address, tmp_path / "clients" / "ada.npz").run()
+    assert early == [not is_private, False]
 
 
 # The first round's step is still finite, and overflows the logits of the second.

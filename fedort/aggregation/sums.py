@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from fedort.core.arrays import Array
+from fedort.core.slices import in_slices
 from fedort.rounds.messages import Update
 
 _CHUNK = 2**14  # values at a time: the temporary stays in cache
@@ -36,16 +38,21 @@ class Sum:
             self._unit = 1.0
         factor = 1.0 if update.scale == self._unit else update.scale
         for name, vector in update.vectors.items():
-            if name not in self._vectors:
+            if is_first := name not in self._vectors:
                 self._vectors[name] = self._buffers[name] if self._buffers else np.empty(len(vector))
-                self._vectors[name][...] = vector
-            elif factor == 1:
-                self._vectors[name] += vector
-            else:
-                total = self._vectors[name]
-                for at in range(0, len(vector), _CHUNK):
-                    part = slice(at, at + _CHUNK)
-                    total[part] += np.multiply(vector[part], factor, dtype=total.dtype)
+            in_slices(len(vector), partial(_add, self._vectors[name], vector, None if is_first else factor))
 
     def result(self) -> Update:
         return Update(tuple(self._clients), dict(self._scalars), self._vectors, self._unit)
+
+
+def _add(total: Array, vector: Array, factor: float | None, part: slice) -> None:
+    """Add a multiple of the vector to this part of the total. With no factor, the vector starts it."""
+    total, vector = total[part], vector[part]
+    if factor is None:
+        total[...] = vector
+    elif factor == 1:
+        total += vector
+    else:
+        for at in range(0, len(vector), _CHUNK):
+            total[at : at + _CHUNK] += np.multiply(vector[at : at + _CHUNK], factor, dtype=total.dtype)

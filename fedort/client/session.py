@@ -61,6 +61,7 @@ class Session:
         self._model_kept: tuple[str, int] | None = None
         self._unwanted = threading.Event()
         self._round = self._steps = 0
+        self._split: ParameterSplit | None = None  # as the last task had it
         self._loss: float | None = None  # under differential privacy, no update holds it
         # A restarted server, or a second attempt at a round, may ask for the same work again.
         self._last_work: tuple[object, Update] | None = None
@@ -85,6 +86,9 @@ class Session:
                 except Outdated:
                     log.info("%s: round %d: the server has moved on", self._id, task.round)
             case "wait":
+                if self._split and reply.wait.HasField("upcoming"):
+                    with suppress(Outdated):
+                        self._vectors.fetch_weights(reply.wait.upcoming, self._round + 1, self._split)
                 self._control.pause(bounded(reply.wait.seconds, 0, 3600))
             case "end" if reply.end.error:
                 raise FedortError(f"the server stopped the run: {protocol.printable(reply.end.error)}")
@@ -148,9 +152,10 @@ class Session:
         training = task.kind == "train"
         data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
-        split = ParameterSplit(self._bundle.manifest, task.personal)
+        if not self._split or self._split.personal_names != task.personal:
+            self._split = ParameterSplit(self._bundle.manifest, task.personal)
         read = self._participant.stages(task).program.of("server") if training else []
-        given = self._vectors.fetch(lease, task.round, split, state, read)
+        given = self._vectors.fetch(lease, task.round, self._split, state, read)
         self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)

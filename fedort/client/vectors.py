@@ -37,22 +37,28 @@ class Vectors:
             sizes["personal"] = split.personal.size
         sizes |= {variable.key: variable.size for variable in variables}
         blobs = {**offer.extras, "weights": offer.weights}
-        for name, size in sizes.items():
-            blob = blobs.get(name, pb.Blob())
-            if blob.encoding not in ("", "fp16"):
-                raise InputError("the server sent weights in a form that this fedort cannot read; upgrade it")
-            changes = min(size, split.shared.trainable_size) if blob.encoding else size
-            packing = Packing(Compression(kind=blob.encoding or "none"), {name: size}, changes)
-            if blob.size != packing.nbytes:
-                raise FedortError(
-                    "the server's weights are for another manifest than the bundle that it sent"
-                )
-            if name not in self._held or self._held[name][0] != blob.digest:
-                memory = self._memory.get(name)  # the last round's is used again, since new pages are slow
-                if memory is None or len(memory) != blob.size:
-                    memory = self._memory[name] = mmap.mmap(-1, blob.size or 1, mmap.MAP_PRIVATE)
-                self._held.pop(name, None)
-                memory.seek(0)
-                self._connection.download(blob, memory, VectorDigest, number)
-                self._held[name] = blob.digest, packing.unpack(memory)[name]
-        return {name: self._held[name][1] for name in sizes}
+        return {
+            name: self._fetch(name, blobs.get(name, pb.Blob()), size, number, split)
+            for name, size in sizes.items()
+        }
+
+    def fetch_weights(self, blob: pb.Blob, number: int, split: ParameterSplit) -> None:
+        """Download weights ahead of the lease that will name them."""
+        self._fetch("weights", blob, split.shared.size, number, split)
+
+    def _fetch(self, name: str, blob: pb.Blob, size: int, number: int, split: ParameterSplit) -> Weights:
+        if blob.encoding not in ("", "fp16"):
+            raise InputError("the server sent weights in a form that this fedort cannot read; upgrade it")
+        changes = min(size, split.shared.trainable_size) if blob.encoding else size
+        packing = Packing(Compression(kind=blob.encoding or "none"), {name: size}, changes)
+        if blob.size != packing.nbytes:
+            raise FedortError("the server's weights are for another manifest than the bundle that it sent")
+        if name not in self._held or self._held[name][0] != blob.digest:
+            memory = self._memory.get(name)  # the last round's is used again, since new pages are slow
+            if memory is None or len(memory) != blob.size:
+                memory = self._memory[name] = mmap.mmap(-1, blob.size or 1, mmap.MAP_PRIVATE)
+            self._held.pop(name, None)
+            memory.seek(0)
+            self._connection.download(blob, memory, VectorDigest, number)
+            self._held[name] = blob.digest, packing.unpack(memory)[name]
+        return self._held[name][1]

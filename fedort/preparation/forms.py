@@ -13,11 +13,11 @@ from fedort.preparation import lowering
 from fedort.preparation.native import fusion, normalization, pointwise, recurrent, rows, windows
 from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.preparation.passes.spectral_conv import spectral_conv
-from fedort.preparation.passes.winograd_conv import pointwise_conv, winograd_conv
+from fedort.preparation.passes.winograd_conv import winograd_conv
 from fedort.store.bundle import Form
 
 FOR_BOTH = [pooled_conv, spectral_conv]  # where these apply, they also beat the native kernels
-FOR_CPU = [winograd_conv, pointwise_conv]
+FOR_CPU = [winograd_conv]
 NATIVE_LAYERS = [windows.conv, recurrent.recurrent, normalization.layer_norm, rows.cross_entropy]
 
 

@@ -28,6 +28,7 @@ class Collector:
     """
 
     lease_type: type[Lease] = Lease
+    hides_updates = False  # whether nobody may learn one client's update from the sums
 
     def __init__(self, writer: Writer, queue: WorkQueue, news: Doorbell) -> None:
         self.attempt = 0  # how often the current round has started again, as the dispatcher reports it

@@ -14,6 +14,7 @@ import numpy as np
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
 from fedort.coordinator.events import Tick
+from fedort.rounds.messages import Checkpoint
 from fedort.rounds.program import PROGRAM
 from fedort.run.writer import Writer
 from fedort.server.lease_manager import LeaseManager
@@ -23,6 +24,7 @@ from fedort.server.transfers import Published
 log = logging.getLogger(__name__)
 
 _GATHERING_SECONDS = 30.0  # how long a quorum waits for a whole cohort at the start, if there is no deadline
+_EARLY_BYTES = 2**22  # below which a download is too short to be worth another check-in
 _SWEEP_SECONDS = 1.0
 _LAG_SECONDS = 0.05  # a timer that is this late shows that the server is overloaded
 _COMPLAINT_SECONDS = 30.0  # how long a round may be short of its quorum before the log says so
@@ -88,7 +90,9 @@ class Dispatcher:
                         "round %d: %s; trying again", self._coordinator.checkpoint.round + 1, effect.reason
                     )
                 case Collect() | Commit() | Record():
-                    following = await asyncio.to_thread(self._finish_round, effect)
+                    following = await asyncio.to_thread(
+                        self._finish_round, effect, asyncio.get_running_loop()
+                    )
                     await self._publish()  # not before, since recording may take the round back
                     await self._carry_out(following)
                     if self._coordinator.state is RoundState.COLLECTING:  # it has more to ask the clients
@@ -96,12 +100,32 @@ class Dispatcher:
                     else:
                         self.collector.attempt = 0
 
-    def _finish_round(self, effect: Effect) -> list[Effect]:
+    def _finish_round(self, effect: Effect, loop: asyncio.AbstractEventLoop) -> list[Effect]:
         """Collect, commit and record as far as that needs no client. `Server.stop` cannot come in between."""
         effects = (
             self.collector.collect(effect, time.monotonic()) if isinstance(effect, Collect) else [effect]
         )
+        for commit in effects:
+            if isinstance(commit, Commit) and self._may_offer_early(commit.checkpoint):
+                channels = self._writer.plan.channels
+                weights = channels.broadcast(commit.checkpoint)["weights"]
+                self.manager.upcoming = Published.of(weights, channels.download)
+                loop.call_soon_threadsafe(self.manager.news.ring_all)
         return self._writer.write(effects, time.monotonic)
+
+    def _may_offer_early(self, checkpoint: Checkpoint) -> bool:
+        """Whether devices may download these weights while they are committed and evaluated.
+
+        All of them must be about to need them. And a crash may undo the round, whose repetition would show
+        them a second sum, so it is not done where sums are private.
+        """
+        plan = self._writer.plan
+        return (
+            checkpoint.weights.nbytes >= _EARLY_BYTES
+            and checkpoint.round < self._writer.rounds
+            and len(self.manager.roster) <= self.collector.schedule.goal
+            and not (plan.mechanism or self.collector.hides_updates)
+        )
 
     async def _publish(self) -> None:
         """Offer the newest committed weights for download."""
@@ -113,6 +137,7 @@ class Dispatcher:
 
         if checkpoint is not self.manager.newest or not self.manager.published:
             self.manager.published, self.manager.newest = await asyncio.to_thread(describe), checkpoint
+        self.manager.upcoming = None
 
     def _watch_lag(self, since: float) -> None:
         """Keep clients from being dropped for a silence that came from the server's own overload."""

@@ -46,6 +46,7 @@ class LeaseManager:
         self.end: pb.End | None = None
         self.newest = writer.coordinator.checkpoint  # the one that is published
         self.published: dict[str, Published] = {}
+        self.upcoming: Published | None = None  # the weights of a round that is being committed
         self._spool, self._next_trim = Spool(writer.journal.folder), 0.0
         returning = _RETURN_HEARTBEATS * HEARTBEAT_SECONDS if self.newest.round else 0
         self._all_back_at = time.monotonic() + returning

@@ -120,6 +120,7 @@ class SecureCollector(Collector):
     """The secure form of collecting updates: the server learns only their sum."""
 
     lease_type = MaskedLease
+    hides_updates = True
 
     def __init__(self, writer: Writer, queue: WorkQueue, news: Doorbell) -> None:
         super().__init__(writer, queue, news)

@@ -127,7 +127,9 @@ class Service:
         pace = self._pace
         lease = await manager.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
-            return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold))
+            return pb.CheckInReply(
+                wait=pb.Wait(seconds=pace - hold, upcoming=manager.upcoming and manager.upcoming.blob)
+            )
         granted = pb.Lease(
             id=lease.id,
             task_json=protocol.encode_task(lease.own_task),
@@ -156,7 +158,8 @@ class Service:
                 yield from iter(lambda: file.read(size), b"")
             return
         lease = self._manager.leases.get(request.caller.client_id)
-        offered = (*self._manager.published.values(), *(lease.downloads.values() if lease else ()))
+        offered = [*filter(None, [self._manager.upcoming]), *self._manager.published.values()]
+        offered += lease.downloads.values() if lease else ()
         content = next((vector.content for vector in offered if vector.blob.digest == request.digest), None)
         if content is None:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")

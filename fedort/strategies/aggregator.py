@@ -16,6 +16,7 @@ from fedort.config.settings import LrSchedule
 from fedort.config.user_code import users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
+from fedort.core.slices import in_slices
 from fedort.privacy.mechanism import Mechanism
 from fedort.rounds.messages import Checkpoint, State, Update
 from fedort.rounds.program import SENT
@@ -104,7 +105,9 @@ class Aggregator:
                 state,
             )
             reached = np.empty(len(vector), np.float32)
-            np.add(step, weights, out=reached[split.trainable], casting="same_kind")
+            in_slices(
+                len(step), lambda at: np.add(step[at], weights[at], out=reached[at], casting="same_kind")
+            )
             reached[split.statistics] = vector[split.statistics]
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
@@ -114,7 +117,7 @@ class Aggregator:
     def _means(self, total: Update) -> dict[str, Array]:
         sums, statistics = total.scalars, total.vectors["delta"][self._split.statistics].copy()
         for vector in total.vectors.values():
-            vector *= total.scale / sums["weight"]
+            _scale(vector, total.scale / sums["weight"])
         # Statistics are values and not changes, so their weights must add up to 1.
         total.vectors["delta"][self._split.statistics] = statistics * (total.scale / sums["discounted"])
         return total.vectors
@@ -141,6 +144,10 @@ class Aggregator:
             step = _vector(step, len(aggregate.delta), "server rule")
         self.channels.read_by_clients(state)
         return step * self._schedule.at(aggregate.round) if self._schedule else step
+
+
+def _scale(vector: Array, factor: float) -> None:
+    in_slices(len(vector), lambda at: np.multiply(vector[at], factor, out=vector[at]))
 
 
 def _as_stored(state: State, scratch: list[Array], part: str) -> None:

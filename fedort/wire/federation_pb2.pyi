@@ -178,10 +178,12 @@ class Lease(_message.Message):
     def __init__(self, id: _Optional[str] = ..., task_json: _Optional[str] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("seconds",)
+    __slots__ = ("seconds", "upcoming")
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    UPCOMING_FIELD_NUMBER: _ClassVar[int]
     seconds: float
-    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+    upcoming: Blob
+    def __init__(self, seconds: _Optional[float] = ..., upcoming: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("error",)

@@ -34,3 +34,16 @@ def test_a_sum_of_partial_sums_is_the_weighted_sum(scales, size, cut):
         assert result.clients == tuple(map(str, range(len(scales))))
     np.testing.assert_array_equal(first.scale * dirty["delta"], np.array(scales[:cut]) @ values[:cut])
     np.testing.assert_array_equal(vectors, values)
+
+
+def test_threads_change_no_bit_of_a_long_sum(monkeypatch):
+    vectors, totals = np.random.default_rng(0).standard_normal((3, 1001), np.float32), []
+    monkeypatch.setattr("fedort.core.slices.cores", lambda: 3)
+    for least in 10**6, 100:
+        monkeypatch.setattr("fedort.core.slices._LEAST", least)
+        total = Sum()
+        for vector, scale in zip(vectors, (1, 1, 0.3), strict=True):
+            total.add(Update(("a",), {}, {"delta": vector}, scale))
+        totals.append(total.result().vectors["delta"])
+    np.testing.assert_array_equal(*totals)
+    np.testing.assert_allclose(totals[0], [1, 1, 0.3] @ vectors.astype(float), rtol=0, atol=1e-12)

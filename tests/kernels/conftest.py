@@ -29,6 +29,7 @@ def kernel(request):
         results = []
         for threads in 1, 3:
             (options := session_options(threads)).register_custom_ops_library(str(request.param))
+            options.enable_cpu_mem_arena = False  # so that a sanitizer sees where each tensor ends
             results.append(open_session(model.SerializeToString(), options, None).run(None, feeds))
         for alone, together in zip(*results, strict=True):
             np.testing.assert_array_equal(alone, together)

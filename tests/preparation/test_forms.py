@@ -9,7 +9,7 @@ import pytest
 import fedort
 from fedort.preparation import forms
 from fedort.preparation.native import windows
-from fedort.preparation.passes.winograd_conv import _transforms, pointwise_conv, winograd_conv
+from fedort.preparation.passes.winograd_conv import _transforms, winograd_conv
 from tests.support.bundles import randn
 from tests.support.graphs import Case, N, assert_close, parse, prepare
 
@@ -90,28 +90,14 @@ def test_winograd_s_matrices_make_a_correlation(side):
     np.testing.assert_allclose(inverse @ ((image @ x) * (kernel @ w)), np.correlate(x, w), atol=3e-6)
 
 
-@pytest.mark.parametrize(
-    ("rewrite", "node", "image", "kernel"),
-    [
-        (winograd_conv, "Conv<pads=[1, 0, 2, 1]>", (64, 11, 9), 3),
-        (winograd_conv, "Conv<pads=[1, 1, 1, 1]>", (64, 6, 6), 3),
-        (pointwise_conv, "Conv", (5, 7, "W"), 1),
-    ],
-)
-def test_a_convolution_as_products_in_standard_operators(rewrite, node, image, kernel, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("pads", "image"), [([1, 0, 2, 1], (64, 11, 9)), ([1, 1, 1, 1], (64, 6, 6))])
+def test_winograd_s_method_in_standard_operators(pads, image, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDORT_KERNELS", "0")
-    weights = {"shift": (image[0], 1, 1), "w": (48, image[0], kernel, kernel), "b": (48,)}
-    bundle = prepare(
-        parse(f"s = Add(x, shift) y = {node}(s, w, b)", {"x": (N, *image)}, weights),
-        tmp_path,
-        train=tuple(weights),
-    )
-    assert bundle.index.rewrites[rewrite.summary] == 1 and not any(
-        "native" in name for name in bundle.index.files
-    )
-    ours, plain = gradients_with_and_without(
-        bundle, randn(2, *(9 if n == "W" else n for n in image)), monkeypatch, "cpu"
-    )
+    weights = {"shift": (64, 1, 1), "w": (48, 64, 3, 3), "b": (48,)}
+    model = parse(f"s = Add(x, shift) y = Conv<pads={pads}>(s, w, b)", {"x": (N, *image)}, weights)
+    index = (bundle := prepare(model, tmp_path, train=tuple(weights))).index
+    assert index.rewrites[winograd_conv.summary] == 1 and not any("native" in name for name in index.files)
+    ours, plain = gradients_with_and_without(bundle, randn(2, *image), monkeypatch, "cpu")
     for name in weights:
         assert_close(ours[name], plain[name], name)
 
