@@ -15,7 +15,7 @@ from benchmarks.speed.__main__ import parse
 from benchmarks.speed.contenders.architectures import BUILT_IN
 from benchmarks.speed.contenders.plain_onnx import plain_model
 from benchmarks.speed.plan import entries, order
-from benchmarks.speed.results import ratios, ratios_table, sum_up
+from benchmarks.speed.results import papers_table, ratios, ratios_table, sum_up
 from benchmarks.speed.turn import Turn
 from benchmarks.speed.workloads import WORKLOADS, work
 from fedort.config.settings import ModelSettings
@@ -96,6 +96,13 @@ def test_a_ratio_is_against_the_best_rival_and_leaves_out_the_launch():
     [ratio] = ratios(results)
     assert (ratio.rival, ratio.value) == ("pfl", 1.5)
     assert ratios_table([ratio]).split()[-5:] == ["1.50×", "1.3×", "met", "2×", "MISSED"]
+
+
+def test_the_papers_table_has_the_geometric_mean_and_the_worst():
+    chosen = entries(["paper-mobilenet", "paper-char-lstm"], ["fedort", "pytorch"], [])
+    results = [result(entry, (0, seconds)) for entry, seconds in zip(chosen, (1, 4, 5, 4), strict=True)]
+    mean, worst = (line.split() for line in papers_table(results).splitlines()[-2:])
+    assert (mean[2], mean[4]) == ("1.79×", "met") and (worst[1], worst[3]) == ("0.80×", "MISSED")
 
 
 def test_a_step_is_its_share_of_an_epoch():

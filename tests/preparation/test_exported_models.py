@@ -8,6 +8,7 @@ import pytest
 import fedort
 from fedort.engine import kernels
 from fedort.engine.runtime import ort, session_options
+from fedort.preparation.passes.pooled_conv import pooled_conv
 from tests.support.bundles import MODELS, exported, index_of, initializers, prepared
 from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
 from tests.support.engines import each_way
@@ -24,7 +25,8 @@ def test_it_trains_as_in_its_own_framework(case, tmp_path):
 
     assert index_of(bundle).optimize  # or it might also break on a version that did not check it
     portable = onnx_ir.load(bundle / "portable_model.onnx").graph
-    if kernels.library() and any(node.op_type == "Conv" for node in portable) and case.name not in STANDARD:
+    fused = index_of(bundle).rewrites.get(pooled_conv.summary, 0)
+    if kernels.library() and sum(n.op_type == "Conv" for n in portable) > fused and case.name not in STANDARD:
         assert "native_portable_model.onnx" in index_of(bundle).files  # or the self-check has dropped it
     onnx.checker.check_model(path, full_check=True)
     assert all(onnx.defs.has(node.op_type, node.domain) for node in portable.all_nodes())
