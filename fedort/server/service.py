@@ -127,9 +127,8 @@ class Service:
         pace = self._pace
         lease = await manager.next_lease(client, hold := min(pace, _LONGEST_HOLD_SECONDS))
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
-            return pb.CheckInReply(
-                wait=pb.Wait(seconds=pace - hold, upcoming=manager.upcoming and manager.upcoming.blob)
-            )
+            upcoming = manager.upcoming.blob if manager.upcoming else None
+            return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold, upcoming=upcoming))
         granted = pb.Lease(
             id=lease.id,
             task_json=protocol.encode_task(lease.own_task),
