@@ -9,7 +9,7 @@ from onnx import helper
 
 from fedort.core.manifest import Manifest
 from fedort.graph.builder import building_into, op
-from fedort.graph.proto import ProtoGraph, Symbol, drop_unused, reads, rename_reads, take
+from fedort.graph.proto import ProtoGraph, Symbol, attributes_of, drop_unused, reads, rename_reads, take
 from fedort.rounds.program import CALL, SCALAR, STEP_SIZE
 from fedort.store.bundle import GRADIENT, LOSS, LOSS_GRADIENT, NEXT_VALUE
 
@@ -35,7 +35,7 @@ def link(stage: bytes, find: FindPart, manifest: Manifest, with_parameters: bool
         if node.op_type != CALL:
             graph.node.append(node)
             continue
-        settings = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        settings = attributes_of(node)
         label, part = find(settings["part"].decode(), [name.removeprefix(node.name) for name in node.output])
         names = {tensor.name: label + tensor.name for tensor in part.graph.initializer}
         names |= {name.decode(): value for name, value in zip(settings["takes"], node.input, strict=True)}

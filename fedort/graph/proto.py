@@ -81,6 +81,10 @@ def take_outputs(graph: onnx.GraphProto, chosen: Callable[[onnx.NodeProto], bool
     return nodes
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """The names that a node reads, in its subgraphs too."""
     yield from node.input

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from fedort.core.arrays import Array
 from fedort.engine.lockstep.batching import Unsupported
 from fedort.engine.lockstep.histories import History
+from fedort.graph.proto import attributes_of
 from fedort.rounds.program import CALL, MODEL
 from fedort.store.bundle import NEXT_VALUE
 
@@ -70,7 +71,7 @@ class Stage:
 
 
 def _call(node: onnx.NodeProto, operands: Sequence[Any], call: CallModel) -> Mapping[str, Any]:
-    settings = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+    settings = attributes_of(node)
     if settings["part"].decode() != MODEL or not all(isinstance(x, Combination) for x in operands):
         raise Unsupported("the algorithm has its own loss, or its own inputs")
     return call({name.decode(): x for name, x in zip(settings["takes"], operands, strict=True)})

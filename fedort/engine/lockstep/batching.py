@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from fedort.graph.builder import Operand, Value, make_outputs, op
+from fedort.graph.proto import attributes_of
 
 
 class Unsupported(Exception):
@@ -44,7 +45,7 @@ class Site:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {entry.name: helper.get_attribute_value(entry) for entry in self.node.attribute}
+        return attributes_of(self.node)
 
     def __call__(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)

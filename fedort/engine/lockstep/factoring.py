@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
-from onnx import helper
 
 from fedort.core.manifest import Manifest
 from fedort.engine.probing import Shape
-from fedort.graph.proto import reads
+from fedort.graph.proto import attributes_of, reads
 from fedort.store.bundle import GRADIENT
 
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -82,17 +81,13 @@ def _input_layer(
         return source(makers[name].input[0]) if name in makers and makers[name].op_type in _RESHAPES else name
 
     rows, sides = source(product.input[0]), (source(term.left), source(term.right))
-    if product.op_type == "Gather" or _settings(product).get("transA") or rows not in sides:
+    if product.op_type == "Gather" or attributes_of(product).get("transA") or rows not in sides:
         return None
     return InputLayer(rows, product.output[0], rows == sides[0])
 
 
-def _settings(node: onnx.NodeProto) -> dict[str, object]:
-    return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
-
-
 def _flips(node: onnx.NodeProto) -> bool:
-    return node.op_type == "Transpose" and _settings(node).get("perm") != [0, 1]
+    return node.op_type == "Transpose" and attributes_of(node).get("perm") != [0, 1]
 
 
 def _views(
@@ -101,7 +96,7 @@ def _views(
     yield name, flipped
     for node in readers[name]:
         places = [at for at, value in enumerate(node.input) if value == name]
-        is_lookup = node.op_type == "Gather" and not flipped and _settings(node).get("axis", 0) in (0, -2)
+        is_lookup = node.op_type == "Gather" and not flipped and attributes_of(node).get("axis", 0) in (0, -2)
         if node.op_type in ("Identity", "Transpose"):
             yield from _views(node.output[0], flipped != _flips(node), readers)
         elif not (
@@ -114,7 +109,7 @@ def _terms(name: str, flipped: bool, makers: Mapping[str, onnx.NodeProto]) -> It
     """Reads a gradient as the rules for Gemm, MatMul, Gather and Transpose write it."""
     if (node := makers.get(name)) is None:
         raise _Whole
-    settings = {"transB": 0, "alpha": 1} | _settings(node)
+    settings = {"transB": 0, "alpha": 1} | attributes_of(node)
     if node.op_type in ("Identity", "Transpose", "Sum"):
         for part in node.input:
             yield from _terms(part, flipped != _flips(node), makers)
