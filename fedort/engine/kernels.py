@@ -9,6 +9,9 @@ from pathlib import Path
 
 SWITCH = "FEDORT_KERNELS"  # 0 leaves them out
 _INSTRUCTION_SETS = ("avx512", "avx2")  # the quickest first
+# What a Pointwise program may do, in the order of kernels/pointwise.c.
+OPERATIONS = ("Constant", "Add", "Sub", "Mul", "Div", "Relu", "Clip", "Sigmoid", "Tanh", "Erf")
+RELU = [OPERATIONS.index("Relu"), 0, 0]
 
 
 def library() -> Path | None:

@@ -10,7 +10,7 @@ from fedort.engine import kernels
 from fedort.graph.builder import KERNELS
 from fedort.graph.structure import cloned
 from fedort.preparation import lowering
-from fedort.preparation.native import fusion, normalization, pointwise, recurrent, rows, windows
+from fedort.preparation.native import dense, fusion, normalization, pointwise, recurrent, rows, windows
 from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.preparation.passes.spectral_conv import spectral_conv
 from fedort.preparation.passes.winograd_conv import winograd_conv
@@ -18,7 +18,13 @@ from fedort.store.bundle import Form
 
 FOR_BOTH = [pooled_conv, spectral_conv]  # where these apply, they also beat the native kernels
 FOR_CPU = [winograd_conv]
-NATIVE_LAYERS = [windows.conv, recurrent.recurrent, normalization.layer_norm, rows.cross_entropy]
+NATIVE_LAYERS = [
+    windows.conv,
+    dense.linear,
+    recurrent.recurrent,
+    normalization.layer_norm,
+    rows.cross_entropy,
+]
 
 
 @dataclass(frozen=True)

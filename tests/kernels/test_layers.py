@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fedort.preparation.gradients.kernels import OPERATIONS
+from fedort.engine.kernels import OPERATIONS
 from tests.support.bundles import randn
 
 

@@ -84,6 +84,19 @@ def test_an_activation_is_one_kernel_however_it_is_spelled(activation, tmp_path,
     assert_close(ours["w"], plain["w"])
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ("t = Transpose(w) p = MatMul(x, t) y = Add(b, p)", (100, 5)),
+        ("p = MatMul(x, w) y = Add(p, b)", (5, 100)),
+    ],
+)
+def test_a_linear_layer_on_a_sequence_is_one_product(layer, shape, tmp_path):
+    bundle = Case(layer, (N, 9, 5), {"w": shape, "b": (100,)}, sizes=SMALL).check(tmp_path)
+    assert "Gemm" in (nodes := native_operators(bundle)) and not {"MatMul", "Transpose"} & set(nodes)
+
+
 @pytest.mark.parametrize("side", [2, 4])
 def test_winograd_s_matrices_make_a_correlation(side):
     (image, kernel, inverse), x, w = _transforms(side), randn(side + 2), randn(3)

@@ -15,6 +15,7 @@ from fedort.config.settings import LocalSettings
 from fedort.config.settings.training import ParameterGroup
 from fedort.engine.compute import Compute
 from fedort.engine.loading import load_module
+from fedort.engine.lockstep import histories
 from fedort.engine.lockstep.batching import Unsupported
 from fedort.engine.lockstep.lockstep import Lockstep
 from fedort.engine.lockstep.round import Member, Round
@@ -36,6 +37,14 @@ CASES = [
     "bn1d", "gpt_tied_dynlen_op14", "hf_bert_batch1_dynamo", "keras2_layernorm", "logistic_binary_strings",
     "mlp_bce_op13", "shared_layer_3d_op19", "tied_lm_op17", "two_heads_op17",
 ]  # fmt: skip
+
+
+class NumPyWithDirtyMemory:
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def empty(self, shape, dtype):
+        return np.full(shape, np.nan, dtype)
 
 
 def program_for(bundle, algorithm, local):
@@ -93,6 +102,7 @@ def test_any_linear_optimizer_and_clients_of_any_sizes(small_bundle, local, algo
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDORT_KERNELS", str(int(has_kernels)))
+        patch.setattr(histories, "np", NumPyWithDirtyMemory())
         assert_as_alone(bundle, program_for(bundle, algorithm, local), members)
 
 

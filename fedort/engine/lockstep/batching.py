@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from fedort.graph.builder import Operand, Value, make_outputs, op
+from fedort.graph.builder import KERNELS, Operand, Value, make_outputs, op
 from fedort.graph.proto import attributes_of
 
 
@@ -223,6 +223,9 @@ RULES: dict[str, Callable[[Site], Sequence[Value]]] = {
     "CumSum": lambda s: s.again(s.x.value, op.Squeeze(s.axes(1, s.x.rank))),
     "Expand": lambda s: s.again(aligned(s.x, s.rank), s.shared(1)),
     "Flatten": _flatten,
+    KERNELS + "PointwiseGradient": lambda s: make_outputs(
+        s.node.op_type, [*map(s.spread, s.inputs)], 1, KERNELS, **s.attributes
+    ),
     "Gather": _gather,
     "GatherND": lambda s: s.again(*map(s.spread, s.inputs), batch_dims=1 + s("batch_dims", 0)),
     "Gemm": _gemm,

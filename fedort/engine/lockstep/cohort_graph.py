@@ -1,11 +1,12 @@
 """The gradient graph of several clients at once, derived from one client's."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, helper, numpy_helper
 
 from fedort.core.manifest import Manifest, Parameter
 from fedort.engine import kernels
@@ -132,7 +133,7 @@ def for_cohort(
                     (None,) * 3, part + name, TensorProto.INT64 if is_index else TensorProto.FLOAT
                 )
 
-        for node in source.node:
+        for node in _with_fused_relus(source) if is_native else source.node:
             inputs, rank = (
                 [values[name] if name else None for name in node.input],
                 len(shapes[node.output[0]]),
@@ -163,6 +164,29 @@ def for_cohort(
             cohort.graph.output.add(name=RESULT + name)
     drop_unused(cohort.graph)
     return cohort
+
+
+def _with_fused_relus(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """The nodes, with one kernel for the three passes that a Relu's gradient takes in standard operators."""
+    makers = defaultdict(onnx.NodeProto, {name: node for node in graph.node for name in node.output})
+    zeros = {t.name for t in graph.initializer if not t.dims and not numpy_helper.to_array(t)}
+    for node in graph.node:
+        if node.op_type == "Mul" and (cast := makers[node.input[1]]).op_type == "Cast":
+            test = makers[cast.input[0]]
+            if (
+                test.op_type == "Greater"
+                and test.input[1] in zeros
+                and makers[test.input[0]].op_type == "Relu"
+            ):
+                yield helper.make_node(
+                    "PointwiseGradient",
+                    [node.input[0], test.input[0]],
+                    node.output,
+                    domain=KERNELS,
+                    program=kernels.RELU,
+                )
+                continue
+        yield node
 
 
 def _rewrite(

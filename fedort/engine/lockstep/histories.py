@@ -3,7 +3,8 @@
 Coefficients have a row for each client. Column 0 is for the global weight, and column i for the ith gradient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise, zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -78,10 +79,12 @@ class FactoredHistory:
 
     def record(self, results: Mapping[str, Array], clients: Clients, column: int) -> None:
         left, right, start = results[LEFT + self._name], results[RIGHT + self._name], self._ends[column - 1]
-        end = start + left.shape[1]
+        end, taken = start + left.shape[1], self._ends[-1]
         if end > self._columns.shape[1]:
             self._grow(start + left.shape[1] * (1 + self._gradients - column))
-        self._ends[column:] = [max([end, *self._ends[column:]])]
+        if len(left) < len(self._left):  # the other clients may leave these rows empty
+            self._left[:, taken:end] = self._right[:, taken:end] = 0
+        self._ends[column:] = [max(end, taken)]
         rows = np.s_[clients, start:end]
         self._left[rows], self._right[rows], self._columns[rows] = left, right, column
 
@@ -98,8 +101,8 @@ class FactoredHistory:
         return np.asarray(np.maximum(squares, 0))
 
     def total(self, coefficients: Array, out: Array) -> None:
-        scales = self._scales(coefficients)
-        scales = scales.reshape(-1, 1)
+        scales = self._scales(coefficients).reshape(-1, 1)
+        self._left[:, self._ends[-1] :] = self._right[:, self._ends[-1] :] = 0
         used = np.flatnonzero(scales) if np.count_nonzero(scales) < 0.8 * scales.size else slice(None)
         left, right = (factor.reshape(len(scales), -1)[used] for factor in (self._left, self._right))
         if self._is_table:
@@ -124,12 +127,18 @@ class FactoredHistory:
         )
 
     def _grow(self, rows: int) -> None:
-        def longer(array: Array) -> Array:
-            grown = np.zeros((len(array), rows, *array.shape[2:]), array.dtype)
+        """Make room for this many rows. The factors' new rows hold anything until a gradient reaches them."""
+
+        def longer(array: Array, make: Callable[..., Array] = np.empty) -> Array:
+            grown = make((len(array), rows, *array.shape[2:]), array.dtype)
             grown[:, : array.shape[1]] = array
             return grown
 
-        self._left, self._right, self._columns = map(longer, (self._left, self._right, self._columns))
+        self._left, self._right, self._columns = (
+            longer(self._left),
+            longer(self._right),
+            longer(self._columns, np.zeros),
+        )
 
 
 class InputHistory(FactoredHistory):
@@ -145,20 +154,22 @@ class InputHistory(FactoredHistory):
         self._grow(self._ends[-1])
         self._other: Array
         rows, self._other = (self._left, self._right) if layer.is_left else (self._right, self._left)
-        self._overlaps = np.empty((len(rows), rows.shape[1], rows.shape[1]), np.float32)
-        for own, into, overlaps in zip(batches, rows, self._overlaps, strict=True):
-            for start, batch in zip(self._ends, own, strict=False):
-                now = slice(start, start + len(batch))
-                into[now] = batch.reshape(len(batch), -1)
-                np.matmul(into[now], into[:start].T, out=overlaps[now, :start])
+        for own, into in zip(batches, rows, strict=True):
+            for (start, end), batch in zip_longest(pairwise(self._ends), own, fillvalue=into[:0]):
+                into[start : start + len(batch)] = batch.reshape(-1, into.shape[1])
+                if len(batch) < size:
+                    into[start + len(batch) : end] = 0
+        self._other[...] = 0
+        self._overlaps = [rows[:, start:end] @ rows[:, :start].mT for start, end in pairwise(self._ends)]
         shared = rows.reshape(-1, rows.shape[2]) @ (weight if layer.is_left else weight.T)
         self._shared = shared.reshape(self._other.shape)
 
     def feeds(self, coefficients: Array, clients: Clients, known: int, batch: Batch) -> dict[str, Array]:
         (multiples, scales), start = self._for_step(coefficients, clients, known), self._ends[known]
-        now = slice(start, start + len(batch[self._layer.source]))
-        product = (self._overlaps[clients, now, :start] * scales) @ self._other[clients, :start]
-        product += self._shared[clients, now] * multiples
+        count = len(batch[self._layer.source])
+        product = (self._overlaps[known][clients, :count] * scales) @ self._other[clients, :start]
+        shared = self._shared[clients, start : start + count]
+        product += shared if (multiples == 1).all() else shared * multiples
         return {PRODUCT + self._name: product}
 
     def record(self, results: Mapping[str, Array], clients: Clients, column: int) -> None:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
+from fedort.engine.kernels import RELU
 from fedort.graph.builder import KERNELS, Operand, Value, make_outputs, op
 from fedort.graph.nodes import attributes, inputs_of
 from fedort.preparation.gradients.backward import Step, rule
 from fedort.preparation.tracing.shapes import zeros_like
 from fedort.preparation.tracing.trace import shapes
-
-# What a Pointwise program may do, in the order of kernels/pointwise.c.
-OPERATIONS = ("Constant", "Add", "Sub", "Mul", "Div", "Relu", "Clip", "Sigmoid", "Tanh", "Erf")
-_RELU = [OPERATIONS.index("Relu"), 0, 0]
 
 
 def _gradient(s: Step, kind: str, *inputs: Operand, outputs: int = 1) -> Sequence[Value]:
@@ -21,7 +18,7 @@ def _gradient(s: Step, kind: str, *inputs: Operand, outputs: int = 1) -> Sequenc
 
 @rule("Conv", domain=KERNELS)
 def conv(s: Step) -> list[Value]:
-    g = op.PointwiseGradient(s.g, s.y, domain=KERNELS, program=_RELU) if s("relu") else s.g
+    g = op.PointwiseGradient(s.g, s.y, domain=KERNELS, program=RELU) if s("relu") else s.g
     products = [_gradient(s, kind, g, *s.node.inputs[:2])[0] for kind in ("InputGradient", "WeightGradient")]
     return [*products, op.ReduceSum(op.Flatten(g, axis=-1), [0], keepdims=0)]
 

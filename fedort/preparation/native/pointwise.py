@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from fedort.engine.kernels import OPERATIONS
 from fedort.graph.builder import KERNELS, Value, op
 from fedort.graph.nodes import attribute, inputs_of
 from fedort.graph.rewrite import rewrite
 from fedort.graph.structure import literal
-from fedort.preparation.gradients.kernels import OPERATIONS
 from fedort.preparation.native.rows import is_large
 from fedort.preparation.tracing.trace import dtype, shapes
 
