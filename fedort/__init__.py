@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from fedort.core.errors import DivergedError, FedortError, InputError
     from fedort.engine.predictor import Predictor
     from fedort.engine.trainer import Trainer
+    from fedort.evaluating.evaluate import evaluate
+    from fedort.evaluating.predict import predict
     from fedort.preparation.blocks import onnxblock as onnxblock
     from fedort.preparation.prepare import prepare
     from fedort.reporting.events import tensorboard
@@ -38,6 +40,8 @@ __all__ = [
     "Server",
     "Trainer",
     "algorithms",
+    "evaluate",
+    "predict",
     "prepare",
     "report",
     "simulate",
@@ -60,6 +64,8 @@ _HOMES = {
     "Run": "store.run",
     "Server": "server.server",
     "Trainer": "engine.trainer",
+    "evaluate": "evaluating.evaluate",
+    "predict": "evaluating.predict",
     "onnxblock": "preparation.blocks",  # not in __all__, since only the training wheel has it
     "prepare": "preparation.prepare",
     "report": "reporting.report",

@@ -14,10 +14,11 @@ from fedort.data.dataset import Dataset
 from fedort.data.partition.schemes import hold_out
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.divergence import explained
-from fedort.engine.evaluator import Evaluator, Score
+from fedort.engine.evaluator import Evaluator, Score, load_formula
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
 from fedort.engine.module import Learner
+from fedort.metrics.statistics import Tally
 from fedort.privacy.noise import Noise, secret_noise
 from fedort.rounds.messages import Broadcast, State, Task, Update
 from fedort.rounds.personal import ParameterSplit, with_own_weights
@@ -79,13 +80,13 @@ class Participant:
             )
         if task.kind == "train":
             return self._train(stages, weights, given, client, training, state, fitted)
-        return self._evaluate(with_own_weights(weights, state), client, held_out), {}
+        judged = held_out if task.scope == "holdout" else data
+        return self._evaluate(task, with_own_weights(weights, state), client, judged), {}
 
     def load(self, task: Task) -> None:
         """Load everything that this run's tasks need, so that the bundle's files can be removed."""
         self._learner(self.stages(task).program)
-        if task.holdout:
-            self._evaluator = Evaluator(self._bundle, self._compute)
+        self._evaluator = Evaluator(self._bundle, self._compute)
 
     def stages(self, task: Task) -> Stages:
         """The task's program, and the clipping, noise and compression that it applies to an update."""
@@ -95,10 +96,10 @@ class Participant:
             self._stages = Stages(task, self._split, self._program_for(task))
         return self._stages
 
-    def score(self, weights: Weights, data: Dataset) -> Score:
+    def score(self, weights: Weights, data: Dataset, tally: Tally | None = None) -> Score:
         """Evaluate the weights on the data. Raises DivergedError if the loss is not finite."""
         self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
-        score = self._evaluator.score(weights, data)
+        score = self._evaluator.score(weights, data, tally)
         if not np.isfinite(score.loss):
             raise DivergedError("the loss on the held-out data is NaN or infinite")
         return score
@@ -201,14 +202,15 @@ class Participant:
                 self._statistics = load_module(self._bundle, plain.statistics(manifest), self._compute)
         return self._loaded[1]
 
-    def _evaluate(self, weights: Weights, client: str, data: Dataset) -> Update:
-        if not len(data):
-            return Update((client,), {"examples": 0, "loss": 0, "correct": 0, "labels": 0})
-        score = self.score(weights, data)
+    def _evaluate(self, task: Task, weights: Weights, client: str, data: Dataset) -> Update:
+        what, tally = self._bundle.index.prediction, None
+        if what and task.wanted:
+            tally = Tally(what, task.wanted, tuple(map(load_formula, task.wanted.formulas)))
+        score = self.score(weights, data, tally) if len(data) else Score(0, 0, 0)
         scalars = {
             "examples": len(data),
             "loss": score.loss * len(data),
             "correct": score.correct,
             "labels": score.labels,
         }
-        return Update((client,), scalars)
+        return Update((client,), scalars, statistics=tally.vector if tally else None)

@@ -26,10 +26,13 @@ class Sum:
         self._scalars: Counter[str] = Counter()
         self._vectors: dict[str, Array] = {}
         self._unit = 1.0
+        self._statistics: list[Array] = []
 
     def add(self, update: Update) -> None:
         self._clients += update.clients
         self._scalars.update(update.scalars)
+        if update.statistics is not None:
+            self._statistics = [sum(self._statistics, update.statistics)]
         if not self._vectors:
             self._unit = update.scale
         elif self._unit not in (update.scale, 1):
@@ -43,7 +46,13 @@ class Sum:
             in_slices(len(vector), partial(_add, self._vectors[name], vector, None if is_first else factor))
 
     def result(self) -> Update:
-        return Update(tuple(self._clients), dict(self._scalars), self._vectors, self._unit)
+        return Update(
+            tuple(self._clients),
+            dict(self._scalars),
+            self._vectors,
+            self._unit,
+            statistics=next(iter(self._statistics), None),
+        )
 
 
 def _add(total: Array, vector: Array, factor: float | None, part: slice) -> None:

@@ -29,38 +29,73 @@ Chart.register({
   },
 });
 
+function configured(configure) {
+  const chart = configure();
+  for (const scale of Object.values(chart.options.scales)) {
+    scale.grid = { color: colour("rule"), ...scale.grid };
+    for (const part of ["ticks", "title"]) scale[part] = { color: colour("faint"), ...scale[part] };
+  }
+  return { ...chart, options: { color: colour("ink"), ...chart.options } };
+}
+
+// Tab shows a chart's last values, and the arrow keys, Home and End move along it.
+function readByKeyboard(chart, spoken) {
+  let at = Infinity;
+  function show() {
+    const across = chart.options.indexAxis === "y" ? "y" : "x";
+    const area = chart.chartArea;
+    const lines = chart.getSortedVisibleDatasetMetas();
+    const inside = ({ x }) => x >= area.left - 1 && x <= area.right + 1;
+    const places = [...new Set(lines.flatMap(meta => meta.data.filter(inside).map(mark => Math.round(mark[across]))))].sort((a, b) => a - b);
+    at = Math.max(0, Math.min(at, places.length - 1));
+    const point = { x: (area.left + area.right) / 2, y: (area.top + area.bottom) / 2, [across]: places[at], native: {} };
+    const { mode } = chart.options.interaction;
+    const active = chart.getElementsAtEventForMode(point, mode === "curves" ? mode : "index", { axis: across, intersect: false }, false);
+    chart.tooltip.setActiveElements(active, point);
+    chart.render();
+    spoken.textContent = [...(chart.tooltip.title ?? []), ...(chart.tooltip.body ?? []).flatMap(part => part.lines)].join("; ");
+  }
+  chart.canvas.onfocus = () => chart.canvas.matches(":focus-visible") && show();
+  chart.canvas.onblur = () => {
+    chart.tooltip.setActiveElements([], {});
+    chart.render();
+  };
+  chart.canvas.onkeydown = event => {
+    const to = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: Infinity }[event.key];
+    if (to === undefined) return;
+    event.preventDefault();
+    at = to;
+    show();
+  };
+}
+
 // Adds a card to `parent`, and returns a function that draws it again.
-// `configure()` gives Chart.js's `data` and `options`, the chart's `height`, and any `remark` for its caption.
+// `configure()` gives Chart.js's `data` and `options`, and the chart's `height`. It may add a `remark` for the
+// caption, a function that gives the data's `rows`, and one that will `reset` a zoom.
 function chartCard(parent, type, title, configure) {
-  const canvas = html("canvas", { role: "img", "aria-label": title });
-  const [note, frame] = [html("small"), html("div", {}, canvas)];
-  const button = html("button", { "aria-label": `Save ${title} as PNG` }, "PNG");
-  parent.append(html("figure", {}, html("figcaption", {}, title, note), button, frame));
+  const canvas = html("canvas", { role: "img", "aria-label": title, tabindex: 0 });
+  const [note, frame, spoken] = [html("small"), html("div", {}, canvas), html("output", { "aria-live": "polite" })];
+  const unzoom = html("button", { class: "unzoom" }, "Reset zoom");
+  const saving = savingButtons(type, title, () => configured(configure));
+  const card = html("figure", {}, html("figcaption", {}, title, note), html("menu", {}, unzoom, ...saving), frame, spoken);
+  parent.append(card);
   const chart = new Chart(canvas, { type });
+  readByKeyboard(chart, spoken);
 
   function draw() {
-    const { data, options, height, remark = "" } = configure();
+    const { data, options, height, remark = "", reset } = configured(configure);
     note.textContent = remark;
     frame.style.height = `${height}px`;
-    for (const scale of Object.values(options.scales)) {
-      scale.grid = { color: colour("rule"), ...scale.grid };
-      for (const part of ["ticks", "title"]) scale[part] = { color: colour("faint"), ...scale[part] };
-    }
-    Object.assign(chart, { data, options: { color: colour("ink"), ...options } }).update();
+    Object.assign(unzoom, { hidden: !reset, onclick: reset });
+    Object.assign(chart, { data, options }).update();
   }
 
-  // The picture has its own title and legend, and the same width on every screen.
-  button.onclick = () => {
-    const { plugins } = chart.options;
-    Object.assign(plugins.title, { display: true, text: [title, note.textContent].filter(Boolean), color: colour("ink") });
-    const entries = plugins.legend ? chart.legend.legendItems.length : 0;
-    if (entries) plugins.legend.display = true;
-    chart.resize(900, Math.max(450, chart.height) + 8 * entries);
-    chart.update();
-    html("a", { href: chart.toBase64Image(), download: `${title}.png` }).click();
-    chart.resize();
-    draw();
-  };
+  // A canvas keeps the screen's width on paper, where a drawing scales.
+  addEventListener("beforeprint", () => {
+    const { svg } = picture(type, () => configured(configure), 480);
+    frame.after(svg);
+    addEventListener("afterprint", () => svg.remove(), { once: true });
+  });
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
   return draw;
 }

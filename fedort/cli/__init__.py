@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from fedort.cli import doctor, enroll, partition, sweeps, terminal  # noqa: F401  (four add commands)
+from fedort.cli import doctor, enroll, evaluation, partition, sweeps, terminal  # noqa: F401  (five add commands)
 from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
 from fedort.core import open_files
@@ -59,7 +59,7 @@ def _report(error: Exception) -> NoReturn:
     if cause := open_files.exhaustion(error):  # first, since the error may blame an innocent file
         _fail(f"error: {cause}; {open_files.advice()}", 1)
     if isinstance(error, FedortError):
-        _fail(f"error: {error}", 2 if isinstance(error, InputError) else 1)
+        _fail(f"error: {error.lines[0]}", 2 if isinstance(error, InputError) else 1, *error.lines[1:])
     if isinstance(error, MemoryError):
         _fail("error: out of memory", 1)
     if isinstance(error, OSError):
@@ -69,6 +69,6 @@ def _report(error: Exception) -> NoReturn:
     sys.exit(1)
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    terminal.tell(f"fedort: {message}")
+def _fail(message: str, status: int, *details: str) -> NoReturn:
+    terminal.tell(f"fedort: {message}", *details)
     sys.exit(status)

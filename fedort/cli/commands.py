@@ -9,8 +9,8 @@ import click
 import fedort as api
 from fedort.cli import flags
 from fedort.cli.progress import round_progress, summary, watching
-from fedort.cli.terminal import say
-from fedort.core.errors import InputError
+from fedort.cli.scores import baseline_table, client_tables
+from fedort.cli.terminal import say, tell
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +33,11 @@ def demo(output: Path) -> None:
 @fedort.command()
 @click.argument("source", type=flags.PATH, metavar="MODEL.onnx|EXPERIMENT.toml")
 @flags.output("BUNDLE", "The folder to write.")
-@click.option("--loss", metavar="KIND", help="cross-entropy (the default), mse, l1, huber, bce or LOSS.onnx.")
+@click.option(
+    "--loss",
+    metavar="KIND",
+    help="cross-entropy (the default), mse, l1, huber, bce, focal, dice, cox or LOSS.onnx.",
+)
 @click.option("--train", multiple=True, metavar="GLOB", help="Train only these initializers.")
 @click.option("--freeze", multiple=True, metavar="GLOB", help="Leave these initializers as they are.")
 def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], freeze: tuple[str]) -> None:
@@ -56,6 +60,9 @@ def prepare(source: Path, output: Path, loss: str | None, train: tuple[str], fre
 @click.option("--eager", is_flag=True, help="Run the algorithm's Python on NumPy's arrays here, to debug it.")
 @click.option("--lockstep/--no-lockstep", default=True,
               help="Train small clients together where that is quicker. It rounds differently.")  # fmt: skip
+@click.option(
+    "--baselines", is_flag=True, help="Then also train on all the data pooled, and at each site alone."
+)
 def simulate(
     experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
 ) -> None:
@@ -63,7 +70,7 @@ def simulate(
     settings = api.Experiment.load(experiment, overrides)
     with watching(settings.rounds, tensorboard) as on_round:
         run = api.simulate(settings, output, on_round=on_round, **options)
-    say(summary(run.folder, run.metrics))
+    _conclude(run)
 
 
 @fedort.command()
@@ -85,7 +92,15 @@ def server(
     settings = api.Experiment.load(experiment, overrides)
     with watching(settings.rounds, tensorboard) as on_round:
         run = api.Server(settings, output, on_round=on_round, **options).run()
-    say(summary(run.folder, run.metrics))
+    _conclude(run)
+
+
+def _conclude(run: "api.Run") -> None:
+    """The last line stays the only one on stdout, unless baselines were asked for."""
+    metrics = run.metrics
+    if lines := client_tables(metrics[-1]):
+        tell(*lines)
+    say(*baseline_table(run.baselines, metrics[-1]), summary(run.folder, metrics))
 
 
 @fedort.command()
@@ -93,9 +108,19 @@ def server(
 @click.option(
     "--data", required=True, type=flags.PATH, help="This client's file, or folder of pictures or arrays."
 )
-@click.option("--encoding", metavar="NAME", help="Of a text table, such as gbk. Default: detected.")
-@click.option("--separator", metavar=",|;|tab", help="Between a text table's cells. Default: detected.")
-@click.option("--decimal", metavar=".|,", help="A text table's decimal mark. Default: detected.")
+@click.option(
+    "--test", type=flags.PATH, help="This client's own test data, for an experiment with data.site_test."
+)
+@click.option(
+    "--encoding", metavar="NAME", help="Such as gbk. This and the next five replace the experiment's keys."
+)
+@click.option("--separator", metavar=",|;|tab|space", help="Between a text table's cells.")
+@click.option("--decimal", metavar=".|,", help="A table's decimal mark.")
+@click.option("--sheet", metavar="NAME", help="Of a workbook.")
+@click.option("--header", metavar="true|false|ROW", help="Whether the table has a header, or in which row.",
+              callback=lambda _, __, text: text and flags.parse_value(text.lower()))  # fmt: skip
+@click.option("--columns", metavar="A,B,C", help="The columns' names, in order.",
+              callback=lambda _, __, text: text and text.split(","))  # fmt: skip
 @click.option(
     "--check", is_flag=True, help="Only test the data against the server's model, and say what was read."
 )
@@ -130,14 +155,11 @@ def client(server: str, data: Path, check: bool, **options: Any) -> None:
 @fedort.command()
 @click.argument("run", type=flags.PATH)
 @flags.output("MODEL.onnx", "The file to write.")
-@click.option("--round", "number", metavar="N|best", help="Default: the last.")
-@click.option("--client", metavar="ID", help="Take this simulated client's personal parameters.")
-def export(run: Path, output: Path, number: str | None, client: str | None) -> None:
+@flags.round_choice
+@flags.client
+def export(run: Path, output: Path, round: Any, client: str | None) -> None:
     """Write a run's weights into your own ONNX graph."""
-    if not (number is None or number == "best" or number.isdecimal()):
-        raise InputError(f"--round {number}: give a round's number, or best")
-    choice: Any = int(number) if number and number.isdecimal() else number
-    say(api.Run(run).export(output, choice, client=client))
+    say(api.Run(run).export(output, round, client=client))
 
 
 @fedort.command()

@@ -37,6 +37,14 @@ def output(metavar: str, help: str) -> Callable[[F], F]:
     return click.option("-o", "--output", type=PATH, metavar=metavar, required=True, help=help)
 
 
+def _round(_: click.Context, __: click.Parameter, number: str | None) -> int | str | None:
+    if not (number is None or number == "best" or number.isdecimal()):
+        raise InputError(f"--round {number}: give a round's number, or best")
+    return int(number) if number and number.isdecimal() else number
+
+
+round_choice = click.option("--round", metavar="N|best", callback=_round, help="Default: the last.")
+client = click.option("--client", metavar="ID", help="Take this simulated client's personal parameters.")
 overrides = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", callback=_overrides,
     help="Override a key of the experiment, such as local.lr=0.1.",

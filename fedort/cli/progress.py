@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import fedort as api
+from fedort.cli.scores import figure
 from fedort.cli.terminal import tell
+from fedort.rounds.scores import SOURCES, is_score
 
 Metrics = dict[str, Any]
-_SHOWN = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy", "epsilon")
+_MOST_SHOWN = 8
 _BY_INTEREST = ("test_accuracy", "test_loss", "holdout_accuracy", "holdout_loss")  # the bar has room for one
 
 
 def scores(metrics: Metrics) -> str:
     """A round's main metrics, on one line."""
+    shown = sorted(filter(is_score, metrics), key=lambda key: SOURCES.index(key.partition("_")[0]))
+    keys = ["train_loss", *shown[:_MOST_SHOWN], "epsilon"]
     return "  ".join(
-        f"{key} {metrics[key]:#.4g}".rstrip(".") for key in _SHOWN if metrics.get(key) is not None
+        f"{key} {figure(float(metrics[key]))}" for key in keys if isinstance(metrics.get(key), int | float)
     )
 
 

@@ -8,6 +8,8 @@ from google.protobuf.message import DecodeError, Message
 from fedort.core.errors import FedortError
 from fedort.core.manifest import Manifest
 from fedort.graph.builder import KERNELS
+from fedort.metrics.statistics import MAX_SIZE, Layout
+from fedort.rounds.messages import Wanted
 from fedort.rounds.program import CALL
 from fedort.store.bundle import CONSTANTS, Bundle
 
@@ -36,6 +38,15 @@ def check_bundle(bundle: Bundle, names: list[str], max_bytes: int) -> None:
     for name in names:
         if name.endswith(".onnx"):
             check_graph(name, (bundle.folder / name).read_bytes())
+
+
+def check_wanted(wanted: Wanted | None, bundle: Bundle) -> None:
+    """Refuse to gather statistics without bound, or to run a metric's graph that could reach outside."""
+    if wanted and (what := bundle.index.prediction) and (wanted.statistics or wanted.formulas):
+        if Layout(what, wanted).size > MAX_SIZE:
+            raise _refusal(f"its metrics would take over {MAX_SIZE:,} numbers")
+        for graph in wanted.formulas:
+            check_graph("a metric", graph)
 
 
 def check_graph(name: str, content: bytes, may_call: bool = False) -> None:

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
@@ -65,11 +65,22 @@ class Client:
         encoding: str | None = None,
         separator: str | None = None,
         decimal: str | None = None,
+        sheet: str | int | None = None,
+        header: bool | int | None = None,
+        columns: Iterable[str] | None = None,
+        test: Source | None = None,
     ) -> None:
         self._address = Address.parse(server, anywhere=insecure or credential is not None)
         self._credential = None if credential is None else _load(Path(credential))
-        stated = {"encoding": encoding, "separator": separator, "decimal": decimal}
-        self._data = LocalData(data, convert(stated, TextFormat))
+        stated = {
+            "encoding": encoding,
+            "separator": separator,
+            "decimal": decimal,
+            "sheet": sheet,
+            "header": header,
+            "columns": columns and list(columns),
+        }
+        self._data = LocalData(data, convert(stated, TextFormat), test)
         if self._credential:
             if id not in (None, self._credential.name):
                 log.warning("the id is %s, as in the credential, and not %s", self._credential.name, id)
@@ -163,6 +174,7 @@ class Client:
                     bundle = state.fetch_bundle(
                         connection, description, self._compute, self._max_bytes, for_export=False
                     )
+                    self._data.use_format(protocol.decode_format(description.format_json))
                     return self._data.check(protocol.decode_schema(description.schema_json), bundle)
 
     def _connect(self, control: Control) -> Connection:
@@ -194,9 +206,13 @@ class Client:
         description, keeps_model = connection.describe(), self._model is not None
         bundle = state.fetch_bundle(connection, description, self._compute, self._max_bytes, keeps_model)
         schema = protocol.decode_schema(description.schema_json)
-        if schema.awaits_statistics:
+        self._data.use_format(protocol.decode_format(description.format_json))
+        statistics = None
+        if schema.awaits_statistics and not description.masks_statistics:
             self._terms.allow_in_clear("the sums of the features")
-        holding, statistics = self._data.prepare(schema, bundle.signature)
+            moments = self._data.moments(schema, bundle.signature)
+            statistics = pb.Statistics(counts=moments.counts, sums=moments.sums, squares=moments.squares)
+        holding = self._data.prepare(schema, bundle.signature)
         sending = ", and sending the sums of their features" * bool(statistics)
         log.info("%s: connected to %s with %s%s", self.id, self._address, holding, sending)
         request = pb.CheckInRequest(

@@ -1,5 +1,6 @@
 """A device's own data, converted to what the server's model and schema expect."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,50 +13,89 @@ from fedort.config.user_code import users_code
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
+from fedort.data.formats.tables.table import FormatError
 from fedort.data.loading import DEVICE_BYTES, gather
 from fedort.data.schema.preprocessing import preprocess
-from fedort.data.schema.statistics import measure
+from fedort.data.schema.statistics import Moments, for_site, measure
 from fedort.data.sources import Source, read
 from fedort.data.summary import describe
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.store.bundle import Bundle
-from fedort.wire import federation_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 
 class LocalData:
-    """Reads and caches the data. A function is asked for fresh data once for each training task."""
+    """Reads and caches the data, and any test data. A function is asked for fresh data for each training task."""
 
-    def __init__(self, source: Source | Callable[[], Source | None], text_format: TextFormat) -> None:
-        self._source, self._text_format = source, text_format
+    def __init__(
+        self,
+        source: Source | Callable[[], Source | None],
+        text_format: TextFormat,
+        test: Source | None = None,
+    ) -> None:
+        self._source, self._own_format, self._test = source, text_format, test
+        self._text_format = text_format
         self._is_function = callable(source) and not hasattr(source, "__getitem__")
         self._gathered: tuple[Schema, Signature, Dataset] | None = None
         self._ran_dry = False
         self._ready: Dataset | None = None
+        self._test_ready: Dataset | None = None
+        self._site: Schema | None = None
         self._examples: list[Examples] = []
         if not self._is_function:  # so that a bad file is refused before any call to the server
-            self._examples.append(self._take_examples())
+            try:
+                self._examples.append(self._take_examples())
+            except FormatError as error:
+                log.info("note: unless the server's experiment says how to read it: %s", error)
+        if test is not None:
+            with suppress(FormatError):
+                read(test, "test", text_format=text_format)
 
-    def prepare(self, schema: Schema, signature: Signature) -> tuple[str, pb.Statistics | None]:
-        """Read the data for a schema. Returns a description for the log, and any statistics to send."""
-        self._ready = None
-        if not schema.awaits_statistics:
-            holding = (
-                "a function" if self._is_function else f"{len(self.for_task(schema, signature))} examples"
-            )
-            return holding, None
-        data = self._raw(schema, signature)
-        moments = measure(data, schema, signature)
-        sums = pb.Statistics(counts=moments.counts, sums=moments.sums, squares=moments.squares)
-        return f"{len(data)} examples", sums
+    def use_format(self, stated: TextFormat) -> None:
+        """Read tables as the experiment states, except where this device has said otherwise."""
+        if (merged := self._own_format.over(stated)) != self._text_format:
+            self._text_format, self._examples, self._gathered = merged, [], None
+
+    def prepare(self, schema: Schema, signature: Signature) -> str:
+        """Read the data for a schema. Returns a description for the log."""
+        self._ready = self._test_ready = None
+        if schema.awaits_statistics:
+            return f"{len(self._raw(schema, signature))} examples"
+        if self._is_function:
+            return "a function"
+        tests = "" if self._test is None else f" and {len(self.for_test(schema, signature))} to test on"
+        return f"{len(self.for_task(schema, signature))} examples{tests}"
+
+    def moments(self, schema: Schema, signature: Signature) -> Moments:
+        return measure(self._raw(schema, signature), schema, signature)
+
+    def site_schema(self, schema: Schema, signature: Signature) -> Schema:
+        """The schema with this site's statistics, if it standardizes by its own."""
+        if schema.standardize == "site":
+            self.for_task(schema, signature)
+        return self._site if self._site and schema.standardize == "site" else schema
 
     def for_task(self, schema: Schema, signature: Signature, fresh: bool = False) -> Dataset:
         """The preprocessed data. With `fresh`, a function is called again."""
         if fresh and self._is_function:
             self._ready = self._gathered = None
         if self._ready is None:
-            self._ready = preprocess(self._raw(schema, signature), schema, signature)
+            self._site = for_site(schema, raw := self._raw(schema, signature), signature)
+            self._ready = preprocess(raw, schema, signature, self._site)
         return self._ready
+
+    def for_test(self, schema: Schema, signature: Signature) -> Dataset:
+        """The preprocessed test data, which has no examples if none was given."""
+        if self._test is None:
+            return self.for_task(schema, signature).select(slice(0))
+        if self._test_ready is None:
+            raw = gather(
+                read(self._test, "test", text_format=self._text_format), schema, signature, DEVICE_BYTES
+            )
+            self._test_ready = preprocess(raw, schema, signature, self.site_schema(schema, signature))
+        return self._test_ready
 
     def has_data(self) -> bool:
         """Whether there is data. A function that last gave none is asked again, and its answer kept."""
@@ -72,6 +112,9 @@ class LocalData:
         # Free sizes can only be judged by running the model, for which any weights will do.
         sample = preprocess(data.take(slice(2)), schema.provisional(), signature)
         Evaluator(bundle, Compute()).score(np.zeros(bundle.manifest.size, np.float32), sample)
+        if self._test is not None:
+            own = read(self._test, "test", text_format=self._text_format)
+            report += "\n" + describe(own, own.gather(schema, signature), schema.provisional(), signature)
         return report
 
     def _take_examples(self) -> Examples:

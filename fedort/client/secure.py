@@ -7,7 +7,8 @@ from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.codecs.packing import Packing
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Task, Update
-from fedort.secure_aggregation.fixed_point import FixedPoint, OutOfRange
+from fedort.secure_aggregation.exact_sums import encoding_for
+from fedort.secure_aggregation.fixed_point import OutOfRange
 from fedort.secure_aggregation.phases import Abort, Items, Phase, Prompt
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
@@ -32,6 +33,10 @@ class Terms:
         """The plain or the secure sender, as the task asks and these terms allow."""
         if task.masking:
             return _SecureSender(connection, lease, task, packing, self._min_cohort)
+        if task.kind == "measure":
+            raise InputError(
+                "the server asks for the sums of the features in a task without secure aggregation"
+            )
         self.allow_in_clear("an update" if task.kind == "train" else "scores")
         return Sender(connection, lease, task)
 
@@ -45,7 +50,7 @@ class _SecureSender(Sender):
         self, connection: Connection, lease: pb.Lease, task: Task, packing: Packing, min_cohort: int
     ) -> None:
         super().__init__(connection, lease, task)
-        self._fixed_point = FixedPoint(task, packing)
+        self._fixed_point = encoding_for(task, packing)
         self._min_cohort = min_cohort
 
     def check(self, update: Update) -> None:
@@ -68,7 +73,7 @@ class _SecureSender(Sender):
 
         assert self._task.masking is not None
         masker, fixed_point = Masker(self._task.masking, self._min_cohort), self._fixed_point
-        examples = int(update.scalars.get("examples", 0))
+        examples = int(update.scalars.get("examples", 0)) if self._task.kind == "train" else 0
         opening = self._exchange(
             pb.ExchangeRequest(keys=masker.keys, examples=examples, min_cohort=self._min_cohort)
         )

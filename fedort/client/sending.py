@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from fedort.client.connection import Connection
 from fedort.codecs.packing import as_bytes
+from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Task, Update
 from fedort.wire import federation_pb2 as pb
@@ -39,15 +40,22 @@ class Sender:
 
     def send(self, update: Update) -> None:
         """Deliver the update, or raise Refused or Withheld."""
-        self._deliver(as_bytes(update.packed), list(update.vectors), update.scalars)
+        self._deliver(as_bytes(update.packed), list(update.vectors), update.scalars, update.statistics)
 
-    def _deliver(self, content: memoryview, vectors: list[str], scalars: Mapping[str, float]) -> None:
+    def _deliver(
+        self,
+        content: memoryview,
+        vectors: list[str],
+        scalars: Mapping[str, float],
+        statistics: Array | None = None,
+    ) -> None:
         lease = self._lease
         if len(content):
             self._connection.upload(lease.id, content, self._task.round)
         result = pb.Result(
             scalars=scalars,
             vectors=vectors,
+            statistics=None if statistics is None else statistics.tolist(),
             upload=protocol.describe(content),
             manifest_sha256=lease.manifest_sha256,
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from fedort.client.bundle_checks import check_wanted
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
@@ -110,6 +111,7 @@ class Session:
         self._round = task.round
         try:
             known = self._participant.program
+            check_wanted(task.wanted, self._bundle)
             if task.algorithm and not (known and known.fingerprint == task.algorithm.fingerprint):
                 self._participant.program = fetch_program(self._connection, lease, task, self._max_bytes)
             sender = self._terms.sender(self._connection, lease, task, self._participant.stages(task).packing)
@@ -134,7 +136,7 @@ class Session:
         request = (lease.run_id, lease.weights.digest, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
-            if sender.must_repeat or (task.clipping and task.clipping.noise):
+            if task.kind == "train" and (sender.must_repeat or (task.clipping and task.clipping.noise)):
                 self._sent = SentUpdate(self._folder.kept, self._id, lease, task)
                 if (update := self._sent.recall(self._participant.stages(task).packing.sizes)) is None:
                     self._sent.keep(update := self._work(lease, task, sender))
@@ -149,14 +151,23 @@ class Session:
 
     def _work(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
         """Download the weights, train or evaluate, and store the new state."""
-        training = task.kind == "train"
-        data = self._data.for_task(self._schema, self._bundle.signature, fresh=training)
+        training, schema, signature = task.kind == "train", self._schema, self._bundle.signature
+        if task.kind == "measure":
+            if not schema.awaits_statistics:
+                raise InputError("the server asks for the sums of the features, and its schema needs none")
+            return Update((self._id,), {}, statistics=self._data.moments(schema, signature).as_sums())
+        data = (
+            self._data.for_test(schema, signature)
+            if task.scope == "test"
+            else self._data.for_task(schema, signature, training)
+        )
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
         if not self._split or self._split.personal_names != task.personal:
             self._split = ParameterSplit(self._bundle.manifest, task.personal)
         read = self._participant.stages(task).program.of("server") if training else []
         given = self._vectors.fetch(lease, task.round, self._split, state, read)
-        self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
+        if training:
+            self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
         sender.check(update)
@@ -180,7 +191,7 @@ class Session:
             self._bundle,
             with_own_weights(split.together(given["weights"], personal), state),
             path,
-            self._schema,
+            self._data.site_schema(self._schema, self._bundle.signature),
         )
         self._model_kept = model.run_id, model.round
 

@@ -17,6 +17,7 @@ from fedort.config.settings import (
     CompressionSettings,
     Count,
     DataSettings,
+    EvaluationSettings,
     FleetSettings,
     LocalSettings,
     Loss,
@@ -58,6 +59,7 @@ class Experiment(Section, frozen=True, kw_only=True):
     strategy: StrategySettings = StrategySettings()
     privacy: PrivacySettings = PrivacySettings()
     compression: CompressionSettings = CompressionSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
     stopping: Stopping = Stopping()
     fleet: FleetSettings = FleetSettings()
     server: ServerSettings = ServerSettings()
@@ -112,8 +114,10 @@ class Experiment(Section, frozen=True, kw_only=True):
         def code(text: str) -> str:
             return locate_reference(text, locate) if is_reference(text) else text
 
+        metrics = parsed.evaluation.metrics
         return replace(
             parsed,
+            evaluation=replace(parsed.evaluation, metrics=metrics and tuple(map(code, metrics))),
             callbacks=tuple(map(code, parsed.callbacks)),
             model=locate_model(parsed.model, locate, code),
             data=_locate_data(parsed.data, locate),
@@ -170,4 +174,10 @@ def _locate_data(data: DataSettings, locate: Callable[[str], str]) -> DataSettin
         return locate_reference(text, locate) if is_reference(text) else locate(text)
 
     test = data.test or (data.train if data.train in BUILTIN_DATA else None)
-    return replace(data, train=source(data.train), test=source(test), root=data.root and locate(data.root))
+    return replace(
+        data,
+        train=source(data.train),
+        test=source(test),
+        site_test=data.site_test and locate(data.site_test),
+        root=data.root and locate(data.root),
+    )

@@ -66,6 +66,11 @@ def _tidy(value: Any, info: inspect.Type, place: str, known: list[str]) -> Any:
         case inspect.UnionType(types=(inspect.VarTupleType() as listed, inspect.DictType() as named, *_)):
             chosen = named if isinstance(value, Mapping) else listed
             return None if value is None or value == "" else _tidy(value, chosen, place, known)
+        case inspect.UnionType(types=(inspect.VarTupleType() as listed, inspect.FloatType(), *_)):
+            is_number = isinstance(value, int | float | None)
+            return value if is_number else None if value == "" else _tidy(value, listed, place, known)
+        case inspect.UnionType(types=(_, _, *_, inspect.NoneType())) if value == "":
+            return None
         case inspect.UnionType(types=(inspect.IntType() as one, inspect.VarTupleType(), *_)) if (
             value is not None
         ):

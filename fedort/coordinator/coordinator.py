@@ -4,6 +4,8 @@ It does no I/O. A driver passes it events, and carries out the effects that come
 
     Invite → Assign → Arrived, Received… → Collect → Received… → Collected → Commit → Committed → Record
 
+Surveys come before a Record, and before round 1: Canvass → Assign → Received…, or a Collect as above.
+
 docs/architecture.md draws its states.
 """
 
@@ -14,18 +16,30 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+from msgspec import structs
 
 from fedort.aggregation.schedules import Poisson, Schedule
 from fedort.config.experiment import Experiment
 from fedort.coordinator import events
 from fedort.coordinator.cohorts import Cohorts
-from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
-from fedort.coordinator.holdout import Holdout
+from fedort.coordinator.effects import (
+    Assign,
+    Collect,
+    Commit,
+    Effect,
+    Measured,
+    Record,
+    Retry,
+    Revoke,
+    Unanswered,
+)
 from fedort.coordinator.seats import Seats
+from fedort.coordinator.survey import Question, Survey, questions
 from fedort.coordinator.tasks import MakeTask
 from fedort.core.errors import LOWER_RATE, diverged, listing
 from fedort.core.randomness import generator, lazy_shuffle
-from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update
+from fedort.metrics.scorer import Scorer
+from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update, Wanted
 from fedort.strategies.aggregator import Aggregator
 
 
@@ -35,7 +49,8 @@ class RoundState(enum.Enum):
     TRAINING = enum.auto()  # clients. Only now can an update count, so a driver holds it back at other times
     COLLECTING = enum.auto()  # the answer to Collect
     COMMITTING = enum.auto()  # the answer to Commit
-    EVALUATING = enum.auto()  # the cohort's scores on held-out data
+    CANVASSING = enum.auto()  # a Canvass, for a survey of more than the cohort
+    EVALUATING = enum.auto()  # the answers to a survey
     FINISHED = enum.auto()
 
 
@@ -47,6 +62,8 @@ class Coordinator:
 
     state: RoundState
     checkpoint: Checkpoint  # the last that was committed
+    _survey: Survey | None
+    _questions: list[Question]  # the survey under way, and those to come
 
     def __init__(
         self,
@@ -56,6 +73,7 @@ class Coordinator:
         make_task: MakeTask,
         checkpoint: Checkpoint,
         stopwatch: Callable[[], float],
+        scorer: Scorer | None = None,
     ) -> None:
         self.checkpoint = self._newest = checkpoint
         self._experiment = experiment
@@ -68,11 +86,19 @@ class Coordinator:
         self._candidates = 0
         for flight in checkpoint.timeline.flights:
             self._seats.working[flight.client] = make_task(checkpoint, "train", flight.round, 0)
+        self._scorer, self._survey = scorer or Scorer(None), None
+        self._initial: Metrics = {}  # the scores before round 1, which are committed with it
         self._begin_round()
+        if checkpoint.round == 0 and experiment.evaluation.initial:
+            self._questions = list(questions(experiment, self._scorer, is_initial=True))
+            self.state = RoundState.CANVASSING if self._questions else self.state
 
     def handle(self, event: events.Event) -> list[Effect]:
         """Apply an event, and return what the driver must do about it."""
         match event:
+            case events.Arrived() if self._survey and event.task == self._survey.task:
+                self._survey.owed |= self._survey.waiting & {event.client}
+                self._survey.waiting.discard(event.client)
             case events.Arrived():
                 if self._is_working(event.task, (event.client,)):
                     self._seats.arrive([event.client])
@@ -80,12 +106,21 @@ class Coordinator:
                 self._receive(event.task, event.update)
             case events.Invite():
                 return self._invite(event)
+            case events.Canvass():
+                return self._canvass(event)
+            case events.Measure():
+                self._questions.insert(0, Question(None, "training", "all", Wanted(reals=3 * event.features)))
+                self.state = RoundState.CANVASSING
             case events.Dropped():
                 self._drop(event)
             case events.Readmitted():
                 self._seats.barred.discard(event.client)
             case events.Tick() if event.now >= self.deadline:
                 return self._pass_deadline()
+            case events.Collected() if self._survey:
+                return self._close_survey()
+            case events.CollectionFailed() if self._survey:
+                return [Revoke(tuple(sorted(self._survey.owed))), *self._close_survey(event.reason)]
             case events.Collected():
                 return [self._aggregate(event.timeline)]
             case events.CollectionFailed():
@@ -96,7 +131,7 @@ class Coordinator:
             case events.Skip():
                 return [self._revoke_all(), self._skip(event.excluded)]
             case events.Committed():
-                return [self._evaluate(event.now)]
+                return self._evaluate(event.now)
             case events.Stop():
                 self.state = RoundState.FINISHED
         return self._settle()
@@ -104,8 +139,8 @@ class Coordinator:
     @property
     def deadline(self) -> float:
         """When the next `Tick` is due."""
-        if self._holdout:
-            return self._holdout.deadline
+        if self._survey and self.state is RoundState.EVALUATING:
+            return self._survey.deadline
         return self._started + self._schedule.deadline if self.state is RoundState.TRAINING else math.inf
 
     @property
@@ -121,7 +156,9 @@ class Coordinator:
 
     def _begin_round(self) -> None:
         self._schedule = self._planned
-        self._holdout: Holdout | None = None
+        self._questions = []
+        self._scores: Metrics = {}
+        self._doubt: str | None = None
         self._attempt = self._downloads = 0
         self._diverged: set[str] = set()
         self._begin_attempt()
@@ -151,7 +188,7 @@ class Coordinator:
             )
             order = islice(order, wanted)
         drawn = (candidates[at] for at in order)
-        free = (c for c in drawn if seats.is_free(c) and event.is_available(c))
+        free = (c for c in drawn if seats.is_free(c) and not self._is_unseen(c) and event.is_available(c))
         clients = self._cohorts.choose(free, wanted, task, seats.invited, self.checkpoint)
         if len(clients) < (1 if seats.invited else self._schedule.least_to_start):
             return []
@@ -166,8 +203,12 @@ class Coordinator:
 
     def _receive(self, task: Task, update: Update) -> None:
         seats, clients = self._seats, update.clients
-        if self._holdout and task == self._holdout.task and self._holdout.waiting.issuperset(clients):
-            self._holdout.add(update)
+        if (
+            (survey := self._survey)
+            and task == survey.task
+            and all(c in survey.waiting or c in survey.owed for c in clients)
+        ):
+            survey.add(update)
         elif self._is_working(task, clients):
             seats.arrive(clients)
         if all(client in seats.owed and seats.arrived[client] == task for client in clients):
@@ -176,8 +217,9 @@ class Coordinator:
             self._aggregator.add(update, staleness=self.checkpoint.round - task.version)
 
     def _drop(self, event: events.Dropped) -> None:
-        if self._holdout and event.task == self._holdout.task:
-            self._holdout.waiting.discard(event.client)
+        if self._survey and event.task == self._survey.task:
+            self._survey.waiting.discard(event.client)
+            self._survey.owed.discard(event.client)
         elif self._seats.unseat(event.task, event.client, self.state is RoundState.TRAINING):
             if event.cause != "lost":
                 self._seats.barred.add(event.client)
@@ -194,8 +236,8 @@ class Coordinator:
             )
 
     def _pass_deadline(self) -> list[Effect]:
-        if self._holdout:
-            late, self._holdout.waiting = tuple(sorted(self._holdout.waiting)), set()
+        if self._survey:
+            late, self._survey.waiting = tuple(sorted(self._survey.waiting)), set()
             return [Revoke(late), *self._settle()]
         late = self._seats.revoke(math.inf)
         if self._schedule.is_complete(self._seats.tally):
@@ -206,8 +248,11 @@ class Coordinator:
     def _settle(self) -> list[Effect]:
         """Move to the next state, if the clients have done all that this one waits for."""
         seats = self._seats
-        if self._holdout and not self._holdout.waiting:
-            return [self._record(self._holdout.metrics())]
+        if (survey := self._survey) and self.state is RoundState.EVALUATING and not survey.waiting:
+            if not survey.owed:
+                return self._close_survey()
+            self.state = RoundState.COLLECTING
+            return [Collect(dict.fromkeys(sorted(survey.owed), survey.task))]
         if not (self.state is RoundState.TRAINING and self._schedule.is_complete(seats.tally)):
             return []
         self.state = RoundState.COLLECTING
@@ -245,7 +290,9 @@ class Coordinator:
         self._newest = replace(
             reached,
             cohort=tuple(sorted(tasks)),
-            metrics={"round": reached.round, "seconds": self._stopwatch()} | metrics,
+            metrics={"round": reached.round, "seconds": self._stopwatch()}
+            | metrics
+            | (self._initial if reached.round == 1 else {}),
             timeline=timeline or reached.timeline,
             counted=last.counted | counted,
             participation=self._cohorts.after(last, tasks),
@@ -270,21 +317,58 @@ class Coordinator:
             metrics["attempts"] = self._attempt + 1
         return metrics
 
-    def _evaluate(self, now: float) -> Assign | Record:
-        """Adopt the committed checkpoint, and have its cohort score it on held-out data if that is due."""
-        self.checkpoint = checkpoint = self._newest
-        if not (self._experiment.data.holdout and self._is_evaluation_due):
-            return self._record({})
-        self.state = RoundState.EVALUATING
-        task = self._make_task(checkpoint, "evaluate", checkpoint.round, 0)
-        self._holdout = Holdout(task, checkpoint.cohort, now + self._schedule.deadline)
-        return Assign(task, checkpoint.cohort)
+    def _evaluate(self, now: float) -> list[Effect]:
+        """Adopt the committed checkpoint, and have the clients score it if that is due."""
+        self.checkpoint = self._newest
+        self._questions = list(questions(self._experiment, self._scorer)) * self._is_evaluation_due
+        if self._questions and self._questions[0].who == "cohort":
+            return self._ask(self.checkpoint.cohort, now)
+        return self._next_question()
+
+    def _canvass(self, event: events.Canvass) -> list[Effect]:
+        wants_unseen = self._questions[0].who == "unseen"
+        # Under a buffered schedule, some clients are still training.
+        free = (client for client in event.candidates if client not in self._seats.working)
+        return self._ask(tuple(c for c in free if self._is_unseen(c) == wants_unseen), event.now)
+
+    def _ask(self, clients: tuple[str, ...], now: float) -> list[Effect]:
+        question, self.state = self._questions[0], RoundState.EVALUATING
+        attempt = 0 if question.prefix else self._attempt
+        task = self._make_task(
+            self.checkpoint, "evaluate" if question.prefix else "measure", self.checkpoint.round, attempt
+        )
+        task = structs.replace(task, scope=question.scope, wanted=question.wanted)
+        self._survey = Survey(task, clients, now + self._schedule.deadline, self._scorer, self._experiment)
+        return [Assign(task, clients), *self._settle()]
+
+    def _close_survey(self, failure: str = "") -> list[Effect]:
+        survey, self._survey, prefix = self._survey, None, self._questions[0].prefix
+        assert survey
+        if prefix is None and survey.total.statistics is None:  # no round can begin without these
+            self._attempt, self.state = self._attempt + 1, RoundState.CANVASSING
+            return [Retry(self._attempt, failure or "no client sent the sums of its features")]
+        del self._questions[0]
+        if prefix is None:
+            return [Measured(survey.total), *self._next_question()]
+        self._scores |= {prefix + name: value for name, value in survey.metrics().items()}
+        self._doubt = self._doubt or survey.doubt()
+        return [*[Unanswered(survey.task, failure)] * bool(failure), *self._next_question()]
+
+    def _next_question(self) -> list[Effect]:
+        if self._questions:
+            self.state = RoundState.CANVASSING
+            return []
+        scores, doubt = self._scores, self._doubt
+        self._begin_round()
+        if self.checkpoint.round == 0:
+            self._initial = scores
+            return []
+        return [Record(self.checkpoint, self._is_evaluation_due, scores, doubt)]
+
+    def _is_unseen(self, client: str) -> bool:
+        return self._experiment.evaluation.is_unseen(client, self._experiment.seed)
 
     @property
     def _is_evaluation_due(self) -> bool:
         number = self.checkpoint.round
         return number % self._experiment.eval_every == 0 or number == self._experiment.rounds
-
-    def _record(self, scores: Metrics) -> Record:
-        self._begin_round()
-        return Record(self.checkpoint, self._is_evaluation_due, scores)

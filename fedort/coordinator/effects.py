@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fedort.rounds.messages import Checkpoint, Metrics, Task
+from fedort.rounds.messages import Checkpoint, Metrics, Task, Update
 
 
 class Effect(msgspec.Struct, frozen=True):
@@ -46,4 +46,18 @@ class Record(Effect, frozen=True):
 
     checkpoint: Checkpoint
     evaluate: bool
-    scores: Metrics  # on the clients' held-out data
+    scores: Metrics  # on the clients' own data
+    doubt: str | None = None  # why the accuracy on it means little
+
+
+class Measured(Effect, frozen=True):
+    """The answer to `Measure`: the clients' sums together."""
+
+    total: Update
+
+
+class Unanswered(Effect, frozen=True):
+    """A survey has failed, and its round goes without those scores."""
+
+    task: Task
+    reason: str

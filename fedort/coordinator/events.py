@@ -28,8 +28,21 @@ class Invite(Event):
     schedule: Schedule | None = None
 
 
+class Canvass(Event):
+    """These are all the clients, sorted. The survey that waits for them asks those that it concerns."""
+
+    candidates: Sequence[str]
+    now: float
+
+
+class Measure(Event):
+    """Before anything else, ask the clients for the sums of so many features. The answer is `Measured`."""
+
+    features: int
+
+
 class Arrived(Event):
-    """A client has finished training. Its update is fetched later, if the round needs it."""
+    """A client has finished its task. Its update is fetched later, if it is needed."""
 
     task: Task
     client: str

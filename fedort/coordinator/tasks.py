@@ -24,7 +24,7 @@ def make_task(
     """The task for one attempt at a round, with that round's learning rate and clipping norm."""
     local, strategy = experiment.local.relative(), channels.strategy
     if local.schedule:
-        local = replace(local, lr=local.lr * local.schedule.at(round_number), schedule=None)
+        local = replace(local, lr=local.lr * local.schedule.at(max(round_number, 1)), schedule=None)
     return Task(
         kind,
         round_number,

@@ -12,11 +12,23 @@ class FedortError(Exception):
     """The base class of fedort's errors. Control characters in the message are escaped."""
 
     def __str__(self) -> str:
-        return escaped(super().__str__())  # it may quote a file, a model or a peer
+        return "\n".join(self.lines)
+
+    @property
+    def lines(self) -> list[str]:
+        return [escaped(super().__str__())]  # it may quote a file, a model or a peer
 
 
 class InputError(FedortError, ValueError):
     """A model, data file, setting or folder cannot be used as given."""
+
+
+class SeveralErrors(InputError):
+    """Several faults of one input. Each argument is a line of the message."""
+
+    @property
+    def lines(self) -> list[str]:
+        return [escaped(line) for line in self.args]
 
 
 class ArgumentError(InputError, TypeError):

@@ -1,6 +1,7 @@
 """A model's signature: the arrays that it needs for each example."""
 
 import math
+from typing import Literal
 
 import msgspec
 
@@ -17,6 +18,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     low: int | None = None  # the values allowed, for class labels, table rows and probabilities
     high: int | None = None
     ignored: int | None = None  # a label that may lie outside that range
+    survival: bool = False  # whether it is a time, and then 1 if the event happened or 0 if that is censored
 
     @property
     def most_values(self) -> int:
@@ -25,3 +27,19 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 Signature = tuple[Field, ...]
+
+
+class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a model predicts, as the loss's main term reads it.
+
+    That is one of `count` classes, any of `count` labels, `count` values, or a risk. Two classes may have one score.
+    """
+
+    kind: Literal["classes", "labels", "values", "risk"]
+    count: int
+    loss: str
+    output: str
+    target: str
+    axis: int | None = None  # of the scores, along which they have the `count`
+    is_dense: bool = False  # whether an example has many, as in a mask or a line of text
+    through: str | None = None  # what turns the scores into the model's output, such as a Sigmoid

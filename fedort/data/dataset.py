@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedort.config.settings import PLAIN, Schema
 from fedort.core.arrays import Array
+from fedort.core.errors import InputError
 
 _CHUNK_BYTES = 2**22
 
@@ -38,6 +39,19 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.stream.rows if self.stream else next(iter(self.arrays.values())))
+
+    @staticmethod
+    def joined(parts: Sequence["Dataset"]) -> "Dataset | None":
+        """The examples of all these, in memory. None if there are none."""
+        if not (taken := [part.take(slice(None)) for part in parts if len(part)]):
+            return None
+        try:
+            arrays = {name: np.concatenate([part.arrays[name] for part in taken]) for name in taken[0].arrays}
+        except ValueError:
+            raise InputError(
+                f"{parts[0].source}: its examples cannot be pooled with those of another shape"
+            ) from None
+        return Dataset(arrays, parts[0].source, schema=parts[0].schema)
 
     def take(self, rows: Array | slice) -> "Dataset":
         """The given rows, read into memory."""

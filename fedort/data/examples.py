@@ -18,6 +18,7 @@ class Examples(ABC):
     source: str  # for messages
     form: str  # how they are stored, in words
     keeps_order = True  # whether `save` keeps the rows' order
+    owner: str | None = None  # the column that names each example's client, if the format has one
 
     @abstractmethod
     def gather(self, schema: Schema, signature: Signature) -> Dataset:
@@ -26,6 +27,10 @@ class Examples(ABC):
     @abstractmethod
     def labels(self, schema: Schema, signature: Signature) -> Labels | None:
         """Each example's label as it is written, or None unless each has exactly one."""
+
+    def peek(self, schema: Schema) -> tuple[tuple[int, ...], Array] | None:
+        """The shape of an input and all the targets, if those are arrays that need no model to be read."""
+        return None
 
     def count(self, schema: Schema) -> int:
         """The number of examples, without any that the schema drops."""

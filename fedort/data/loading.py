@@ -8,7 +8,7 @@ from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.preprocessing import preprocess
-from fedort.data.schema.statistics import measure, standardized
+from fedort.data.schema.statistics import for_site, measure, standardized
 from fedort.data.sources import Source, Split, read
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,6 @@ class Loader:
         schema = self._schema or infer(self._given, signature, [examples], None)
         data = gather(examples, schema, signature, DEVICE_BYTES)
         if schema.awaits_statistics:
-            schema = standardized(schema, {"": measure(data, schema, signature)})
-        self._schema = schema
-        return preprocess(data, schema, signature)
+            schema = standardized(schema, signature, measure(data, schema, signature))
+        self._schema = for_site(schema, data, signature)
+        return preprocess(data, self._schema, signature)

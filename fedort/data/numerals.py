@@ -7,13 +7,21 @@ cell that could mean two numbers is refused.
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
+import msgspec
 import numpy as np
 
 from fedort.core.arrays import Array
 
 SEPARATOR = "\0"  # joins cells into a block: one string, which is far smaller than a list of them
-MISSING = frozenset(["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "?", "\\n"])
+_EMPTY = ["", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "null", "none", "?", "\\n"]
+_INFINITE = [sign + word for sign in ("", "+", "-") for word in ("inf", "infinity", "\u221e")]
+# A spreadsheet's error values, in English and as German and French Excel write them.
+_ERRORS = (
+    "#div/0! #value! #ref! #name? #num! #null! #spill! #calc! #error! #nv #wert! #bezug! #zahl! #valeur!"
+)
+MISSING = frozenset([*_EMPTY, *_INFINITE, *_ERRORS.split()])
 TRUTH = {"false": 0.0, "true": 1.0}
 
 _GAPS = " '\u2019\u00a0\u202f\u2009"  # other thousands separators
@@ -34,6 +42,7 @@ _PROOF = {
     mark: re.compile(rf"\0\s*+(?=[^\0.,]*+[.,])(?!{_EITHER}\s*\0){_number(mark)}\s*\0") for mark in _OTHER
 }
 _UNCLEAR = re.compile(_EITHER)
+_FLOATS = msgspec.json.Decoder(list[float])
 
 
 def parse(cell: str, mark: str = ".") -> float | None:
@@ -73,7 +82,11 @@ def parse_plain(block: str, mark: str) -> Array | None:
     """The fast path: parse a block of finite numbers without thousands separators, or return None."""
     if _OTHER[mark] in block or "_" in block:
         return None
-    cells = block.replace(mark, ".").split(SEPARATOR)
+    block = block.replace(mark, ".")
+    with suppress(msgspec.DecodeError):  # most numbers are JSON's, whose parser is much quicker than `float`
+        if numbers := _FLOATS.decode(f"[{block.replace(SEPARATOR, ',')}]"):
+            return np.fromiter(numbers, np.float64, len(numbers))
+    cells = block.split(SEPARATOR)
     try:
         values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:

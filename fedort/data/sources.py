@@ -1,8 +1,10 @@
 """Chooses the reader for a path or a Python object."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -13,14 +15,19 @@ from fedort.data.examples import Examples
 from fedort.data.formats import folders, indexable
 from fedort.data.formats.arrays import ArrayExamples
 from fedort.data.formats.fashion_mnist import read_fashion_mnist
+from fedort.data.formats.leaf import from_leaf, is_leaf
 from fedort.data.formats.mapped import is_idx, read_idx, read_npy
-from fedort.data.formats.npz import Npz
+from fedort.data.formats.npz import Npz, SplitArrays
 from fedort.data.formats.pictures import PictureExamples, has_picture_suffix
 from fedort.data.formats.tables import frames
 from fedort.data.formats.tables.delimited import read_columns
 from fedort.data.formats.tables.parquet import read_parquet
+from fedort.data.formats.tables.records import as_table, read_json
 from fedort.data.formats.tables.table_examples import TableExamples
+from fedort.data.formats.tables.workbook import SIGNATURES, read_workbook
 from fedort.data.formats.unpacking import open_unpacked
+
+log = logging.getLogger(__name__)
 
 
 class Indexable(Protocol):
@@ -58,7 +65,7 @@ def read(
         return ArrayExamples(read_fashion_mnist(split, root), source, "built-in data", grey=True)
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        return _read_folder(path, split) if path.is_dir() else _read_file(path, text_format)
+        return _read_folder(path, split) if path.is_dir() else _read_file(path, split, text_format)
     return _read_object(source, name)
 
 
@@ -75,18 +82,40 @@ def read_test(settings: DataSettings) -> Examples | None:
     return read(settings.test, "test", settings.root, text_format=settings.text_format)
 
 
-def _read_file(path: Path, text_format: TextFormat = DETECTED) -> Examples:
+def read_sites(folder: Path, text_format: TextFormat, split: Split = "train") -> dict[str, Examples]:
+    """Each client's examples in a folder, by its id.
+
+    A file such as notes.txt is left out, unless it is a table with most of the other clients' columns.
+    """
+    files, others = folders.client_files(folder)
+    sure = {c: path for c, path in files.items() if not folders.may_be_notes(path)} or files
+    sites = {client: read(path, split, text_format=text_format) for client, path in sure.items()}
+    first = next(iter(sites.values()))
+    columns = first.table.headings if isinstance(first, TableExamples) else []
+    for client in sorted(files.keys() - sure.keys()):
+        others.append(files[client].name)
+        with suppress(InputError):
+            found = read(files[client], split, text_format=text_format)
+            if isinstance(found, TableExamples) and 2 * sum(c in found.table for c in columns) > len(columns):
+                sites[client] = found
+                others.pop()
+    if others:
+        log.info("note: %s: left out, as no client's data: %s", folder, listing(sorted(others)))
+    return dict(sorted(sites.items()))
+
+
+def _read_file(path: Path, split: Split, text_format: TextFormat = DETECTED) -> Examples:
     """Choose a reader by the file's suffix and first bytes. Anything unrecognised is a text table."""
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return ArrayExamples(Npz(path), str(path), "an .npz archive")
+        return ArrayExamples(SplitArrays.of(Npz(path), split), str(path), "an .npz archive")
     with open_unpacked(path) as file:
         start = file.read(8)
     if suffix == ".npy" or start.startswith(b"\x93NUMPY"):
         arrays = {"x": read_npy(path), "y": read_npy(_labels_file(path))}
         return ArrayExamples(arrays, str(path), ".npy arrays")
     if suffix in (".parquet", ".pq") or start.startswith(b"PAR1\x15"):
-        return TableExamples(read_parquet(path))
+        return TableExamples(read_parquet(path), folder=path.parent)
     if is_idx(start):
         arrays = {"x": read_idx(path), "y": read_idx(_labels_file(path))}
         return ArrayExamples(arrays, str(path), "IDX arrays", grey=start[3] == 3)
@@ -94,11 +123,18 @@ def _read_file(path: Path, text_format: TextFormat = DETECTED) -> Examples:
         raise InputError(
             f"{path}: a pickle can run code, so it is never read; save the data as .npz or Parquet"
         )
-    if suffix in (".json", ".jsonl", ".xml", ".h5", ".hdf5", ".mat", ".feather", ".arrow", ".tfrecord"):
+    if start.startswith(SIGNATURES):
+        return TableExamples(read_workbook(path, text_format), folder=path.parent)
+    if folders.is_json(path):
+        values = read_json(path, text_format)
+        if len(values) == 1 and is_leaf(values[0][1]):
+            return from_leaf([values[0][1]], str(path))
+        return TableExamples(as_table(path, values), folder=path.parent)
+    if suffix in (".xml", ".h5", ".hdf5", ".mat", ".feather", ".arrow", ".tfrecord"):
         raise InputError(f"{path}: {suffix} files are not read; save the data as CSV, Parquet or .npz")
     if has_picture_suffix(path.name):
         raise InputError(f"{path}: this is one picture; name a folder with a subfolder for each class")
-    return TableExamples(read_columns(path, text_format))
+    return TableExamples(read_columns(path, text_format), folder=path.parent)
 
 
 def _labels_file(inputs: Path) -> Path:
@@ -118,12 +154,16 @@ def _labels_file(inputs: Path) -> Path:
 
 
 def _read_folder(folder: Path, split: Split) -> Examples:
+    if files := folders.leaf_files(folder):
+        return from_leaf([value for path in files for _, value in read_json(path, DETECTED)], str(folder))
     if folders.holds_clients(folder):
         some = listing(path.name for path in folders.entries(folder))
         if not any(has_picture_suffix(path.name) for path in folder.glob("*/**/*")):
             raise InputError(
                 f"{folder}: this is a folder, but not one of .npy files, of IDX files, or of pictures with a "
                 f"subfolder for each class; it has {some}"
+                + ". For a test file at each site, set data.site_test"
+                * (split == "test")
             )
     elif files := folders.npy_files(folder):
         arrays = {"x" if path.stem == "X" else path.stem: read_npy(path) for path in files}
@@ -134,7 +174,7 @@ def _read_folder(folder: Path, split: Split) -> Examples:
             raise InputError(
                 f"{folder}: name the IDX file to {split} on, of {listing(p.name for p in files)}"
             )
-        return _read_file(chosen[0])
+        return _read_file(chosen[0], split)
     return PictureExamples(folder)
 
 

@@ -11,6 +11,7 @@ from fedort.core.signature import Field, Signature
 from fedort.core.text import aligned, escaped
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
+from fedort.data.schema.columns import one_hot_names
 from fedort.data.schema.labels import class_count
 from fedort.data.schema.statistics import MIN_VALUES
 
@@ -51,12 +52,8 @@ def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signa
 
 def _column_names(field: Field, schema: Schema, signature: Signature) -> Sequence[str]:
     """The column name of each value in a flat field, or one name for all if the schema has none."""
-    options = {name.casefold(): values for name, values in (schema.categories or {}).items()}
-    names = [
-        f"{name} = {option}" if name.casefold() in options else name
-        for name in (schema.target if field.target else schema.features) or ()
-        for option in options.get(name.casefold(), [None])
-    ]
+    columns = (schema.target if field.target else schema.features) or ()
+    names = [name for column in columns for name in one_hot_names(column, schema)]
     alone = sum(other.target == field.target for other in signature) == 1
     return names if alone and field.shape == (len(names),) else ["values"]
 

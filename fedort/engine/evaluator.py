@@ -1,4 +1,4 @@
-"""Loss and accuracy of given weights. Unlike a training step, this releases the GIL."""
+"""The loss, accuracy and scores of given weights. Unlike a training step, this releases the GIL."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedort.core.arrays import Weights
+from fedort.core.arrays import Array, Weights
 from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
 from fedort.engine import tensors
@@ -20,8 +20,9 @@ from fedort.engine.faults import run_error, trying_to
 from fedort.engine.frozen_front import cut_front
 from fedort.engine.graph_files import graph_session, read_graph
 from fedort.engine.module import random_key
-from fedort.engine.runtime import run_session
-from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, Bundle
+from fedort.engine.runtime import cpu_session, run_session
+from fedort.metrics.statistics import Formula, Tally
+from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, SCORES, Bundle
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,11 @@ class Evaluator:
             p.name for p in self._manifest.parameters
         }
 
-    def score(self, weights: Weights, data: Dataset) -> Score:
-        """The loss as if all the data were one batch, whatever its class weights or ignored labels."""
+    def score(self, weights: Weights, data: Dataset, tally: Tally | None = None) -> Score:
+        """The loss as if all the data were one batch, whatever its class weights or ignored labels.
+
+        A `tally` is given each batch's scores and targets.
+        """
         parameters, size = self._manifest.split(weights), self._batch_size(data)
         if self._places_weights:
             with trying_to("take the weights"):
@@ -76,12 +80,18 @@ class Evaluator:
             try:
                 arrays = {**(self._front(batch.arrays) if self._front else batch.arrays), **key}
                 given = parameters | {name: arrays[name] for name in self._per_batch}
-                return run_session(self._session, given, EVAL_OUTPUTS)
+                return batch, run_session(self._session, given, (*EVAL_OUTPUTS, *[SCORES] * bool(tally)))
             except Exception as error:  # ORT's errors share no narrower base
                 raise run_error(data.source, error) from None
 
         batches = ((at, data.take(slice(at, at + size))) for at in range(0, len(data), size))
-        results = list(starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes))
+        results = []
+        for batch, outputs in (
+            starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes)
+        ):
+            results.append(outputs[: len(EVAL_OUTPUTS)])
+            if tally:
+                tally.add(outputs[-1], batch.arrays[tally.what.target], data.schema)
         with np.errstate(invalid="ignore"):
             sums, counts, correct, labels = (
                 np.sum(r, axis=0, dtype=float) for r in zip(*results, strict=True)
@@ -106,6 +116,22 @@ class Evaluator:
                 *(data.source, len(data), size),
             )
         return size
+
+
+def as_fed(outputs: Array, targets: Array) -> tuple[Array, Array]:
+    """The arguments of a user's metric, in the types that its graph takes."""
+    return outputs.astype(np.float32), targets.astype(
+        np.float32 if targets.dtype.kind == "f" else targets.dtype
+    )
+
+
+def load_formula(graph: bytes) -> Formula:
+    """A user's metric, from the graph that was traced from it."""
+    with trying_to("load a metric"):
+        session = cpu_session(graph, 1)
+    return lambda *given: float(
+        session.run(None, dict(zip(("output", "target"), as_fed(*given), strict=True)))[0]
+    )
 
 
 def _in_lanes(run: Callable[..., Any], batches: Iterable[tuple[int, Dataset]], lanes: int) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.errors import FedortError, InputError, listing, suggestion
 from fedort.core.signature import Field
-from fedort.data.queries import read_query
+from fedort.data.dataset import Dataset
+from fedort.data.queries import as_trained, read_query
 from fedort.data.schema.conform import conform_array
-from fedort.data.schema.preprocessing import apply
 from fedort.engine import cuda
 from fedort.engine.compute import GPU_NAME, Compute
 from fedort.engine.faults import machine_error, run_error
@@ -28,7 +28,7 @@ from fedort.engine.runtime import gist, open_session, ort, session_on, session_o
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.pins import recorded_pins
-from fedort.store.run import BUNDLE, RoundChoice, Run, read_schema
+from fedort.store.run import BUNDLE, RoundChoice, Run, read_layout, read_schema
 from fedort.store.schemas import read_record
 
 _NEWEST_IR = 10  # that ORT 1.19 loads; later versions only add number formats
@@ -59,13 +59,16 @@ class Predictor:
         if isinstance(source, Run):
             bundle, self._name = Bundle.open(source.folder / BUNDLE), str(source.folder)
             model = trained_model(
-                bundle, bundle.manifest.join(source.weights(round)), read_schema(source.folder)
+                bundle,
+                bundle.manifest.join(source.weights(round)),
+                read_schema(source.folder),
+                read_layout(source.folder),
             )
         else:
             self._name = "the model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
             if round is not None:
                 raise InputError(f"{self._name}: round applies to a run, not to an ONNX file")
-            model = copy.copy(source) if isinstance(source, onnx.ModelProto) else _read(Path(source))
+            model = copy.copy(source) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
         model.ir_version = min(model.ir_version, _NEWEST_IR)
         open_on_provider, options = _opener(provider), session_options(threads)
         try:
@@ -83,7 +86,7 @@ class Predictor:
         first = self._types[self.input_names[0]].shape.dim
         self._fixed_batch = max(first[0].dim_value, 0) if first else 0
         record = read_record(model, self._name)
-        self._schema = record.schema
+        self._schema, self._layout = record.schema, record.layout
         self.classes: list[Any] | None = list(record.schema.classes or ()) or None
         self._inputs = tuple(self._field(name) for name in self.input_names)
         self._as_trained = (
@@ -93,8 +96,8 @@ class Predictor:
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         ordered = list(inputs)
-        if len(ordered) == 1 and not named and (feeds := self._query(ordered[0])):
-            return self._named(self._run(feeds, {}))
+        if len(ordered) == 1 and not named and (data := self._query(ordered[0])):
+            return self._named(self._run(data.take(slice(None)).arrays, {}))
         if len(ordered) == 1 and isinstance(ordered[0], Mapping):
             named |= ordered.pop()
         unpinned = {name: np.asarray(named.pop(name)) for name in self._pins.keys() & named.keys()}
@@ -105,6 +108,15 @@ class Predictor:
         outputs = self._run(feeds, unpinned)
         return self._named([_like(given[self.input_names[0]], output) for output in outputs])
 
+    def batches(self, data: Any, size: int = 256) -> Iterator[dict[str, Any]]:
+        """The outputs by name for a table or for pictures, so many examples at a time."""
+        if (inputs := self._query(data)) is None:
+            raise InputError(f"{self._name}: give a table or pictures; for arrays, call the Predictor itself")
+        for at in range(0, len(inputs), size):
+            yield dict(
+                zip(self.output_names, self._run(inputs.take(slice(at, at + size)).arrays, {}), strict=True)
+            )
+
     def _named(self, results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else dict(zip(self.output_names, results, strict=True))
 
@@ -114,13 +126,13 @@ class Predictor:
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim[1:])
         return Field(name, dtype.name, shape)
 
-    def _query(self, value: Any) -> Mapping[str, Array] | None:
+    def _query(self, value: Any) -> Dataset | None:
         by_input = isinstance(value, Mapping) and (
             set(value) - self._pins.keys() == set(self.input_names) or not self._schema.features
         )
         if by_input or self._inputs[0].dtype == "object":  # a model of text takes strings as they are
             return None
-        return read_query(value, self._schema, self._as_trained)
+        return read_query(value, self._schema, self._as_trained, self._layout)
 
     def _conform(self, field: Field, value: Any) -> Array:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
@@ -130,7 +142,9 @@ class Predictor:
         place = f"input {field.name}"
         if field is self._inputs[0] and self._schema.preprocesses:
             raw = conform_array(value, field, place, raw=True)
-            return apply(raw, self._schema, self._as_trained[0], place)
+            return as_trained(Dataset({field.name: raw}, place), self._schema, self._as_trained).arrays[
+                field.name
+            ]
         if not self._types[field.name].shape.dim or np.dtype(field.dtype).kind not in "biuf":
             return np.asarray(value, field.dtype)
         return conform_array(value, field, place)
@@ -157,7 +171,7 @@ class Predictor:
             raise run_error(self._name, error) from None
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> onnx.ModelProto:
     try:
         return onnx.load_model(path, format="protobuf")
     except OSError as error:

@@ -17,9 +17,11 @@ from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, shape_text
 from fedort.data.augmentation.canvas import check_augment
 from fedort.data.examples import Examples
-from fedort.data.partition.population import Population, load_population
+from fedort.data.partition.population import Population
+from fedort.data.partition.training_data import TrainingData, sized
 from fedort.data.schema.infer_schema import infer
-from fedort.data.schema.statistics import standardized
+from fedort.data.schema.sizing import needs_data
+from fedort.data.schema.statistics import pooled, standardized
 from fedort.data.sources import read_test
 from fedort.flower.matching import Match, Matcher, Names
 from fedort.flower.records import Arrays, to_arrays
@@ -35,6 +37,12 @@ class FlowerModel:
 
     def __init__(self, experiment: Experiment, names: Names | None) -> None:
         self.experiment = experiment
+        if needs_data(experiment):
+            self.experiment = experiment = sized(
+                experiment,
+                TrainingData(experiment.data),
+                self.test if _is_here(experiment.data.test) else None,
+            )
         # A private copy that lasts as long as this object, since another process may replace the cache's.
         scratch = tempfile.mkdtemp(prefix="fedort-")
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
@@ -85,10 +93,14 @@ class FlowerModel:
         settings = self.experiment
         if settings.data.train is None:
             raise InputError("the experiment has no data.train; set it, or pass a function as data")
-        population = load_population(settings.data, self.bundle.signature, settings.seed, test=self.test)
+        population = TrainingData(settings.data).population(
+            settings.data, self.bundle.signature, settings.seed, self.test
+        )
         schema = population.schema
         population.finish(
-            standardized(schema, population.statistics()) if schema.awaits_statistics else schema
+            standardized(schema, self.bundle.signature, pooled(population.statistics()))
+            if schema.awaits_statistics
+            else schema
         )
         return population
 
@@ -106,6 +118,8 @@ class FlowerModel:
     @property
     def schema(self) -> Schema:
         """The population's schema if its data is on this machine, and otherwise the stated one."""
-        train = self.experiment.data.train
-        at_hand = train and (train in BUILTIN_DATA or is_reference(train) or Path(train).exists())
-        return self.population.schema if at_hand else self.stated_schema
+        return self.population.schema if _is_here(self.experiment.data.train) else self.stated_schema
+
+
+def _is_here(source: str | None) -> bool:
+    return bool(source and (source in BUILTIN_DATA or is_reference(source) or Path(source).exists()))

@@ -26,6 +26,7 @@ _INSTEAD = {
     "round": "Flower's strategy chooses the clients, and how long to wait",
     "privacy": "use Flower's own mods and strategy wrappers, or run the experiment in fedort",
     "compression": "Flower carries whole weights",
+    "evaluation": "Flower's strategy does the evaluating; use fedort evaluate on the result",
 }
 
 
@@ -36,7 +37,7 @@ def check_carries_over(experiment: Experiment) -> None:
         table = key.partition(".")[0]
         known = {key, table} & {*_HONOURED, *_HARMLESS}
         local_only = (key, value) in (("strategy.name", "fedprox"), ("strategy.server_lr", 1))
-        if value != usual.get(key) and not known and not local_only:
+        if value != usual.get(key) and (key == "data.site_test" or not known) and not local_only:
             reason = _INSTEAD.get(table, "only fedort's simulator or server acts on it")
             raise InputError(f"{key} = {json.dumps(value)} does not carry over to Flower: {reason}. Unset it")
 

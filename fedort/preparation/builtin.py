@@ -134,6 +134,7 @@ def _char_lstm(layers: _Layers, x: Value, shape: Shape, classes: int) -> Value:
 # Each model, with its default input shape and classes.
 _MODELS: dict[str, tuple[Callable[[_Layers, Value, Shape, int], Value], Shape, int]] = {
     "mlp": (partial(_plain, (), 0, (200, 200)), (1, 28, 28), 10),  # the 2NN of McMahan et al. 2017
+    "linear": (partial(_plain, (), 0, ()), (1, 28, 28), 10),
     "lenet": (partial(_plain, (6, 16), 0, (120, 84)), (1, 28, 28), 10),
     "cnn": (partial(_plain, (32, 64), 2, (512,)), (1, 28, 28), 10),  # their CNN
     "resnet20": (partial(_resnet, (16, 32, 64), 3, _Layers.batch_norm), (3, 32, 32), 10),
@@ -147,6 +148,7 @@ def builtin_model(settings: ModelSettings, seed: int) -> ir.Model:
     assert settings.name is not None and not isinstance(settings.input_shape, dict)
     build, shape, classes = _MODELS[settings.name]
     shape, classes, is_text = settings.input_shape or shape, settings.classes or classes, build is _char_lstm
+    build = build if settings.widths is None else partial(_plain, (), 0, settings.widths)
     x = ir.val("x", INT64 if is_text else FLOAT, ["batch", *shape])
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": 17}, name=settings.name)
     with building(graph):

@@ -12,6 +12,9 @@ from fedort.core.errors import InputError
 from fedort.core.files import file_digest
 from fedort.store.bundle import INDEX, Bundle, is_bundle
 
+# Release 1's terms of the loss have none of these.
+_LATER_KEYS = ("function", "pos_weight", "gamma", "alpha", "smooth", "multilabel")
+
 
 def portable_settings(settings: ModelSettings) -> dict[str, Any]:
     """The settings with a digest in place of each path."""
@@ -22,7 +25,10 @@ def portable_settings(settings: ModelSettings) -> dict[str, Any]:
     table = validation.plain(locate_model(settings, digest))
     table["loss"] = table["loss"] or [validation.plain(Loss())]
     for term in table["loss"]:
-        if reference := term.pop("function"):  # release 1's terms have no such key
+        for key in _LATER_KEYS:
+            if term[key] is None:
+                del term[key]
+        if reference := term.get("function"):
             module = inspect.getmodule(resolve(reference, "model.loss"))
             source = getattr(module, "__file__", None) or reference
             term["function"] = f"{digest(source)}:{reference.rpartition(':')[2]}"

@@ -13,7 +13,7 @@ from fedort.config.settings import Loss
 from fedort.config.user_code import portable, resolve
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
-from fedort.core.signature import Field
+from fedort.core.signature import Field, Prediction
 from fedort.data.samples import Sizes, sample
 from fedort.graph.builder import Value, op
 from fedort.graph.nodes import building, describe
@@ -26,7 +26,7 @@ from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.shapes import count_of, join
 from fedort.preparation.tracing.trace import Trace, assume, dtype, is_float, seen_sizes, shapes, trace
 from fedort.preparation.weights.roles import Inventory
-from fedort.store.bundle import EVAL_OUTPUTS, IN_THE_LOSS, LOSS
+from fedort.store.bundle import EVAL_OUTPUTS, IN_THE_LOSS, LOSS, SCORES
 
 
 @dataclass
@@ -39,9 +39,10 @@ class Objective:
     fields: dict[str, Field]  # the model's inputs, which the targets join
     sizes: Sequence[Sizes]
     looked_through: list[str] = field(default_factory=list)
+    prediction: Prediction | None = None
 
     def attach(self, losses: Sequence[Loss], loss_graphs: Mapping[str, ir.Graph]) -> None:
-        """Make the graph's outputs the loss, followed by the sums that evaluation adds up."""
+        """Make the graph's outputs the loss, followed by the sums that evaluation adds up, and any scores."""
         with building(self.graph, IN_THE_LOSS):
             terms = [
                 self._graph_term(loss, loss_graphs[loss.kind]) if loss.is_graph else self._term(loss)
@@ -53,11 +54,13 @@ class Objective:
             ]
             # A batch whose labels are all ignored has a count of zero, and adds nothing.
             means = [total / op.Max(term.count, 1e-30) for total, term in zip(totals, terms, strict=True)]
-            classifier = next(((t.correct, t.labels) for t in terms if t.correct is not None), (0.0, 0.0))
+            main = min(terms, key=lambda term: (term.correct is None, term.prediction is None))
+            classifier = (0.0, 0.0) if main.correct is None else (main.correct, main.labels)
+            self.prediction, scores = main.prediction, [main.compared[0]] * bool(main.prediction)
             stacks = [join(*(op.Reshape(x, [1]) for x in xs)) for xs in (totals, [t.count for t in terms])]
-            results = [op.Identity(x) for x in (op.Sum(*means), *stacks, *classifier)]
+            results = [op.Identity(x) for x in (op.Sum(*means), *stacks, *classifier, *scores)]
         self.graph.outputs[:] = results
-        for value, name in zip(results, (LOSS, *EVAL_OUTPUTS), strict=True):
+        for value, name in zip(results, (LOSS, *EVAL_OUTPUTS, SCORES), strict=False):
             value.name, value.dtype = name, ir.DataType.FLOAT
 
     def _term(self, loss: Loss) -> Term:

@@ -35,7 +35,7 @@ def choose_outputs(
         if term.output is not None and term.output not in tensors | usable:
             advice = suggestion(term.output, usable or before_post_processing(graph))
             raise Refusal(f"model.loss: it has no output or inner tensor {term.output}; {advice}")
-        if term.kind == "cross-entropy" and term.class_axis is None:
+        if term.kind in ("cross-entropy", "focal", "dice") and term.class_axis is None:
             term = replace(term, class_axis=class_axis)
         if term.output is None and not term.is_graph:
             term = replace(term, output=_only_output(graph, term, list(usable)))

@@ -162,6 +162,7 @@ class _Pipeline:
         outputs = dict(zip(self.outputs, self.graph.outputs, strict=True))
         objective = Objective(self.graph, outputs, self.inventory, self.fields, self.sizes)
         objective.attach(self.losses, self.loss_graphs)
+        self.prediction = objective.prediction
         self.exposed = expose(self.graph, {name: outputs[name] for name in self.settings.expose or ()})
         self.log.update(f"the loss reads the logits behind the final {x}" for x in objective.looked_through)
         prune(self.graph)
@@ -176,7 +177,10 @@ class _Pipeline:
         manifest, vector = parameters.settle(graph, norms, self.exposed)
         unseeded, noise = cloned(model), SeededRandomness(graph)
         lowering.apply([noise.seed_operators], graph, log)
-        evaluation, loss_outputs = self._for_evaluation(unseeded), 1 + len(files.EVAL_OUTPUTS)
+        evaluation, loss_outputs = (
+            self._for_evaluation(unseeded),
+            1 + len(files.EVAL_OUTPUTS) + bool(self.prediction),
+        )
         del evaluation.graph.outputs[loss_outputs:]
 
         del graph.outputs[1:loss_outputs]
@@ -212,8 +216,9 @@ class _Pipeline:
             sample_sizes=tuple(self.sizes),
             runtime=ort.__version__,
             smallest_batch=2 if narrow else 1,
+            prediction=self.prediction,
         )
-        if self.loss_graphs or any(loss.function for loss in self.losses):
+        if self.loss_graphs or any(loss.function or loss.kind in ("cox", "dice") for loss in self.losses):
             index = replace(index, couples_examples=couples_examples(unseeded, Bundle(folder, index)))
         return Bundle.seal(folder, write_graphs(model, evaluation, index, folder))
 

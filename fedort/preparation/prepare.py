@@ -16,6 +16,9 @@ from fedort.config.settings import Loss, ModelSettings
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL
+from fedort.data.partition.training_data import TrainingData, sized
+from fedort.data.schema.sizing import needs_data
+from fedort.data.sources import read_test
 from fedort.preparation import cache
 from fedort.preparation.given import Model, given_model
 from fedort.preparation.identity import check_agreement
@@ -49,6 +52,11 @@ def prepare(
     if _is_experiment(source):
         given = given_model(model, example_input, "prepare")
         experiment = as_experiment(source, given.overrides)
+        if needs_data(experiment):
+            has_test = experiment.data.test and Path(experiment.data.test).exists()
+            experiment = sized(
+                experiment, TrainingData(experiment.data), read_test(experiment.data) if has_test else None
+            )
         table, seed = validation.plain(experiment.model), experiment.seed
     elif model is None:
         given = given_model(cast(Model, source), example_input, "prepare")

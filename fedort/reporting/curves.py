@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from fedort.core.arrays import Array
-from fedort.reporting.trials import Trial, numbers
+from fedort.reporting.trials import Trial, is_per_client, numbers
+from fedort.rounds.scores import INITIAL
 
 
-def curves_of(trials: Sequence[Trial], points: int) -> dict[str, Any]:
+def curves_of(trials: Sequence[Trial], points: int, digits: int = 4) -> dict[str, Any]:
     """A group's curves, as columns of equal length with None for a missing value. Nothing is smoothed."""
     tables = _tables(trials)
     moments = {key: _moments(table) for key, table in tables.items()}
@@ -20,14 +21,14 @@ def curves_of(trials: Sequence[Trial], points: int) -> dict[str, Any]:
     axes = {"seconds": np.cumsum(means.get("seconds", []))}
     axes["bytes"] = np.cumsum(means.get("bytes_up", 0) + means.get("bytes_down", 0))
     if "simulated_time" in tables:
-        steps = np.diff(tables["simulated_time"], prepend=0)
+        steps = np.diff(np.insert(tables["simulated_time"][:, 1:], 0, 0, axis=1), prepend=0)
         axes["simulated_time"] = np.nancumsum(_moments(steps)[0])
     return {
-        "axes": {"round": (kept + 1).tolist()} | {key: _brief(x[kept], 5) for key, x in axes.items()},
-        "seeds": [sum(len(trial.metrics) > at for trial in trials) for at in kept.tolist()],
-        "mean": {key: _brief(mean[kept], 4) for key, (mean, _, _) in moments.items()},
+        "axes": {"round": kept.tolist()} | {key: _brief(x[kept], digits + 1) for key, x in axes.items()},
+        "seeds": [sum(len(trial.metrics) >= at for trial in trials) for at in kept.tolist()],
+        "mean": {key: _brief(mean[kept], digits) for key, (mean, _, _) in moments.items()},
         "deviation": {
-            key: _brief(deviation[kept], 4)
+            key: _brief(deviation[kept], digits)
             for key, (_, deviation, count) in moments.items()
             if count.max() > 1 and np.nanmax(deviation)
         },
@@ -35,15 +36,16 @@ def curves_of(trials: Sequence[Trial], points: int) -> dict[str, Any]:
 
 
 def _tables(trials: Sequence[Trial]) -> dict[str, Array]:
-    """For each metric, its values by seed and round, and NaN where there is none."""
-    shape = len(trials), max(len(trial.metrics) for trial in trials)
+    """For each metric, its values by seed and by round from 0, and NaN where there is none."""
+    shape = len(trials), 1 + max(len(trial.metrics) for trial in trials)
     tables: dict[str, Array] = {}
     for row, trial in enumerate(trials):
-        for column, line in enumerate(trial.metrics):
+        for number, line in enumerate(trial.metrics, start=1):
             for key, value in numbers(line).items():
-                if key not in tables:
-                    tables[key] = np.full(shape, np.nan)
-                tables[key][row, column] = value
+                if not is_per_client(key):
+                    if (name := key.removeprefix(INITIAL)) not in tables:
+                        tables[name] = np.full(shape, np.nan)
+                    tables[name][row, number * (name == key)] = value
     return tables
 
 

@@ -2,15 +2,16 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedort.reporting.text import figure_text, unit_of
-from fedort.reporting.trials import Trial, numbers
+from fedort.reporting.text import figure_text, title_of, unit_of
+from fedort.reporting.trials import Trial, is_per_client, numbers
+from fedort.rounds.scores import BASELINE, SOURCES, is_falling, is_score
 
 _TOTALS = ("seconds", "bytes_up", "bytes_down")
-_BEST = {"test_accuracy": max, "test_loss": min, "holdout_accuracy": max, "holdout_loss": min}
+_MOST_SCORES = 6  # columns, for the data that comes first
 _LATEST = ("simulated_time", "epsilon")  # these are running totals already
 
 
@@ -19,7 +20,8 @@ def figures_of(trial: Trial) -> dict[str, float]:
     series: dict[str, list[float]] = {}
     for line in trial.metrics:
         for key, value in numbers(line).items():
-            series.setdefault(key, []).append(value)
+            if not is_per_client(key):
+                series.setdefault(key, []).append(value)
     costs: dict[str, float] = {"rounds": len(trial.metrics)}
     costs |= {key: sum(series.pop(key, [])) for key in _TOTALS}
     costs["bytes"] = costs["bytes_up"] + costs["bytes_down"]
@@ -27,10 +29,17 @@ def figures_of(trial: Trial) -> dict[str, float]:
     if trial.status == "diverged":
         return costs
     scores: dict[str, float] = {}
-    for key, best in _BEST.items():
-        if values := series.pop(key, None):
-            scores |= {f"final_{key}": values[-1], f"best_{key}": best(values)}
+    for key in in_order(series):
+        values = series.pop(key)
+        scores |= {f"final_{key}": values[-1], f"best_{key}": (min if is_falling(key) else max)(values)}
     return scores | costs | {f"final_{key}": values[-1] for key, values in series.items()}
+
+
+def in_order(keys: Iterable[str]) -> list[str]:
+    """The scores among these keys, by their data: the accuracy, then any other metrics, and the loss last."""
+    places = {"accuracy": -1, "loss": 1}
+    parts = {key: key.partition("_") for key in keys if is_score(key)}
+    return sorted(parts, key=lambda key: (SOURCES.index(parts[key][0]), places.get(parts[key][2], 0)))
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,16 @@ class Group:
         counts = Counter(trial.status for trial in self.trials if trial.status != "finished")
         return ", ".join(f"{count} {status}" for status, count in counts.items())
 
+    @property
+    def doubt(self) -> str:
+        """A warning, if the accuracy is no better than that of giving everyone the commonest class."""
+        pairs = (
+            [self.figures.get(f"final_{source}_{key}") for key in ("accuracy", BASELINE)]
+            for source in SOURCES
+        )
+        is_idle = any(own and baseline and own[0] <= baseline[0] + 1e-9 for own, baseline in pairs)
+        return "no better than the commonest class" * is_idle
+
     def _first_of(self, *tiers: tuple[str, ...]) -> Sequence[Trial]:
         chosen = ([trial for trial in self.trials if trial.status in tier] for tier in tiers)
         return next(filter(None, chosen), self.trials)
@@ -79,16 +98,15 @@ class Column:
 
 def columns_for(groups: Sequence[Group]) -> list[Column]:
     """Choose the summary table's columns, from the figures that these runs have."""
-    known = {key for group in groups for key in group.figures}
+    known = {key: None for group in groups for key in group.figures}
+    finals = in_order(key.removeprefix("final_") for key in known if key.startswith("final_"))
     scores: list[str] = []
-    for data in ("test", "holdout"):
-        if f"final_{data}_accuracy" in known:
-            keys = [f"final_{data}_accuracy", f"best_{data}_accuracy", f"final_{data}_loss"]
-        else:
-            keys = [f"final_{data}_loss", f"best_{data}_loss"]
-        scores += [key for key in keys if key in known][: 1 if scores else None]
+    for source in SOURCES:
+        if own := [key for key in finals if key.startswith(f"{source}_")]:
+            keys = [f"final_{own[0]}", f"best_{own[0]}", *(f"final_{key}" for key in own[1:])]
+            scores += [keys[0], *keys[2:-1][:1]] if scores else keys[:_MOST_SCORES]
     columns = [
-        Column(key, key.removeprefix("final_").replace("_", " "), unit_of(key.partition("_")[2]))
+        Column(key, title_of(key.removeprefix("final_")), unit_of(key.partition("_")[2]))
         for key in scores or ["final_train_loss"]
     ]
     columns += [

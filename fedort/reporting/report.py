@@ -13,6 +13,7 @@ from fedort.core.files import replacing
 from fedort.reporting.events import EventLog
 from fedort.reporting.grouping import gather
 from fedort.reporting.page import render
+from fedort.reporting.single_chart import SUFFIXES, write_chart
 from fedort.reporting.trials import find_trials
 from fedort.store.run import Run
 
@@ -23,23 +24,36 @@ def report(
     output: PathLike,
     *,
     tensorboard: PathLike | None = None,
+    chart: str | None = None,
+    against: str = "round",
 ) -> Path:
     """Write a report on runs, sweeps or folders of them, and return its path.
 
-    With `tensorboard`, each run's metrics are also written below that folder, as TensorBoard's events.
+    An `output` that ends in .svg, .png, .pdf or .csv holds the `chart` of one metric, plotted `against` the
+    rounds, "seconds", "simulated_time" or "bytes". With `tensorboard`, each run's metrics are also written below that folder, as TensorBoard's events.
     """
     given = [sources] if isinstance(sources, Run | str | os.PathLike) else sources
     folders = [source.folder if isinstance(source, Run) else Path(source) for source in given]
     target = Path(output)
-    if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
-        raise InputError(f"{target}: a report is one file, whose name ends in .html")
+    is_page = target.suffix.lower() in (".html", ".htm")
+    if not (is_page or target.suffix.lower() in SUFFIXES) or target.is_dir():
+        raise InputError(
+            f"{target}: a report is one file, whose name ends in .html, or for one chart in {listing(SUFFIXES)}"
+        )
+    if is_page and (chart or against != "round"):
+        raise InputError(
+            f"{target}: the page has every chart; for one of them, name a file that ends in {listing(SUFFIXES)}"
+        )
     trials = find_trials(folders)
     logs = [(EventLog(Path(tensorboard) / trial.name), trial) for trial in trials] if tensorboard else []
 
-    page = render(listing((folder.resolve().name for folder in folders), most=3), gather(trials))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as file:
-        file.write(page.encode(errors="backslashreplace"))  # a folder's name need not be UTF-8
+    if is_page:
+        page = render(listing((folder.resolve().name for folder in folders), most=3), gather(trials))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as file:
+            file.write(page.encode(errors="backslashreplace"))  # a folder's name need not be UTF-8
+    else:
+        write_chart(gather(trials), target, chart, against)
     for log, trial in logs:
         # Timed as if the run had just ended, for TensorBoard's relative time.
         when = time.time() - sum(line["seconds"] for line in trial.metrics)

@@ -2,9 +2,15 @@
 
 import json
 import math
+import re
 from typing import Any
 
+from fedort.rounds.scores import SOURCES
+
 _BYTES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1))
+_WORDS = {"auc": "ROC AUC", "iou": "IoU", "r2": "R²", "dice": "Dice"} | {
+    w: w.upper() for w in ("f1", "mae", "mse", "rmse")
+}
 _SECONDS = (("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -19,9 +25,17 @@ def setting_text(value: Any) -> str:
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value)
 
 
+def title_of(key: str) -> str:
+    """A score's name in words, such as "test ROC AUC"."""
+    return " ".join(
+        _WORDS.get(word, word)
+        for word in key.replace("c_index", "C-index").replace("roc_auc", "auc").split("_")
+    )
+
+
 def unit_of(key: str) -> str:
     """A metric's unit: "percent", "bytes", "seconds" or an empty string."""
-    if key.startswith(("test_accuracy", "holdout_accuracy")):
+    if key.partition("_")[0] in (*SOURCES, "own") and re.search(r"accuracy|top_?\d", key):
         return "percent"
     if key in ("bytes", "bytes_up", "bytes_down"):
         return "bytes"

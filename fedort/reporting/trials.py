@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,6 +14,7 @@ import msgspec
 from fedort.config.validation import flatten
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Metrics
+from fedort.rounds.scores import INITIAL, SOURCES, by_client
 from fedort.store.documents import read_document
 from fedort.store.run import Run, is_run, read_header
 
@@ -52,11 +54,14 @@ class Trial:
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
         run, note = Run(folder), read_note(folder)
-        metrics, settings = run.metrics, flatten(run.experiment) | {"command": read_header(folder).driver}
+        header = read_header(folder)
+        metrics, settings = run.metrics, flatten(run.experiment) | {"command": header.driver}
         status: Status = "finished" if len(metrics) >= run.experiment["rounds"] else "unfinished"
         reason = None
         if metrics and metrics[-1].get("stopped"):
             status, reason = "stopped early", str(metrics[-1]["stopped"])
+        elif status == "unfinished" and header.diverged:
+            status, reason = "diverged", header.diverged
         elif status == "unfinished" and note and note.diverged and note.rounds == len(metrics):
             status, reason = "diverged", note.diverged
         return cls(run, name, settings, metrics, status, reason)
@@ -64,6 +69,15 @@ class Trial:
     @property
     def seed(self) -> int:
         return int(self.settings["seed"])
+
+    @cached_property
+    def clients(self) -> dict[str, dict[str, float]]:
+        """Each client's figures from the last time that it was evaluated, where the run has them by name."""
+        lines = (
+            {k: v for k, v in numbers(line).items() if k.partition("_")[0] in SOURCES}
+            for line in self.metrics
+        )
+        return {client: own for line in lines for client, own in by_client(line).items()}
 
     @property
     def in_sweep(self) -> bool:
@@ -100,3 +114,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
     elif depth and folder.is_dir():
         for child in sorted(folder.iterdir()):
             yield from _runs_in(child, depth - 1)
+
+
+def is_per_client(key: str) -> bool:
+    return "/" in key and key.removeprefix(INITIAL).partition("_")[0] in SOURCES

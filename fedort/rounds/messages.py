@@ -15,7 +15,8 @@ from fedort.rounds.local_rules import LocalRule
 from fedort.rounds.program import Traced
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
-TaskKind = Literal["train", "evaluate"]
+TaskKind = Literal["train", "evaluate", "measure"]  # the last sums the features, under secure aggregation
+Scope = Literal["holdout", "test", "all"]  # which of its data a client evaluates on
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
 
 # What a client starts from: the shared "weights", first "personal" values, and what it reads of the server's.
@@ -39,6 +40,17 @@ class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_colluding: Fraction
 
 
+class Wanted(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The statistics that a client is asked for, beside its loss and accuracy."""
+
+    statistics: Names = ()
+    bins: int = 0
+    formulas: tuple[bytes, ...] = ()  # the graphs of the user's own metrics
+    wholes: int = 0  # how many counts that makes,
+    reals: int = 0  # and how many other numbers
+    optional: bool = False  # whether a device of release 1 may leave them out
+
+
 class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A client's instructions for one round, sent as JSON. A device refuses a key that it does not know."""
 
@@ -55,6 +67,8 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     clipping: Clipping | None = None
     masking: Masking | None = None
     algorithm: Traced | None = None  # in place of `rule`
+    scope: Scope = "holdout"
+    wanted: Wanted | None = None
 
     @property
     def version(self) -> int:
@@ -105,6 +119,7 @@ class Update:
     vectors: dict[str, Array] = field(default_factory=dict)
     scale: float = 1.0
     packed: tuple[Array, ...] = ()  # one client's vectors in the form in which they travel
+    statistics: Array | None = None  # those that the task wants
 
 
 class Flight(msgspec.Struct, frozen=True, array_like=True, order=True):

@@ -5,16 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from fedort.config.experiment import Experiment
 from fedort.config.user_code import resolve, users_code
 from fedort.core.arrays import Array
-from fedort.core.errors import InputError, suggestion
+from fedort.core.errors import InputError
 from fedort.rounds.messages import Metrics
 
 STOPPED_BY_CALLBACK = "by a callback"
-_SCORES = ("train_loss", "test_loss", "test_accuracy", "holdout_loss", "holdout_accuracy")
-_SPREAD = tuple(f"holdout_accuracy_{part}" for part in ("min", "p10", "median", "p90", "max", "std"))
-_WATCHABLE = (*_SCORES, *_SPREAD, "simulated_time", "staleness")
 
 
 class Round:
@@ -60,21 +56,6 @@ class Callbacks:
         return metrics | {
             key: _plain(key, value) for key, value in shown.metrics.items() if key not in metrics
         }
-
-
-def check_stopping(experiment: Experiment) -> None:
-    """Refuse a `stopping.metric` that no round will report.
-
-    A callback may add any metric, so with one the check waits for the first evaluation.
-    """
-    metric, data = experiment.stopping.metric, experiment.data
-    if metric is None or experiment.callbacks:
-        return
-    if metric not in _WATCHABLE:
-        raise InputError(f"stopping.metric: there is no {metric}; {suggestion(metric, _WATCHABLE)}")
-    for source, present in ("test", data.test), ("holdout", data.holdout):
-        if metric.startswith(f"{source}_") and not present:
-            raise InputError(f"stopping.metric is {metric}, which needs data.{source}")
 
 
 def _plain(key: str, value: object) -> object:

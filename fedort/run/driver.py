@@ -1,7 +1,7 @@
 """What differs between the simulator and the server when a run is planned or resumed."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedort.config.experiment import Experiment
 from fedort.config.settings import Schema
@@ -35,3 +35,4 @@ class Clients:
     count: int | None
     digests: Mapping[str, str | None]  # of the inputs that only the driver reads, by experiment key
     schema: Schema | None  # completed from their training data, if the driver has that
+    unseen: int | None = field(default=None, kw_only=True)  # how many never train, if it knows them all

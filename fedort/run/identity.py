@@ -2,14 +2,18 @@
 
 import dataclasses
 import json
+from operator import attrgetter
 from typing import Any
 
 from fedort.config.experiment import Experiment
+from fedort.config.settings import TextFormat
 from fedort.config.user_code import portable
 from fedort.config.validation import flatten, plain
 from fedort.core.errors import InputError
+from fedort.data.schema.sizing import SIZED_KEYS, SIZED_MODELS
 from fedort.run.driver import Driver
 from fedort.store.journal import Journal
+from fedort.store.run import RunHeader
 
 # These can change without altering a past round, or are compared in another form.
 _FREE = (
@@ -22,7 +26,9 @@ _FREE = (
     "server",
     "model",
     "fleet.trace",
-    *(f"{table}.{key}" for table in ("data", "fleet") for key in ("encoding", "separator", "decimal")),
+    *(f"{table}.{key}" for table in ("data", "fleet") for key in TextFormat.__struct_fields__),
+    *(f"evaluation.{key}" for key in ("metrics", "clients", "initial", "by_client", "bins")),
+    "data.site_test",
     "privacy.epsilon",
     "privacy.noise_multiplier",
     "privacy.range",
@@ -30,7 +36,7 @@ _FREE = (
     "privacy.max_colluding",
 )
 _FREE_DATA = ("data.root", "data.train", "data.test", "data.clients", "round.clients")
-INFERRED = ("data.target", "data.features", "data.classes")
+INFERRED = ("data.target", "data.features", "data.classes", "data.categories", "data.window", "data.layout")
 
 
 def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
@@ -55,6 +61,15 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
     return experiment.override(overrides)
 
 
+def as_first_started(experiment: Experiment, header: RunHeader) -> Experiment:
+    """The experiment with what its first start took from the data, so that a later fedort guesses no otherwise."""
+    first, keys = header.experiment, SIZED_KEYS if experiment.model.name in SIZED_MODELS else {}
+    known = {f"{table}.{key}": first[table].get(key) for table in keys for key in keys[table]}
+    known["data.target"] = header.schema.target
+    unset = {key: value for key, value in known.items() if attrgetter(key)(experiment) is None}
+    return experiment.override({key: value for key, value in unset.items() if value is not None})
+
+
 def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
     """The part of the identity that the settings alone give, under dotted keys."""
     left_out = (*_FREE, *_FREE_DATA, *INFERRED, *driver.free_keys)
@@ -63,8 +78,10 @@ def identity_of(experiment: Experiment, driver: Driver) -> dict[str, Any]:
         for key, value in flatten(experiment.to_dict()).items()
         if not any(key == other or key.startswith(f"{other}.") for other in left_out)
     }
-    local = experiment.local
+    local, schema = experiment.local, experiment.data.schema
     return identity | {
+        "data.standardize": schema.standardize,
+        "data.standardize_target": schema.standardize_target,
         "strategy.name": portable(experiment.strategy.name),
         "local.weight_decay": local.decay,
         "local.epochs": None if local.steps else identity["local.epochs"] or 1,

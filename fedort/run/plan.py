@@ -16,7 +16,9 @@ from fedort.core.errors import InputError
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.loading import HOST_BYTES, gather
+from fedort.data.partition.training_data import TrainingData, sized
 from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.sizing import from_columns
 from fedort.data.sources import read_test
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.preparation.given import GivenModel
@@ -26,9 +28,17 @@ from fedort.rounds.messages import Checkpoint, Task, TaskKind
 from fedort.rounds.personal import ParameterSplit, personal_names
 from fedort.run.algorithm import trace_algorithm, with_parts
 from fedort.run.budget import resolve_noise
-from fedort.run.callbacks import Callback, Callbacks, OnRound, check_stopping
+from fedort.run.callbacks import Callback, Callbacks, OnRound
 from fedort.run.driver import Clients, Driver
-from fedort.run.identity import INFERRED, check_resumable, describe, identity_of, resolve_defaults
+from fedort.run.identity import (
+    INFERRED,
+    as_first_started,
+    check_resumable,
+    describe,
+    identity_of,
+    resolve_defaults,
+)
+from fedort.run.judging import Judging, check_stopping, plan_judging
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import BUNDLE, read_bundle
@@ -68,6 +78,7 @@ class Plan:
     channels: Channels
     mechanism: Mechanism | None
     callbacks: Callbacks
+    judging: Judging
 
     @cached_property
     def manifest_digest(self) -> str:
@@ -96,10 +107,12 @@ def make_plan(
     driver: Driver,
     hooks: Hooks,
     load_clients: Callable[[Experiment, Bundle, Examples | None], C],
+    training: TrainingData | None = None,
 ) -> tuple[Plan, C]:
     """Plan a new run, or the rest of the one in `journal`. Nothing is written but a staged bundle.
 
     `load_clients` is called with the prepared model and the test examples, once the quick checks have passed.
+    A simulator gives its `training` data, to which a built-in model may be sized.
     """
     if hooks.strategy is not None:
         _check_not_overruled(experiment.strategy)
@@ -109,6 +122,14 @@ def make_plan(
     if not hooks.callbacks:
         check_stopping(experiment)
 
+    examples = hooks.test or read_test(experiment.data)
+    if journal.settled:
+        experiment = as_first_started(experiment, journal.settled)
+        experiment = experiment if training or examples else from_columns(experiment)
+    else:
+        experiment = sized(
+            experiment, training or TrainingData(experiment.data), examples, training is not None
+        )
     with hooks.model.on_disk(experiment.model) as model:
         bundle = _prepare(experiment, model, journal, hooks.compute)
         identity = identity_of(experiment, driver) | hooks.model.identity(model, bundle, journal)
@@ -128,12 +149,11 @@ def make_plan(
         program = with_parts(traced, bundle)
     channels = Channels(strategy, split, experiment, program)
 
-    data = experiment.data
-    examples = hooks.test or read_test(data)
+    data, judging = experiment.data, plan_judging(experiment, bundle.index.prediction)
     clients = load_clients(experiment, bundle, examples)
     schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None
-    sizes = _sizes(experiment, clients.count)
+    sizes = _sizes(experiment, clients)
     experiment = resolve_noise(experiment.override(sizes), journal)
     identity |= _data_identity(experiment, schema, test, clients) | sizes
     check_resumable(journal, driver, experiment.rounds, identity, whole=True)
@@ -156,6 +176,7 @@ def make_plan(
         channels=channels,
         mechanism=Mechanism(experiment, driver.noise(experiment.seed)) if experiment.privacy.clip else None,
         callbacks=callbacks,
+        judging=judging,
     )
     return plan, clients
 
@@ -170,11 +191,23 @@ def _prepare(experiment: Experiment, model: ModelSettings, journal: Journal, com
     return bundle
 
 
-def _sizes(experiment: Experiment, population: int | None) -> dict[str, int | None]:
+def _sizes(experiment: Experiment, clients: Clients) -> dict[str, int | None]:
+    unseen = experiment.evaluation.unseen_clients
+    apart = len(set(unseen)) if isinstance(unseen, tuple) else clients.unseen if unseen else 0
+    if apart is None and not experiment.round.clients:
+        raise InputError(
+            "a server cannot know how many clients a share in unseen_clients leaves; set round.clients"
+        )
+    population = clients.count and clients.count - (apart or 0)
+    if population is not None and population < 1:
+        raise InputError("evaluation.unseen_clients leaves no client to train")
     cohort = experiment.round.clients or population
     if cohort and population and cohort > population:
-        raise InputError(f"round.clients is {cohort}, but data.train holds only {population} clients")
-    return {"data.clients": population, "round.clients": cohort}
+        raise InputError(
+            f"round.clients is {cohort}, but data.train holds only {population} clients"
+            + " that train" * bool(apart)
+        )
+    return {"data.clients": clients.count, "round.clients": cohort}
 
 
 def _data_identity(
@@ -183,7 +216,7 @@ def _data_identity(
     """The part of a run's identity that is known only once the data has been read."""
     keys = flatten({"data": plain(schema)})
     return {
-        **{key: keys[key] for key in INFERRED},
+        **{key: value for key, value in keys.items() if ".".join(key.split(".")[:2]) in INFERRED},
         "data.test": test and f"sha256:{test.digest()}",
         "privacy.noise_multiplier": experiment.privacy.noise_multiplier,
         **{key: digest and f"sha256:{digest}" for key, digest in clients.digests.items()},

@@ -11,12 +11,14 @@ from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.rounds.messages import Checkpoint, Metrics
+from fedort.rounds.scores import INITIAL
 from fedort.rounds.stopping import Watch
 from fedort.run.callbacks import STOPPED_BY_CALLBACK
+from fedort.run.judging import is_built_in, judge
 from fedort.run.plan import Plan
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
-from fedort.store.run import read_metrics
+from fedort.store.run import read_checkpoint, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class Recorder:
             lanes = min(cores(), _MOST_LANES) if compute.gpu is None else 1
             self._evaluator = Evaluator(bundle, Compute(device=compute.device), lanes)
             self._evaluator.score(bundle.initial_weights(), self._test.take(slice(2)))  # fail early
+        self._doubt: str | None = None
 
         history = read_metrics(journal.folder)
         self._watch = Watch(experiment.to_dict(), history)
@@ -51,14 +54,18 @@ class Recorder:
     def record(self, record: Record) -> None:
         """Evaluate the round, run the callbacks, decide whether to stop, and write the metrics."""
         checkpoint, experiment = record.checkpoint, self._experiment
-        metrics = checkpoint.metrics | record.scores | (self._score(checkpoint) if record.evaluate else {})
+        metrics = checkpoint.metrics | record.scores
+        if checkpoint.round == 1 and experiment.evaluation.initial:
+            metrics |= self._score(read_checkpoint(self._journal.folder, 0), f"{INITIAL}test_")
+        self._doubt = record.doubt
+        metrics |= self._score(checkpoint) if record.evaluate else {}
         metrics = self._plan.callbacks.call(
             metrics, self._plan.bundle.manifest.split(checkpoint.weights), checkpoint.cohort
         )
         self._watch.observe(metrics)
         is_judged = record.evaluate and checkpoint.cohort  # a round without clients has no training loss
         if is_judged and self._watch.best_round is None and (metric := experiment.stopping.metric):
-            raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
+            self._miss(metric, metrics)
         self.stopped = metrics.get("stopped") or self._watch.reason_to_stop
         self.check_budget(checkpoint)
         if self.stopped:
@@ -70,6 +77,11 @@ class Recorder:
             on_round(metrics)
         if self.stopped:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
+        if self._doubt and (self.stopped or checkpoint.round == experiment.rounds):
+            log.warning(
+                "the model %s. Train for longer or at a higher local.lr, or weigh a rare class in model.loss",
+                self._doubt,
+            )
 
     def check_budget(self, last: Checkpoint) -> str | None:
         """Stop the run if another round would exceed the privacy budget, and return the reason."""
@@ -88,11 +100,21 @@ class Recorder:
                 spared.add(self._watch.best_round)
             self._journal.prune(experiment.keep_rounds, spared | {self._journal.recorded})
 
-    def _score(self, checkpoint: Checkpoint) -> Metrics:
+    def _miss(self, metric: str, metrics: Metrics) -> None:
+        """An evaluation lacks the stopping metric. A built-in one may be undefined only on this round's data."""
+        if not is_built_in(metric) or metric.endswith("accuracy") or "/" in metric:
+            raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
+        log.warning(
+            "round %d: its data does not define %s, as when all has one class", metrics["round"], metric
+        )
+
+    def _score(self, checkpoint: Checkpoint, prefix: str = "test_") -> Metrics:
         if not self._test:
             return {}
-        score = self._evaluator.score(checkpoint.weights, self._test)
-        if not math.isfinite(score.loss):
+        figures, self._doubt = judge(
+            self._evaluator, self._plan.judging.central, checkpoint.weights, self._test
+        )
+        if not math.isfinite(figures["loss"]):
             self._journal.discard()
             raise diverged(checkpoint.round, "in the test loss")
-        return score.as_metrics("test_")
+        return {prefix + name: value for name, value in figures.items()}

@@ -3,14 +3,15 @@
 import logging
 import platform
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 
 from fedort.config.settings import Schema
 from fedort.coordinator.coordinator import Coordinator
-from fedort.coordinator.effects import Assign, Commit, Effect, Record
+from fedort.coordinator.effects import Assign, Commit, Effect, Record, Unanswered
 from fedort.coordinator.events import Committed, Stop
-from fedort.core.errors import InputError
+from fedort.core.errors import DivergedError, InputError
 from fedort.data.schema.statistics import Moments, standardized
 from fedort.engine.wheels import WHEELS
 from fedort.rounds.messages import Checkpoint
@@ -50,7 +51,13 @@ class Writer:
         population, schedule = plan.experiment.data.clients, plan.experiment.strategy.schedule
         aggregator = Aggregator(plan.channels, plan.mechanism, population, journal.spool, schedule)
         self.coordinator = Coordinator(
-            plan.experiment, plan.schedule, aggregator, plan.task, checkpoint, self._round_seconds
+            plan.experiment,
+            plan.schedule,
+            aggregator,
+            plan.task,
+            checkpoint,
+            self._round_seconds,
+            plan.judging.sites,
         )
         if (stopped := self._recorder.stopped) and journal.committed == journal.recorded:
             self.coordinator.handle(Stop())
@@ -66,13 +73,13 @@ class Writer:
         self._round_began: float | None = None
         self._idle_since = time.monotonic()
 
-    def standardize(self, sites: Mapping[str, Moments]) -> None:
+    def standardize(self, total: Moments, clients: int) -> None:
         """Complete the schema with the clients' statistics, and store it in the header."""
-        schema = standardized(self.schema, sites)
+        schema = standardized(self.schema, self.plan.bundle.signature, total)
         self.journal.start(self._header(schema))
         self.schema = schema
         self._recorder.preprocess_test(schema)
-        log.info("standardizing by the statistics of %d clients", len(sites))
+        log.info("standardizing by the statistics of %d clients", clients)
 
     def recover(self, now: float) -> list[Effect]:
         """The effects that finish a round which an earlier process committed but did not record."""
@@ -92,6 +99,8 @@ class Writer:
                     self._round_began, self._idle_since = None, time.monotonic()
                     if self._recorder.stopped:
                         self.coordinator.handle(Stop())
+                case Unanswered(task, reason):
+                    log.warning("round %d has no scores from the clients: %s", task.round, reason)
                 case _:
                     others.append(effect)
         return others
@@ -106,6 +115,15 @@ class Writer:
     def start_stopwatch(self) -> None:
         """Start timing the round, unless that has begun. Its `seconds` leave out the wait for clients."""
         self._round_began = self._round_began or time.monotonic()
+
+    @contextmanager
+    def noting_divergence(self) -> Iterator[None]:
+        """Record in the header why training diverged, if it does, so that a report can say so."""
+        try:
+            yield
+        except DivergedError as error:
+            self.journal.note_divergence(str(error))
+            raise
 
     def _round_seconds(self) -> float:
         return round(time.monotonic() - (self._round_began or self._idle_since), 6)

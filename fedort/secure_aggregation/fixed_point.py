@@ -77,6 +77,10 @@ class FixedPoint:
             narrow, wide = narrow[changes:], wide[size - changes :]
         return vectors, dict(zip(self._task.measured, (wide * step).tolist(), strict=True))
 
+    def decode_sum(self, content: Array, clients: tuple[str, ...], step: float) -> Update:
+        vectors, measured = self.decode(content, step)
+        return Update(clients, measured, vectors, step)
+
     def _apart(self, update: Update) -> tuple[list[Array], list[Array]]:
         """Each vector's values that take 32 bits, and those that take 64."""
         vectors = [(update.vectors[name], changes) for name, changes in self._changes.items()]

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from fedort.config.experiment import Experiment
 from fedort.privacy.noise import LARGEST_DRAW
 from fedort.rounds.messages import Masking, Task
+from fedort.rounds.scores import SPREAD
 from fedort.strategies import Strategy
-from fedort.strategies.protection import per_client_releases, refuse
+from fedort.strategies.protection import refuse
 
 
 def check_settings(strategy: Strategy, experiment: Experiment) -> None:
@@ -30,7 +31,13 @@ def amend_task(task: Task, experiment: Experiment) -> Task:
 
 
 def _conflicts(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
-    yield from per_client_releases(experiment)
+    evaluation = experiment.evaluation
+    if evaluation.by_client or "/" in (experiment.stopping.metric or ""):
+        yield "evaluation.by_client, which shows each client's scores"
+    if (experiment.stopping.metric or "").endswith(SPREAD):
+        yield f"stopping on {experiment.stopping.metric}, which needs each client's score"
+    if isinstance(evaluation.unseen_clients, tuple) and len(evaluation.unseen_clients) == 1:
+        yield "a single client in evaluation.unseen_clients, whose scores would be the sum"
     if strategy.reducer:
         yield "a reducer such as the median, which reads each client's update"
     if strategy.buffered:

@@ -8,6 +8,7 @@ from functools import partial
 from fedort.aggregation.schedules import Schedule
 from fedort.coordinator.effects import Collect, Effect
 from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received
+from fedort.core.arrays import Array
 from fedort.run.writer import Writer
 from fedort.server.admission import Code, Denied
 from fedort.server.leases import Lease, UpdateRefused
@@ -47,7 +48,13 @@ class Collector:
 
     def is_cohort_present(self, roster: Roster) -> bool:
         """Whether enough clients are connected for a full round."""
-        return len(roster) >= self.schedule.goal
+        experiment = self._plan.experiment
+        if not experiment.evaluation.unseen_clients:
+            return len(roster) >= self.schedule.goal
+        return (
+            sum(not experiment.evaluation.is_unseen(c, experiment.seed) for c in roster.clients())
+            >= self.schedule.goal
+        )
 
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""
@@ -63,7 +70,7 @@ class Collector:
 
     def accept(self, lease: Lease, result: pb.Result) -> None:
         """Queue a complete upload to be summed, or raise UpdateRefused."""
-        fold = partial(self._fold, lease, lease.checked_scalars(result))
+        fold = partial(self._fold, lease, lease.checked_scalars(result), lease.checked_statistics(result))
         self._queue.put(fold, is_update=lease.task.kind == "train")
 
     async def exchange(
@@ -85,8 +92,8 @@ class Collector:
         """Take the next step of a collection that has several."""
         return []
 
-    def _fold(self, lease: Lease, scalars: dict[str, float]) -> list[Effect]:
+    def _fold(self, lease: Lease, scalars: dict[str, float], statistics: Array | None) -> list[Effect]:
         if lease.revoked:
             return []
         with closing(lease):
-            return self._coordinator.handle(Received(lease.task, lease.update(scalars)))
+            return self._coordinator.handle(Received(lease.task, lease.update(scalars, statistics)))

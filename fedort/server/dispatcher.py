@@ -12,8 +12,18 @@ import time
 import numpy as np
 
 from fedort.coordinator.coordinator import RoundState
-from fedort.coordinator.effects import Assign, Collect, Commit, Effect, Record, Retry, Revoke
-from fedort.coordinator.events import Tick
+from fedort.coordinator.effects import (
+    Assign,
+    Collect,
+    Commit,
+    Effect,
+    Measured,
+    Record,
+    Retry,
+    Revoke,
+    Unanswered,
+)
+from fedort.coordinator.events import Canvass, Measure, Tick
 from fedort.rounds.messages import Checkpoint
 from fedort.rounds.program import PROGRAM
 from fedort.run.writer import Writer
@@ -25,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _GATHERING_SECONDS = 30.0  # how long a quorum waits for a whole cohort at the start, if there is no deadline
 _EARLY_BYTES = 2**22  # below which a download is too short to be worth another check-in
+_RETRY_SECONDS = 5.0  # before the clients are asked again for the sums of their features
 _SWEEP_SECONDS = 1.0
 _LAG_SECONDS = 0.05  # a timer that is this late shows that the server is overloaded
 _COMPLAINT_SECONDS = 30.0  # how long a round may be short of its quorum before the log says so
@@ -41,11 +52,14 @@ class Dispatcher:
         self._is_recovering = True
         program = writer.plan.channels.encoded_program
         self._program = {PROGRAM: Published.of(np.frombuffer(program, np.uint8))} if program else {}
-        self._next_complaint = self._gathered_by = math.inf
+        self._next_complaint = self._gathered_by = self._complete_by = math.inf
+        self._retried = -math.inf
 
     async def start(self) -> None:
         """Publish the current weights, and finish any round that an earlier process left unrecorded."""
         await self._publish()
+        if self.manager.statistics.is_masked:
+            self._coordinator.handle(Measure(self.manager.statistics.count))
         await self._carry_out(self._writer.recover(time.monotonic()))
         self._is_recovering = False
         self._watch_lag(time.monotonic())
@@ -64,8 +78,10 @@ class Dispatcher:
                 manager.news.ring_all()
             elif now >= coordinator.deadline:
                 await self._carry_out(await asyncio.to_thread(coordinator.handle, Tick(now)))
-            elif manager.statistics.is_open and self._has_gathered(now):
+            elif manager.statistics.is_open and not manager.statistics.is_masked and self._has_gathered(now):
                 await asyncio.to_thread(manager.statistics.close)
+            elif coordinator.state is RoundState.CANVASSING and self._may_canvass(now):
+                await self._carry_out(coordinator.handle(Canvass(manager.roster.clients(), now)))
             elif (
                 coordinator.open_seats
                 and self._has_gathered(now)
@@ -85,11 +101,14 @@ class Dispatcher:
                 case Revoke():
                     self.manager.revoke(effect.clients)
                 case Retry():
-                    self.collector.attempt = effect.attempt
+                    self.collector.attempt, self._retried = effect.attempt, time.monotonic()
                     log.warning(
                         "round %d: %s; trying again", self._coordinator.checkpoint.round + 1, effect.reason
                     )
-                case Collect() | Commit() | Record():
+                case Measured():
+                    await asyncio.to_thread(self.manager.statistics.close, effect.total)
+                    self.collector.attempt = 0
+                case Collect() | Commit() | Record() | Unanswered():
                     following = await asyncio.to_thread(
                         self._finish_round, effect, asyncio.get_running_loop()
                     )
@@ -153,6 +172,15 @@ class Dispatcher:
         if now > self._next_complaint:
             log.warning("%s; %s", self.stall, advice)
             self._next_complaint = now + 20 * _COMPLAINT_SECONDS
+
+    def _may_canvass(self, now: float) -> bool:
+        """Whether a survey may start. After the server's start, the first waits a while for every client."""
+        statistics, roster = self.manager.statistics, self.manager.roster
+        if not self._has_gathered(now) or (statistics.is_open and now < self._retried + _RETRY_SECONDS):
+            return False
+        is_complete = len(roster) >= (self._writer.plan.experiment.data.clients or 0)
+        self._complete_by = min(self._complete_by, now + _GATHERING_SECONDS * (not is_complete))
+        return now >= self._complete_by
 
     def _has_gathered(self, now: float) -> bool:
         """Whether the first round may start. Without this wait, the first few clients would race ahead."""

@@ -3,7 +3,8 @@
 import msgspec
 import numpy as np
 
-from fedort.data.schema.statistics import Moments, feature_count
+from fedort.data.schema.statistics import Moments, moment_count, pooled
+from fedort.rounds.messages import Update
 from fedort.run.writer import Writer
 from fedort.server.leases import UpdateRefused
 from fedort.wire import federation_pb2 as pb
@@ -24,13 +25,22 @@ class FeatureStatistics:
     def is_open(self) -> bool:
         return self._writer.schema.awaits_statistics
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether they are still wanted, and come as one secure sum."""
+        return self.is_open and self._writer.plan.experiment.privacy.secure_aggregation
+
+    @property
+    def count(self) -> int:
+        return moment_count(self._writer.schema, self._writer.plan.bundle.signature)
+
     def read(self, statistics: pb.Statistics) -> Moments | None:
         """Parse a device's statistics, if they are still wanted. Raises UpdateRefused for bad ones."""
-        if not self.is_open:
+        if self.is_masked or not self.is_open:
             return None
         plan = self._writer.plan
-        width = feature_count(self._writer.schema, plan.bundle.signature)
-        most = float(plan.experiment.server.max_examples * plan.bundle.signature[0].most_values) / width
+        width, values = self.count, max(field.most_values for field in plan.bundle.signature)
+        most = float(plan.experiment.server.max_examples * values)
         counts, sums, squares = (
             np.array(v) for v in (statistics.counts, statistics.sums, statistics.squares)
         )
@@ -47,9 +57,16 @@ class FeatureStatistics:
             raise UpdateRefused("the statistics are not those of finite values, within server.max_examples")
         return Moments(counts, sums, squares)
 
-    def close(self) -> None:
-        """Store the schema with the statistics that have come, and only then publish it."""
-        self._writer.standardize(dict(self.reports))
+    def close(self, masked: Update | None = None) -> None:
+        """Store the schema with the statistics that have come, or with their secure sum. Only then publish it."""
+        if masked and masked.statistics is not None:
+            self._writer.standardize(Moments.from_sums(masked.statistics), len(masked.clients))
+        else:
+            seed, evaluation = self._writer.plan.experiment.seed, self._writer.plan.experiment.evaluation
+            reports = {
+                c: moments for c, moments in dict(self.reports).items() if not evaluation.is_unseen(c, seed)
+            }
+            self._writer.standardize(pooled(reports), len(reports))
         self.reports = {}
         self._publish()
 

@@ -4,8 +4,11 @@ import math
 import secrets
 from collections.abc import Mapping
 
+import numpy as np
+
 from fedort.codecs.packing import Packing
 from fedort.config.settings import UNCOMPRESSED
+from fedort.core.arrays import Array
 from fedort.core.errors import listing
 from fedort.privacy.mechanism import enforced
 from fedort.rounds.messages import Task, Update
@@ -88,8 +91,7 @@ class Lease:
             )
             return counts | measured | {"bytes_up": upload.size}
         loss, examples = claimed("loss"), self.checked_examples(claimed("examples", 0))
-        labels_each = sum(field.most_values for field in self._plan.bundle.signature if field.target)
-        labels = int(claimed("labels", 0, examples * labels_each))
+        labels = int(claimed("labels", 0, examples * self._labels_each))
         return {
             "examples": examples,
             "loss": loss,
@@ -97,11 +99,33 @@ class Lease:
             "correct": claimed("correct", 0, labels),
         }
 
-    def update(self, scalars: dict[str, float]) -> Update:
+    def checked_statistics(self, result: pb.Result) -> Array | None:
+        """The statistics that the task wants. Raises UpdateRefused if they could not be those of any data."""
+        wanted, statistics = self.task.wanted, np.array(result.statistics)
+        if not wanted or (wanted.optional and not len(statistics)):
+            return None
+        if len(statistics) != wanted.wholes + wanted.reals:
+            raise UpdateRefused(
+                f"the update has {len(statistics)} statistics, not {wanted.wholes + wanted.reals}"
+            )
+        counts, most = statistics[: wanted.wholes], result.scalars["examples"] * self._labels_each
+        if not ((abs(statistics) <= _MAX_SCALAR).all() and ((counts >= 0) & (counts <= most)).all()):
+            raise UpdateRefused("the update's statistics are out of bounds")
+        return statistics
+
+    @property
+    def _labels_each(self) -> int:
+        return (
+            sum(field.most_values for field in self._plan.bundle.signature if field.target)
+            or self._plan.bundle.signature[0].most_values
+        )
+
+    def update(self, scalars: dict[str, float], statistics: Array | None = None) -> Update:
         """Decode the upload, and clip it again under differential privacy."""
         vectors = self.packing.unpack(self.upload.content())
         return enforced(
-            Update((self.client,), scalars, vectors, scalars.get("weight", 1)), self.task.clipping
+            Update((self.client,), scalars, vectors, scalars.get("weight", 1), statistics=statistics),
+            self.task.clipping,
         )
 
     def rewind(self) -> None:

@@ -5,7 +5,7 @@ other phases run once the round has closed, and deliver the cohort's updates as 
 
 Two sums from the same weights over different clients would expose the difference. So once unmasking has
 begun, the round is *pinned* to its survivors: it is repeated with exactly those, or else given up, and they
-then sit out until the weights change.
+then sit out until the weights change. A survey is summed and pinned in the same way.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -22,8 +23,9 @@ from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Collect, Effect, Revoke
 from fedort.coordinator.events import Arrived, Cause, Collected, CollectionFailed, Invite, Received, Skip
 from fedort.core.errors import listing
-from fedort.rounds.messages import Update
+from fedort.rounds.messages import Task, Update
 from fedort.run.writer import Writer
+from fedort.secure_aggregation.exact_sums import ExactSums, encoding_for
 from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.phases import Abort, Items, Phase
 from fedort.secure_aggregation.settings import amend_task, check_settings
@@ -48,6 +50,10 @@ def make_collector(writer: Writer, queue: WorkQueue, news: Doorbell) -> Collecto
     return form(writer, queue, news)
 
 
+def _survey_name(task: Task) -> str | None:
+    return None if task.kind == "train" else f"{task.kind} {task.scope}"
+
+
 class MaskedLease(Lease):
     """A lease that also tracks its client through the phases."""
 
@@ -57,8 +63,8 @@ class MaskedLease(Lease):
     answered = -1  # the last phase that it has answered
 
     @cached_property
-    def fixed_point(self) -> FixedPoint:
-        return FixedPoint(self.task, self.packing)
+    def fixed_point(self) -> FixedPoint | ExactSums:
+        return encoding_for(self.task, self.packing)
 
     def upload_bytes(self) -> int:
         return self.fixed_point.nbytes
@@ -66,9 +72,11 @@ class MaskedLease(Lease):
     def take_keys(self, request: pb.ExchangeRequest) -> None:
         if not are_usable(request.keys):
             raise UpdateRefused("the keys are unusable")
-        if not (request.examples or self.task.clipping):
-            raise UpdateRefused("the update's examples is 0")
-        self.counts = self.own_task.counts(self.checked_examples(request.examples))
+        self.counts = {"weight": 1}
+        if self.task.kind == "train":
+            if not (request.examples or self.task.clipping):
+                raise UpdateRefused("the update's examples is 0")
+            self.counts = self.own_task.counts(self.checked_examples(request.examples))
         self.keys, self.min_cohort, self.is_engaged = request.keys, request.min_cohort, True
 
     def is_asked(self, phase: int) -> bool:
@@ -108,12 +116,12 @@ class _Attempt:
         """The unmasked sum of the survivors' updates."""
         unmasker = self.unmasker
         step = self.fixed_point.step(unmasker.graph.size, self.total_weight)
-        vectors, measured = self.fixed_point.decode(unmasker.finish(), step)
+        total = self.fixed_point.decode_sum(unmasker.finish(), tuple(unmasker.survivors), step)
         counts = Counter[str]()
         for client in unmasker.survivors:
             counts.update(self.leases[client].counts)
         traffic = {"bytes_up": unmasker.bytes_up, "bytes_down": unmasker.bytes_down}
-        return Update(tuple(unmasker.survivors), {**counts, **measured, **traffic}, vectors, step)
+        return replace(total, scalars={**counts, **total.scalars, **traffic})
 
 
 class SecureCollector(Collector):
@@ -190,9 +198,17 @@ class SecureCollector(Collector):
         return super().drop(lease, cause)
 
     def collect(self, effect: Collect, now: float) -> list[Effect]:
-        leases, self._entrants = {client: self._entrants[client] for client in effect.owed}, {}
-        self._running = _Attempt(leases, len(self._pinned) or self._plan.experiment.round.min_clients or 0)
-        return [self._running.open_phase(now + self.schedule.deadline)]
+        survey = _survey_name(next(iter(effect.owed.values())))
+        pinned, entrants, self._entrants = self._journal.fixed_cohort(survey), self._entrants, {}
+        leases = {client: entrants[client] for client in effect.owed if client in pinned or not pinned}
+        if survey and len(leases) < max(2, len(pinned)):
+            lacking = f"{listing(sorted({*pinned} - {*leases}))} again" if pinned else "two clients"
+            return self._coordinator.handle(CollectionFailed(f"their secure sum needs {lacking}"))
+        self._running = _Attempt(leases, len(pinned) or self._plan.experiment.round.min_clients or 0)
+        return [
+            Revoke(tuple(effect.owed.keys() - leases)),
+            self._running.open_phase(now + self.schedule.deadline),
+        ]
 
     def advance(self, now: float) -> list[Effect]:
         """Open the next phase for whoever has answered this one, or finish the sum."""
@@ -207,7 +223,7 @@ class SecureCollector(Collector):
         except Abort as abort:
             return self._coordinator.handle(CollectionFailed(f"secure aggregation failed: {abort}"))
         if running.unmasker.phase is Phase.UNMASKING:  # on disk before any share is asked for
-            self._journal.fix_cohort(running.unmasker.survivors)
+            self._journal.fix_cohort(running.unmasker.survivors, _survey_name(running.task))
         self._running = running
         return [running.open_phase(now + self.schedule.deadline)]
 
@@ -218,7 +234,7 @@ class SecureCollector(Collector):
     def _take_answer(self, lease: MaskedLease, request: pb.ExchangeRequest, refuse: Refuse) -> None:
         if request.phase == pb.PHASE_KEYS:
             lease.take_keys(request)
-            self._queue.put(partial(self._enter, lease), is_update=True)
+            self._queue.put(partial(self._enter, lease), is_update=lease.task.kind == "train")
         elif lease.is_asked(request.phase) and request.phase != pb.PHASE_VECTOR:
             loop, malformed = asyncio.get_running_loop(), UpdateRefused("the shares are malformed")
             on_malformed = partial(loop.call_soon_threadsafe, refuse, malformed)

@@ -203,6 +203,7 @@ class Server:
             log.info(
                 "listening on %s for %d clients a round", self.address, dispatcher.collector.schedule.goal
             )
+            stack.enter_context(writer.noting_divergence())
             task = asyncio.create_task(_run_to_the_end(dispatcher))  # `stop` cancels this alone
             self._listening.set_result((loop, task))
             await task

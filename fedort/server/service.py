@@ -6,6 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from functools import partial
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
+from fedort.coordinator.survey import questions
 from fedort.core.errors import listing
 from fedort.server.admission import Code, Denied
 from fedort.server.lease_manager import LeaseManager
@@ -32,14 +36,23 @@ class Service:
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
         task = self._plan.task(manager.writer.coordinator.checkpoint, "train", 1).for_client("")
-        self._novelties = protocol.beyond_format_1(task)
+        asked = questions(self._plan.experiment, self._plan.judging.sites)
+        tasks = [task, *(replace(task, kind="evaluate", scope=q.scope, wanted=q.wanted) for q in asked)]
+        self._novelties = sorted({key for task in tasks for key in protocol.beyond_format_1(task)})
+        self._novelties += ["secure sums of the features"] * manager.statistics.is_masked
         self.uploads = Slots(self._limits.max_uploads, "uploads")
         self.downloads = Slots(self._limits.max_downloads, "downloads")
 
     async def Describe(self, caller: pb.Caller) -> pb.Description:
         self._require_format(caller)
         self._hear(caller)
-        return pb.Description(files=self._files, schema_json=self._manager.statistics.published[0])
+        statistics, stated = self._manager.statistics, self._plan.experiment.data.text_format
+        return pb.Description(
+            files=self._files,
+            schema_json=statistics.published[0],
+            format_json=msgspec.json.encode(stated).decode(),
+            masks_statistics=statistics.is_masked,
+        )
 
     async def CheckIn(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         self._require_format(request.caller)
@@ -129,9 +142,12 @@ class Service:
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
             upcoming = manager.upcoming.blob if manager.upcoming else None
             return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold, upcoming=upcoming))
+        is_current = request.caller.task_format >= protocol.TASK_FORMAT
         granted = pb.Lease(
             id=lease.id,
-            task_json=protocol.encode_task(lease.own_task),
+            task_json=protocol.encode_task(
+                lease.own_task if is_current else replace(lease.own_task, wanted=None)
+            ),
             manifest_sha256=self._plan.manifest_digest,
             heartbeat_seconds=pace,
             **self._given(lease.downloads, lease.counted_round),

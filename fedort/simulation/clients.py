@@ -7,9 +7,9 @@ from fedort.config.experiment import Experiment
 from fedort.coordinator.tasks import MakeTask
 from fedort.core.errors import InputError, suggestion
 from fedort.data.examples import Examples
-from fedort.data.given import GivenData
-from fedort.data.partition.population import MakeData, Population, ReadAhead, load_population
+from fedort.data.partition.population import Population
 from fedort.data.partition.schemes import held_out_count
+from fedort.data.partition.training_data import TrainingData
 from fedort.rounds.messages import Checkpoint
 from fedort.run.driver import Clients
 from fedort.simulation.faults import check_fault
@@ -33,33 +33,43 @@ def load_clients(
     settings: Experiment,
     bundle: Bundle,
     test: Examples | None,
-    data: MakeData | GivenData | None,
-    ahead: ReadAhead | None = None,
+    data: TrainingData,
     journal: Journal | None = None,
 ) -> SimulatedClients:
     """Partition the data, and refuse clients that the model could not train on."""
     check_fault(settings.fleet.faulty, bundle.signature)
-    if isinstance(data, GivenData):
-        population = data.population(settings.data, bundle.signature, settings.seed, test)
-    else:
-        population = load_population(settings.data, bundle.signature, settings.seed, data, test, ahead)
+    population = data.population(settings.data, bundle.signature, settings.seed, test)
     if bundle.index.smallest_batch > 1:
-        for client in () if callable(data) else population.clients:  # a function's are made only when needed
+        for client in (
+            () if data.is_function else population.clients
+        ):  # a function's are made only when needed
             size = population.size_of(client)
             size -= held_out_count(size, settings.data.holdout)
             bundle.check_batch(size, f"{client}: the number of training examples")
-    for client in settings.local.clients or ():
+    unseen = settings.evaluation.unseen_clients
+    named = {
+        "local.clients": settings.local.clients,
+        "evaluation.unseen_clients": unseen if isinstance(unseen, tuple) else (),
+    }
+    for key, client in ((key, client) for key, clients in named.items() for client in clients or ()):
         if client not in population.clients:
             raise InputError(
-                f"local.clients: there is no client {client}; {suggestion(client, population.clients[:1000])}"
+                f"{key}: there is no client {client}; {suggestion(client, population.clients[:1000])}"
             )
+    apart = sum(settings.evaluation.is_unseen(c, settings.seed) for c in population.clients) if unseen else 0
+    if unseen and not apart:
+        raise InputError(
+            f"evaluation.unseen_clients = {unseen} chose none of the clients; raise it, or name them"
+        )
     fleet = Fleet(settings.fleet, population, settings.seed)
     digests = {"data.train": population.digest, "fleet.trace": fleet.digest}
     if journal and journal.settled:
         stored = str(journal.settled.identity.get("data.train")).removeprefix("sha256:")
         if stored != population.digest and population.had_digest(stored):
             digests["data.train"] = stored
-    return SimulatedClients(len(population.clients), digests, population.schema, population, fleet)
+    return SimulatedClients(
+        len(population.clients), digests, population.schema, population, fleet, unseen=apart
+    )
 
 
 def restore_clients(journal: Journal, checkpoint: Checkpoint, make_task: MakeTask) -> Checkpoint:

@@ -140,6 +140,8 @@ class Cluster:
 
     def _data_of(self, client: str, task: Task) -> Any:
         """A client's data for a task. Data in memory goes into Ray's store once, and nodes cache it."""
+        if task.scope == "test":
+            return self._population.data_for(client, task).take(slice(None))
         if client not in self._data:
             data = self._population.data_for(client, task)
             if not isinstance(self._population, Stored):

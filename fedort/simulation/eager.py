@@ -37,5 +37,10 @@ class EagerBackend:
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
         for block in blocks:
-            datasets = map(self._population.data_of, block.clients)
+            datasets = (
+                self._population.data_for(c, block.task)
+                if block.task.scope == "test"
+                else self._population.data_of(c)
+                for c in block.clients
+            )
             yield self._worker.perform(block, broadcasts[block.task.version], datasets, self._states)

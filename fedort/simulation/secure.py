@@ -16,8 +16,8 @@ __all__ = ["amend_task", "check_settings", "make_collector"]
 
 
 def make_collector(task: Task, packing: Packing) -> SimulatedCollector:
-    """The plain or the secure collector, as the task asks."""
-    return (_SecureStandIn if task.masking else SimulatedCollector)(task, packing)
+    """The plain or the secure collector, as the task asks. A survey's secure sum is exact, so it is plain here."""
+    return (_SecureStandIn if task.masking and task.kind == "train" else SimulatedCollector)(task, packing)
 
 
 class _SecureStandIn(SimulatedCollector):

@@ -1,19 +1,24 @@
 """`simulate`, which runs an experiment with simulated clients."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from fedort.algorithms.algorithm import Algorithm
 from fedort.config.experiment import Experiment, ExperimentLike, PathLike
 from fedort.coordinator.coordinator import RoundState
 from fedort.core.arguments import checked
-from fedort.core.errors import InputError, suggestion
+from fedort.core.errors import InputError, listing, suggestion
 from fedort.core.extras import require
 from fedort.core.processes import cores
 from fedort.data.examples import Examples
-from fedort.data.partition.population import MakeData, Population, ReadAhead, label_counts
+from fedort.data.partition.population import MakeData, Population, class_target, label_counts
+from fedort.data.partition.training_data import TrainingData
+from fedort.data.schema.statistics import pooled
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.preparation.given import Model
@@ -23,6 +28,7 @@ from fedort.run.driver import Driver
 from fedort.run.given import join, join_data
 from fedort.run.plan import Hooks, make_plan
 from fedort.run.writer import Writer
+from fedort.simulation.baselines import check_baselines, train_baselines
 from fedort.simulation.blocks import Backend
 from fedort.simulation.clients import SimulatedClients, load_clients, restore_clients
 from fedort.simulation.pool.pool import Pool
@@ -33,6 +39,8 @@ from fedort.store.bundle import Bundle
 from fedort.store.journal import open_journal
 from fedort.store.run import Run
 from fedort.strategies import Strategy
+
+log = logging.getLogger(__name__)
 
 BACKENDS = ("processes", "ray")
 _WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memory
@@ -66,6 +74,7 @@ def simulate(
     on_round: OnRound | None = None,
     eager: bool = False,
     lockstep: bool = True,
+    baselines: bool = False,
 ) -> Run:
     """Run an experiment into the folder `output`, or resume it there.
 
@@ -73,7 +82,8 @@ def simulate(
     a Ray cluster. `on_round` is called with each round's metrics, once they are written. `engine` and
     `device` say what the workers train with. With `eager` there are none: the algorithm's Python runs in this
     process on NumPy's arrays, for `print` and debuggers. A large cohort of small clients trains in
-    `lockstep` where it can, which is quicker, and rounds differently from a device.
+    `lockstep` where it can, which is quicker, and rounds differently from a device. With `baselines`, the model
+    is then also trained on all the data pooled, and at each site alone.
 
     `model`, `data`, `test` and `strategy` stand in for `model.path`, `data.train`, `data.test` and
     `strategy.name`. The model is an ONNX model, or a PyTorch module with an `example_input`, which gets the
@@ -98,7 +108,8 @@ def simulate(
     hooks = Hooks(strategy, tuple(callbacks), on_round, compute, eager, model=given, test=examples)
 
     # The data is read while the model is prepared, and the workers start while the data is partitioned.
-    ahead = None if train else ReadAhead(settings.data)
+    training = TrainingData(settings.data, train)
+    training.read_ahead()
     size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(Path(output)))
@@ -107,9 +118,11 @@ def simulate(
         def load(resolved: Experiment, bundle: Bundle, test: Examples | None) -> SimulatedClients:
             if backend == "processes" and not eager and journal.recorded < settings.rounds:
                 processes.start(min(size, settings.round.clients or settings.data.clients or 1))
-            return load_clients(resolved, bundle, test, train, ahead, journal)
+            return load_clients(resolved, bundle, test, training, journal)
 
-        plan, clients = make_plan(settings, journal, DRIVER, hooks, load)
+        plan, clients = make_plan(settings, journal, DRIVER, hooks, load, training)
+        if baselines:
+            check_baselines(plan, clients.population)
         writer = Writer(plan, journal)
         finish_data(writer, clients.population)
         if writer.coordinator.state is not RoundState.FINISHED or journal.recorded < journal.committed:
@@ -125,15 +138,34 @@ def simulate(
             else:
                 processes.start(min(size, plan.schedule.goal))
                 opened = Pool(processes, writer, clients.population)
-            Simulator(writer, opened, clients, lockstep and not eager).run()
+            with writer.noting_divergence():
+                Simulator(writer, opened, clients, lockstep and not eager).run()
+        if baselines:
+            processes.close()
+            journal.write_baselines(train_baselines(plan, clients.population, journal.recorded))
     given.take_result(run := Run(output))
     return run
 
 
 def finish_data(writer: Writer, population: Population) -> None:
     """Standardize and preprocess the clients' data, and store their label counts for reports."""
+    plan, experiment = writer.plan, writer.plan.experiment
     if writer.schema.awaits_statistics:
-        writer.standardize(population.statistics())
+        sites = population.statistics(
+            lambda client: not experiment.evaluation.is_unseen(client, experiment.seed)
+        )
+        writer.standardize(pooled(sites, experiment.privacy.secure_aggregation), len(sites))
     population.finish(writer.schema)
-    if not writer.journal.committed and not writer.plan.mechanism:
-        writer.journal.write_label_counts(label_counts(population, writer.plan.bundle.signature))
+    if not writer.journal.committed and not plan.mechanism:
+        counts = label_counts(population, plan.bundle.signature, experiment.data.holdout, experiment.seed)
+        writer.journal.write_label_counts(counts)
+    target, held = class_target(plan.bundle.signature), population.classes_held() if plan.test else None
+    if plan.test and target and held and target.name in plan.test.arrays:
+        tested = set(np.unique(plan.test.arrays[target.name].round()).tolist()) - {target.ignored}
+        if unlearned := [
+            (writer.schema.classes or range(2**31))[int(label)] for label in sorted(tested - held)
+        ]:
+            log.warning(
+                "data.test has labels that no training example has, so they cannot be learned: %s",
+                listing(unlearned, 16),
+            )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Assign, Effect
-from fedort.coordinator.events import Collected, Received
+from fedort.coordinator.events import Canvass, Collected, Received
 from fedort.rounds.messages import Broadcast, Checkpoint, Task
 from fedort.run.writer import Writer
 from fedort.simulation.blocks import LEAST_FOR_LOCKSTEP, Backend, into_blocks
@@ -38,6 +38,11 @@ class Simulator:
         strategy = self._channels.strategy  # some of whose parts need each client's update
         self._finish(self._writer.recover(self._clock.now))
         while self._coordinator.state is not RoundState.FINISHED:
+            if self._coordinator.state is RoundState.CANVASSING:
+                self._finish(
+                    self._coordinator.handle(Canvass(self._clients.population.clients, self._clock.now))
+                )
+                continue
             self._writer.start_stopwatch()
             self._compute(
                 self._clock.play_round().owed, presum=not (strategy.reducer or strategy.cohort_rule)
@@ -45,7 +50,7 @@ class Simulator:
             self._finish(self._coordinator.handle(Collected(self._clock.timeline)))
 
     def _finish(self, effects: list[Effect]) -> None:
-        """Commit and record a round. Its cohort may evaluate in between, which takes no simulated time."""
+        """Commit and record a round. Clients may evaluate in between, which takes no simulated time."""
         for effect in self._writer.write(effects, lambda: self._clock.now):
             assert isinstance(effect, Assign)
             self._finish(self._compute(dict.fromkeys(effect.clients, effect.task), presum=False))

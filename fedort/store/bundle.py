@@ -10,11 +10,12 @@ from typing import Any, Literal, Self, get_args
 import msgspec
 import safetensors.numpy
 
+from fedort.config.settings import LOSS_KINDS
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
 from fedort.core.files import file_digest
 from fedort.core.manifest import Manifest
-from fedort.core.signature import Signature
+from fedort.core.signature import Prediction, Signature
 from fedort.store.documents import read_document, write_document
 
 FORMAT = 1
@@ -47,6 +48,7 @@ LOSS_GRADIENT = "fedort/loss_gradient"  # the constant 1 from which the backward
 RANDOM_KEY = "fedort/random_key"  # two int32 values from which a step's randomness derives
 SHAPE_CHECK = "fedort/shape_check/"  # with a target's name: the node that fails if its shape is wrong
 EVAL_OUTPUTS = ("fedort/loss_sums", "fedort/loss_counts", "fedort/correct", "fedort/labels")
+SCORES = "fedort/scores"  # the evaluation graph's last output: the logits or values that metrics judge
 GRADIENT = "fedort/gradient/"  # with a weight's name: an output of the portable graph,
 NEXT_VALUE = "fedort/next/"  # and with a statistic's, another
 EXPOSED = "fedort/exposed/"  # with a name from model.expose: an output that keeps that value in the graph
@@ -110,6 +112,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     couples_examples: bool = False  # the loss of a batch is no mean over its examples
     # The batch size and the size of every other free axis, in two batches that the model is known to take.
     sample_sizes: tuple[tuple[int, int], ...] = ((3, 32), (5, 64))
+    prediction: Prediction | None = None  # not with loss graphs alone, nor from release 1
     runtime: str = ""  # the version of ORT that checked it. Release 1 did not record that
     not_portable: str = ""  # why a bundle from release 1 has no portable graph
     files: dict[str, str] = {}  # digests
@@ -140,6 +143,12 @@ class Bundle:
     @property
     def signature(self) -> Signature:
         return self.index.signature
+
+    @property
+    def has_built_in_loss(self) -> bool:
+        return all(
+            term["kind"] in LOSS_KINDS and "function" not in term for term in self.index.settings["loss"]
+        )
 
     @property
     def digest(self) -> str:

@@ -24,6 +24,7 @@ from fedort.store.checkpoints import Checkpoints
 from fedort.store.documents import read_document, write_document
 from fedort.store.history import append_line, write_lines
 from fedort.store.run import (
+    BASELINES,
     BUNDLE,
     CLIENTS,
     HEADER,
@@ -107,8 +108,9 @@ class Journal:
             for path in [*self.staged_bundle.iterdir(), self.staged_bundle]:
                 sync(path)
             self.staged_bundle.rename(self.folder / BUNDLE)
-        digest, fixed = Bundle.open(self.folder / BUNDLE).digest, self.header and self.header.fixed_cohort
-        self._write_header(replace(header, bundle=digest, fixed_cohort=fixed, asked_round=self.asked_round))
+        last, digest = self.header or header, Bundle.open(self.folder / BUNDLE).digest
+        fixed = {key: getattr(last, key) for key in ("fixed_cohort", "fixed_surveys", "asked_round")}
+        self._write_header(replace(header, bundle=digest, **fixed))
         (self.folder / OLD_FIXED_COHORT).unlink(missing_ok=True)
         self.checkpoints.folder.mkdir(exist_ok=True)
         for leftover in self.checkpoints.folder.glob(f"*{PARTIAL}"):
@@ -122,15 +124,27 @@ class Journal:
         if self.header and number > self.asked_round:
             self._write_header(replace(self.header, asked_round=number))
 
-    def fix_cohort(self, clients: Collection[str]) -> None:
-        """Record that the round under way may be repeated only with these clients."""
-        assert self.header is not None
-        self._write_header(replace(self.header, fixed_cohort=FixedCohort(self.committed + 1, tuple(clients))))
+    def note_divergence(self, why: str) -> None:
+        if self.header:
+            self._write_header(replace(self.header, diverged=why))
 
-    def fixed_cohort(self) -> tuple[str, ...]:
-        """The clients that `fix_cohort` has recorded for the round under way, if any."""
-        fixed = self.header.fixed_cohort if self.header else None
-        return fixed.clients if fixed and fixed.round == self.committed + 1 else ()
+    def fix_cohort(self, clients: Collection[str], survey: str | None = None) -> None:
+        """Record that the round under way, or one survey of the last, may be repeated only with these clients."""
+        assert self.header is not None
+        header, fixed = self.header, FixedCohort(self.committed + (survey is None), tuple(clients))
+        if survey is None:
+            self._write_header(replace(header, fixed_cohort=fixed))
+        else:
+            current = {
+                name: other for name, other in header.fixed_surveys.items() if other.round == fixed.round
+            }
+            self._write_header(replace(header, fixed_surveys=current | {survey: fixed}))
+
+    def fixed_cohort(self, survey: str | None = None) -> tuple[str, ...]:
+        """The clients that `fix_cohort` has recorded for that, if any."""
+        header = self.header
+        fixed = header and (header.fixed_cohort if survey is None else header.fixed_surveys.get(survey))
+        return fixed.clients if fixed and fixed.round == self.committed + (survey is None) else ()
 
     def commit(self, checkpoint: Checkpoint) -> None:
         """Write a round's checkpoint durably. From here on, the round counts."""
@@ -162,6 +176,9 @@ class Journal:
 
     def write_label_counts(self, counts: dict[str, list[int]]) -> None:
         write_document(self.folder / LABELS, counts)
+
+    def write_baselines(self, scores: dict[str, Metrics]) -> None:
+        write_document(self.folder / BASELINES, {"rounds": self.recorded, "scores": scores})
 
     def spool(self) -> IO[bytes]:
         """An empty file without a name on the run's disk. It lasts until the next call, or `close`."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from fedort.config.settings import PLAIN, Schema
+from fedort.config.settings import PLAIN, Schema, TextFormat
 from fedort.config.validation import flatten
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
@@ -35,6 +35,7 @@ BUNDLE = "bundle"
 ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
+BASELINES = "baselines.json"
 OLD_FIXED_COHORT = "unmasking.json"  # format 1 kept it here, and not in the header
 
 _RELIED_ON = {"rounds", "data.holdout", "strategy.personal", "privacy.epsilon", "privacy.noise_multiplier"}
@@ -62,6 +63,9 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     # The journal fills these in.
     bundle: str | None = None  # the digest of the bundle's index, which has those of its other files
     fixed_cohort: FixedCohort | None = msgspec.field(default=None, name="pin")
+    # For each of the newest round's secure surveys, the only clients with which it may be repeated.
+    fixed_surveys: dict[str, FixedCohort] = {}
+    diverged: str | None = None  # why, if that ended the last start
     asked_round: int = 0  # the last for which devices were asked for updates with local noise
 
 
@@ -105,6 +109,15 @@ class Run:
             counts = verified(parse_object(path.read_bytes()), required=False) if path.exists() else {}
             return msgspec.convert(counts, dict[str, list[int]])
 
+    @property
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """The scores of training on all data "pooled", and of each site "alone/ID", if they were simulated."""
+        path = self.folder / BASELINES
+        with reading(path, "file"):
+            found = verified(parse_object(path.read_bytes()), required=True) if path.exists() else {}
+            is_current = found.get("rounds") == self._history().recorded
+            return msgspec.convert(found["scores"], dict[str, dict[str, Any]]) if is_current else {}
+
     def weights(self, round: RoundChoice = None, *, client: str | None = None) -> dict[str, Array]:
         """The parameters by name after a round: by default the newest, and 0 for the untrained model.
 
@@ -117,7 +130,7 @@ class Run:
     ) -> Path:
         """Write the user's own graph with the same values that `weights` gives."""
         target = Path(path)
-        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, OLD_FIXED_COHORT):
+        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, BASELINES, OLD_FIXED_COHORT):
             if target.resolve().is_relative_to((self.folder / name).resolve()):
                 raise InputError(f"{target}: that would alter the run's {name}; export somewhere else")
         checkpoint = self._checkpoint(round)
@@ -128,11 +141,17 @@ class Run:
             log.info("round %d has no line in %s yet%s", checkpoint.round, self.folder / METRICS, spent)
         if client is None:
             self._warn_of_personal("the export", "--client ID")
-        return export(read_bundle(self.folder), weights, target, read_schema(self.folder))
+        return export(
+            read_bundle(self.folder), weights, target, read_schema(self.folder), read_layout(self.folder)
+        )
 
     def load_into(self, module: Module, round: RoundChoice = None, *, client: str | None = None) -> None:
         """Put the values that `export` would write into a PyTorch module's parameters and buffers."""
         load_into(module, read_bundle(self.folder), self._weights(self._checkpoint(round), client))
+        if self._header.schema.scales_target:
+            log.warning(
+                "the module gives standardized targets; fedort inspect shows their mean and deviation"
+            )
         if client is None:
             self._warn_of_personal("the module", "run.load_into(module, client=ID)")
 
@@ -226,6 +245,12 @@ def read_schema(folder: Path) -> Schema:
     if schema.awaits_statistics:
         raise InputError(f"{folder}: the run has yet to gather its statistics, which the model depends on")
     return schema
+
+
+def read_layout(folder: Path) -> TextFormat:
+    """What the experiment says of its tables' columns, which holds for new tables too."""
+    data = read_header(folder).experiment["data"]
+    return msgspec.convert({key: data.get(key) for key in ("header", "columns")}, TextFormat)
 
 
 def read_bundle(folder: Path) -> Bundle:

@@ -1,10 +1,13 @@
 """The schema in an exported model's metadata, where any ONNX reader can find it."""
 
+from typing import Any
+
 import msgspec
 import onnx
 
-from fedort.config.settings import PLAIN, Schema
+from fedort.config.settings import DETECTED, PLAIN, Schema, TextFormat
 from fedort.core.errors import InputError
+from fedort.core.signature import Prediction
 
 KEY = "fedort.schema"
 FORMAT = 1
@@ -16,13 +19,16 @@ class SchemaRecord(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     schema: Schema = PLAIN
     shape: tuple[int | None, ...] | None = None  # of the first input, which the graph may leave free
+    layout: TextFormat = DETECTED  # the header and the columns of its tables
+    prediction: Prediction | None = None
+    class_axis: int | None = None
+    loss: list[dict[str, Any]] | None = None  # its terms, if they are all built in
 
 
 def write_record(model: onnx.ModelProto, record: SchemaRecord) -> None:
     """Store the record in a model's metadata, in place of that of any earlier training."""
     others = {entry.key: entry.value for entry in model.metadata_props if entry.key != KEY}
-    ours = {} if record.schema == PLAIN else {KEY: msgspec.json.encode(record).decode()}
-    onnx.helper.set_model_props(model, others | ours)
+    onnx.helper.set_model_props(model, others | {KEY: msgspec.json.encode(record).decode()})
 
 
 def read_record(model: onnx.ModelProto, source: str) -> SchemaRecord:

@@ -35,16 +35,24 @@ def check_statistics(experiment: Experiment, split: ParameterSplit) -> None:
         )
 
 
-def per_client_releases(experiment: Experiment) -> Iterator[str]:
-    """The settings that reveal something about a single client, each with a way out."""
-    if experiment.data.standardize:
-        yield "data.standardize, which releases each client's statistics; give data.mean and data.std"
-    if experiment.data.holdout:
-        yield "data.holdout, which releases each client's scores; evaluate on data.test"
+def _releases(experiment: Experiment) -> Iterator[str]:
+    """The settings that release sums without noise, each with a way out."""
+    data = experiment.data
+    if data.schema.measures_features:
+        yield 'data.standardize, whose sums have no noise; give data.mean and data.std, or set it to "site"'
+    if data.standardize_target:
+        yield "data.standardize_target, whose sums have no noise; give data.target_mean and data.target_std"
+    scored = {
+        "data.holdout": data.holdout,
+        "data.site_test": data.site_test,
+        "evaluation.unseen_clients": experiment.evaluation.unseen_clients,
+    }
+    for key in (key for key, is_set in scored.items() if is_set):
+        yield f"{key}, which releases the clients' scores without noise; evaluate on data.test"
 
 
 def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
-    yield from per_client_releases(experiment)
+    yield from _releases(experiment)
     if strategy.reducer:
         yield "a reducer such as the median: the noise is measured out for a sum"
     if strategy.buffered and experiment.privacy.clip and experiment.privacy.clip.kind == "adaptive":

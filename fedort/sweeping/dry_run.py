@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fedort.config.experiment import Experiment
+from fedort.coordinator.coordinator import RoundState
 from fedort.core.errors import InputError
 from fedort.data.partition.population import MakeData
+from fedort.data.partition.training_data import TrainingData
 from fedort.engine.compute import Compute
-from fedort.run.callbacks import check_stopping
+from fedort.run.judging import check_stopping
 from fedort.run.plan import Hooks, checked_strategy, make_plan
 from fedort.run.writer import Writer
 from fedort.simulation.clients import load_clients
@@ -48,7 +50,11 @@ def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:
         tempfile.TemporaryDirectory(prefix="fedort-sweep-") as scratch,
         open_journal(Path(scratch)) as journal,
     ):
-        plan, clients = make_plan(settings, journal, DRIVER, hooks, partial(load_clients, data=data))
+        training = TrainingData(settings.data, data)
+        plan, clients = make_plan(
+            settings, journal, DRIVER, hooks, partial(load_clients, data=training), training
+        )
         writer = Writer(plan, journal)
         finish_data(writer, clients.population)
-        Clock(writer, clients).play_round()
+        if writer.coordinator.state is RoundState.TRAINING:
+            Clock(writer, clients).play_round()

@@ -55,7 +55,7 @@ class Blob(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("files", "schema_json")
+    __slots__ = ("files", "schema_json", "format_json", "masks_statistics")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,9 +65,13 @@ class Description(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
     FILES_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_JSON_FIELD_NUMBER: _ClassVar[int]
+    MASKS_STATISTICS_FIELD_NUMBER: _ClassVar[int]
     files: _containers.MessageMap[str, Blob]
     schema_json: str
-    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ...) -> None: ...
+    format_json: str
+    masks_statistics: bool
+    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
     __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model")
@@ -240,7 +244,7 @@ class ReportRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., lease_id: _Optional[str] = ..., result: _Optional[_Union[Result, _Mapping]] = ..., failure: _Optional[_Union[Failure, str]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("scalars", "vectors", "upload", "manifest_sha256")
+    __slots__ = ("scalars", "vectors", "upload", "manifest_sha256", "statistics")
     class ScalarsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -252,11 +256,13 @@ class Result(_message.Message):
     VECTORS_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_SHA256_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
     scalars: _containers.ScalarMap[str, float]
     vectors: _containers.RepeatedScalarFieldContainer[str]
     upload: Blob
     manifest_sha256: str
-    def __init__(self, scalars: _Optional[_Mapping[str, float]] = ..., vectors: _Optional[_Iterable[str]] = ..., upload: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ...) -> None: ...
+    statistics: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, scalars: _Optional[_Mapping[str, float]] = ..., vectors: _Optional[_Iterable[str]] = ..., upload: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ..., statistics: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ReportReply(_message.Message):
     __slots__ = ("refusal",)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 import xxhash
 
-from fedort.config.settings import Schema
+from fedort.config.settings import Schema, TextFormat
 from fedort.core.errors import InputError
 from fedort.rounds.messages import Task
 from fedort.wire import federation_pb2 as pb
@@ -32,6 +32,7 @@ _FIRST_KEYS = {
     "kind", "round", "seed", "local", "holdout", "attempt", "rule", "weighted", "personal", "compression",
     "clipping", "masking",
 }  # fmt: skip
+_NOVELTIES = {"wanted": "evaluation.metrics", "scope": "evaluation on other data than the holdout"}
 _FIRST_LOCAL_KEYS = {
     "epochs", "steps", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "betas", "eps",
 }  # fmt: skip
@@ -64,7 +65,10 @@ def beyond_format_1(task: Task) -> list[str]:
     keys = msgspec.to_builtins(task)
     local = [f"local.{key}" for key in keys["local"].keys() - _FIRST_LOCAL_KEYS]
     local += ['local.optimizer = "adam"'] * (task.local.optimizer == "adam")
-    return sorted([*(keys.keys() - _FIRST_KEYS), *local])
+    if task.wanted and task.wanted.optional:
+        del keys["wanted"]
+    secured = ["secure sums of scores"] * bool(task.masking and task.kind != "train")
+    return sorted([*(_NOVELTIES.get(key, key) for key in keys.keys() - _FIRST_KEYS), *local, *secured])
 
 
 def decode_task(text: str) -> Task:
@@ -84,6 +88,19 @@ def decode_schema(text: str) -> Schema:
     except msgspec.DecodeError as error:
         raise InputError(
             f"the server sent a schema that this fedort cannot apply ({error}); upgrade it"
+        ) from None
+
+
+def decode_format(text: str) -> TextFormat:
+    """The keys of the experiment's format that this fedort knows."""
+    try:
+        keys = msgspec.json.decode(text or "{}", type=dict[str, object])
+        return msgspec.convert(
+            {k: v for k, v in keys.items() if k in TextFormat.__struct_fields__}, TextFormat
+        )
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"the server describes its tables in a way that this fedort lacks ({error}); upgrade it"
         ) from None
 
 

@@ -5,8 +5,8 @@ from fedort import InputError
 from fedort.config.settings import DataSettings
 from fedort.core.signature import Field
 from fedort.data.loading import load
-from fedort.data.partition.population import load_population
 from fedort.data.partition.schemes import hold_out
+from tests.support.data import load_population
 
 SIGNATURE = (Field("x", "float32", ()), Field("target", "float32", (), target=True))
 

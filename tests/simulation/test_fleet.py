@@ -7,12 +7,12 @@ import pytest
 
 import fedort
 from fedort.config.settings import DataSettings, Distribution, Faulty, FleetSettings, LocalSettings
-from fedort.data.partition.population import load_population
 from fedort.rounds.messages import Task
 from fedort.simulation.fleet import Fleet
 from fedort.store.bundle import Bundle
 from fedort.store.run import read_checkpoint
 from tests.support import federation, papers
+from tests.support.data import load_population
 from tests.support.federation import assert_same_weights, untimed
 
 SPEEDS = "client,speed\nada,37\nbob,22\ncyd,10\n"  # two epochs take 2, 1 and 12 seconds

@@ -6,6 +6,7 @@ from fedort.config import validation
 from fedort.config.settings import Schema
 from fedort.core.signature import Field
 from fedort.data.loading import load
+from fedort.data.partition.training_data import TrainingData
 from fedort.data.schema.infer_schema import infer
 from fedort.data.sources import read
 
@@ -37,3 +38,7 @@ def lists(source, signature, **keys):
 
 def idx(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def load_population(settings, signature, seed, make=None):
+    return TrainingData(settings, make).population(settings, signature, seed, None)

@@ -1,4 +1,4 @@
-"""Traces the Python function that `model.loss` names into a loss graph."""
+"""Traces the Python function of a loss or a metric into a graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,11 @@ from fedort.graph.proto import ProtoGraph, empty_model
 
 
 def trace_formula(
-    function: Callable[[Any, Any], Any], output: Sequence[Array], target: Sequence[Array]
+    function: Callable[[Any, Any], Any],
+    output: Sequence[Array],
+    target: Sequence[Array],
+    *,
+    key: str = "model.loss",
 ) -> onnx.ModelProto:
     """The graph of the mean of `function(output, target)`, from two samples of each."""
     model = empty_model()
@@ -25,7 +29,7 @@ def trace_formula(
         as_traced(recording, graph.add_input(None, name, helper.np_dtype_to_tensor_dtype(x[0].dtype)), x)
         for name, x in (("output", output), ("target", target))
     ]
-    with blaming("model.loss"):
+    with blaming(key):
         if not isinstance(result := function(*arguments), TracedTensor):
             raise TraceError("its function must return a loss that it has computed from the output")
         mean: Any = np.mean(result.astype(FLOAT))

@@ -4,10 +4,11 @@ from fedort.config.settings.augmentation import Augmentation
 from fedort.config.settings.base import Count, Fraction, Names, Section
 from fedort.config.settings.compression import UNCOMPRESSED, Compression, CompressionSettings
 from fedort.config.settings.data import BUILTIN_DATA, DataSettings, Partition
+from fedort.config.settings.evaluation import EvaluationSettings
 from fedort.config.settings.fleet import Distribution, Faulty, FleetSettings
 from fedort.config.settings.model import LOSS_KINDS, Head, Lora, Loss, ModelSettings
 from fedort.config.settings.privacy import Clip, PrivacySettings
-from fedort.config.settings.schema import PLAIN, Schema
+from fedort.config.settings.schema import PLAIN, Schema, Window
 from fedort.config.settings.server import ServerSettings
 from fedort.config.settings.strategy import StrategySettings
 from fedort.config.settings.text_format import DETECTED, TextFormat
@@ -26,6 +27,7 @@ __all__ = [
     "Count",
     "DataSettings",
     "Distribution",
+    "EvaluationSettings",
     "Faulty",
     "FleetSettings",
     "Fraction",
@@ -45,4 +47,5 @@ __all__ = [
     "Stopping",
     "StrategySettings",
     "TextFormat",
+    "Window",
 ]

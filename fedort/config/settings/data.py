@@ -1,8 +1,8 @@
 """The [data] table."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from fedort.config.settings.base import REQUIRED, Choice, Count, Fraction, Positive
+from fedort.config.settings.base import REQUIRED, Choice, Count, Fraction, Names, Positive
 from fedort.config.settings.schema import Schema
 from fedort.config.settings.text_format import DecimalMark, Separator, TextFormat
 
@@ -14,9 +14,9 @@ class Partition(Choice, frozen=True, kw_only=True):
 
     KINDS: ClassVar[dict[str, dict[str, Any]]] = {
         "iid": {},
-        "dirichlet": {"alpha": 0.5, "balance": False, "min_size": 1, "top_up": False},
+        "dirichlet": {"alpha": 0.5, "balance": False, "min_size": 1, "top_up": False, "bins": None},
         "shards": {"per_client": 2},
-        "labels": {"per_client": 2},
+        "labels": {"per_client": 2, "bins": None},
         "quantity": {"alpha": 0.5, "min_size": 1},
         "column": {"column": REQUIRED},
     }
@@ -28,6 +28,7 @@ class Partition(Choice, frozen=True, kw_only=True):
     top_up: bool | None = None
     per_client: Count | None = None
     column: str | None = None
+    bins: Count | None = None  # the quantiles that stand for classes, if the target is a quantity
 
 
 class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
@@ -35,6 +36,7 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
 
     train: str | None = None
     test: str | None = None
+    site_test: str | None = None
     root: str | None = None
     clients: Count | None = None
     partition: Partition = Partition()
@@ -42,12 +44,24 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
     encoding: str | None = None
     separator: Separator | None = None
     decimal: DecimalMark | None = None
+    sheet: str | Count | None = None
+    header: bool | Count | None = None
+    columns: Names | None = None
+    # Unset, these two depend on the model.
+    standardize: Literal["site"] | bool | None = None
+    standardize_target: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _ = self.text_format  # which checks the encoding's name
         if self.standardize and (self.mean or self.std):
             raise ValueError("standardize measures mean and std, so give either it or them")
+        if self.standardize_target and (self.target_mean or self.target_std):
+            raise ValueError(
+                "standardize_target measures target_mean and target_std, so give either it or them"
+            )
+        if self.holdout and self.site_test:
+            raise ValueError("holdout and site_test both give the sites data to evaluate on; give one")
 
     @classmethod
     def bare_key(cls, value: object) -> str:
@@ -55,9 +69,13 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
 
     @property
     def text_format(self) -> TextFormat:
-        return TextFormat(encoding=self.encoding, separator=self.separator, decimal=self.decimal)
+        return TextFormat(**{key: getattr(self, key) for key in TextFormat.__struct_fields__})
 
     @property
     def schema(self) -> Schema:
         """The keys that devices are sent."""
-        return Schema(**{key: getattr(self, key) for key in Schema.__struct_fields__})
+        keys = {key: getattr(self, key) for key in Schema.__struct_fields__}
+        if self.standardize is None:
+            keys["standardize"] = self.missing == "mean" and not self.mean
+        keys["standardize_target"] = bool(self.standardize_target)
+        return Schema(**keys)

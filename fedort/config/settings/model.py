@@ -2,10 +2,23 @@
 
 from typing import Any, Literal
 
-from fedort.config.settings.base import Amount, Count, Fraction, Names, Positive, Section
+from fedort.config.settings.base import Amount, Count, Fraction, Names, Positive, Proportion, Section
 from fedort.config.user_code import is_reference
 
-LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce")
+LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce", "focal", "dice", "cox")
+REGRESSIONS = ("mse", "l1", "huber")
+_OWNERS = {
+    "class_axis": ("cross-entropy", "focal", "dice"),
+    "class_weights": ("cross-entropy", "bce", "focal"),
+    "label_smoothing": ("cross-entropy",),
+    "ignore_index": ("cross-entropy", "focal", "dice"),
+    "delta": ("huber",),
+    "pos_weight": ("bce",),
+    "gamma": ("focal",),
+    "alpha": ("focal",),
+    "smooth": ("dice",),
+    "multilabel": ("focal", "dice"),
+}
 
 InputShape = tuple[Count, ...] | dict[str, tuple[Count, ...]]  # of one example: for every input, or by name
 Pinned = bool | int | float | tuple[Any, ...]  # a number for the whole input, or nested lists
@@ -23,20 +36,28 @@ class Loss(Section, frozen=True, kw_only=True):
     label_smoothing: Fraction = 0.0
     ignore_index: int | None = None
     delta: Positive = 1.0
+    pos_weight: tuple[Amount, ...] | None = None
+    gamma: Amount | None = None
+    alpha: Proportion | None = None
+    smooth: Positive | None = None
+    multilabel: bool | None = None
     function: str | None = None  # Python in place of the formula. The kind still says what the targets are
 
     def __post_init__(self) -> None:
-        for key in ("class_axis", "class_weights", "label_smoothing", "ignore_index"):
-            if self.kind != "cross-entropy" and getattr(self, key) != getattr(Loss(), key):
-                raise ValueError(f"{key} belongs to cross-entropy, not to {self.kind}")
+        defaults = dict(zip(self.__struct_fields__, self.__struct_defaults__, strict=True))
+        for key, kinds in _OWNERS.items():
+            if self.kind not in kinds and getattr(self, key) != defaults[key]:
+                raise ValueError(f"{key} belongs to {' or '.join(kinds)}, not to {self.kind}")
+        if self.class_weights and (self.pos_weight or self.alpha is not None):
+            raise ValueError("class_weights and pos_weight or alpha both weigh the classes; give one")
         if self.function and not (is_reference(self.function) and self.kind in LOSS_KINDS):
             raise ValueError("function is file.py:name or module:name, beside a built-in kind")
-        if self.function and (self.class_weights or self.label_smoothing or self.ignore_index is not None):
+        if self.function and (
+            self.class_weights or self.pos_weight or self.label_smoothing or self.ignore_index is not None
+        ):
             raise ValueError(
                 "function replaces the formula, so it must weigh, smooth or ignore labels itself"
             )
-        if self.kind != "huber" and self.delta != 1:
-            raise ValueError(f"delta belongs to huber, not to {self.kind}")
 
     @property
     def is_graph(self) -> bool:
@@ -71,10 +92,11 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     """
 
     path: str | None = None
-    name: Literal["mlp", "lenet", "cnn", "resnet20", "resnet18-gn", "char-lstm"] | None = None
+    name: Literal["mlp", "linear", "lenet", "cnn", "resnet20", "resnet18-gn", "char-lstm"] | None = None
     input_shape: InputShape | None = None
     inputs: dict[str, Pinned] | None = None
     classes: Count | None = None
+    widths: tuple[Count, ...] | None = None
     loss: tuple[Loss, ...] | None = None
     class_axis: int | None = None
     batch_norm: Literal["train", "frozen"] | None = None
@@ -98,5 +120,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             raise ValueError(
                 "a built-in model has one input, so it takes input_shape as a list, and no inputs"
             )
+        if self.widths is not None and self.name != "mlp":
+            raise ValueError('widths sizes the hidden layers of name = "mlp"')
         if self.loss == ():
             raise ValueError("loss needs at least one term")

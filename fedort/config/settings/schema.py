@@ -5,9 +5,20 @@ from typing import Literal, Self
 from msgspec.structs import replace
 
 from fedort.config.settings.augmentation import Augmentation
-from fedort.config.settings.base import Names, Number, Pixels, Positive, Section
+from fedort.config.settings.base import Count, Names, Number, Pixels, Positive, Section, Whole
 
 Label = str | bool | int | float
+
+
+class Window(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """How a time series is cut into examples: `length` rows, whose target lies `horizon` rows after their last."""
+
+    length: Count
+    horizon: Whole = 1
+    steps: Count = 1  # how many rows of targets, from there on
+    stride: Count = 1
+    time: str | None = None  # the column to sort by
+    series: str | None = None  # the column that tells one series from another
 
 
 class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
@@ -20,12 +31,18 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     features: Names | None = None
     ignore: Names = ()
     classes: tuple[Label, ...] | None = None
+    relabel: dict[str, Label] | None = None
     categories: dict[str, tuple[Label, ...]] | None = None
+    unseen: Literal["zeros", "other", "refuse"] = "zeros"
+    window: Window | None = None
     missing: Literal["refuse", "drop", "mean"] | Number = "refuse"
     scale: Positive | None = None
     mean: tuple[Number, ...] | None = None
     std: tuple[Positive, ...] | None = None
-    standardize: bool = False
+    standardize: Literal["site"] | bool | None = False
+    standardize_target: bool | None = False
+    target_mean: tuple[Number, ...] | None = None
+    target_std: tuple[Positive, ...] | None = None
     image_size: tuple[Pixels, ...] | None = None
     resize: Literal["stretch", "crop"] = "stretch"
     channels: Literal["rgb", "bgr"] = "rgb"
@@ -33,30 +50,53 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     augment: tuple[Augmentation, ...] = ()
 
     def __post_init__(self) -> None:
-        for key in ("target", "features", "classes", "mean", "std", "image_size"):
+        for key in (
+            "target",
+            "features",
+            "classes",
+            "mean",
+            "std",
+            "target_mean",
+            "target_std",
+            "image_size",
+        ):
             if getattr(self, key) == ():
                 raise ValueError(f"{key} is an empty list; leave it out instead")
         if len(self.image_size or ()) > 2:
             raise ValueError("image_size is [height, width], or one number for a square")
-        if self.missing == "mean" and not (self.standardize or self.mean):
+        if self.missing == "mean" and self.standardize is False and not self.mean:
             raise ValueError('missing = "mean" needs standardize = true, or the means in mean')
 
     @property
-    def awaits_statistics(self) -> bool:
+    def measures_features(self) -> bool:
         """Whether `mean` and `std` have still to be measured across the clients."""
-        return self.standardize and self.mean is None
+        return self.standardize is True and self.mean is None
+
+    @property
+    def measures_target(self) -> bool:
+        return bool(self.standardize_target) and self.target_mean is None
+
+    @property
+    def awaits_statistics(self) -> bool:
+        return self.measures_features or self.measures_target
 
     @property
     def preprocesses(self) -> bool:
         return bool(self.scale or self.mean or self.std or self.standardize)
 
+    @property
+    def scales_target(self) -> bool:
+        return bool(self.target_mean or self.target_std or self.standardize_target)
+
     def unmeasured(self) -> Self:
-        """A copy without the measured `mean` and `std`."""
-        return replace(self, mean=None, std=None) if self.standardize else self
+        """A copy without the measured means and deviations."""
+        copy = replace(self, mean=None, std=None) if self.standardize else self
+        return replace(copy, target_mean=None, target_std=None) if self.standardize_target else copy
 
     def provisional(self) -> Self:
-        """A copy with a placeholder mean, for trying a model before the statistics are known."""
-        return replace(self, mean=(0.0,)) if self.awaits_statistics else self
+        """A copy with placeholder means, for trying a model before the statistics are known."""
+        copy = replace(self, mean=(0.0,)) if self.measures_features else self
+        return replace(copy, target_mean=(0.0,)) if self.measures_target else copy
 
 
 PLAIN = Schema()  # takes arrays as they are

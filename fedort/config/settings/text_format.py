@@ -1,22 +1,27 @@
-"""The keys that say how a text table was saved."""
+"""The keys that say how a table was saved."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from fedort.config.settings.base import Section
+from msgspec.structs import asdict, replace
 
-Separator = Literal[",", ";", "|", "\t", "tab"]  # the word is easier to type in a shell
+from fedort.config.settings.base import Count, Names, Section
+
+Separator = Literal[",", ";", "|", "\t", " ", "tab", "space"]  # the words are easier to type in a shell
 DecimalMark = Literal[".", ","]
 
 
-class TextFormat(Section, frozen=True, kw_only=True):
-    """A text table's encoding, separator and decimal mark. What is left unset is detected.
+class TextFormat(Section, frozen=True, kw_only=True, omit_defaults=True):
+    """How a text table or a workbook was saved. What is left unset is detected.
 
-    They describe the files on one machine, so they are not in the schema, and are never sent to devices.
+    These keys are not in the schema, since a device may replace them with its own.
     """
 
     encoding: str | None = None
     separator: Separator | None = None
     decimal: DecimalMark | None = None
+    sheet: str | Count | None = None
+    header: bool | Count | None = None  # whether there is one, or its row
+    columns: Names | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -25,11 +30,17 @@ class TextFormat(Section, frozen=True, kw_only=True):
             raise ValueError(
                 f"unknown encoding {self.encoding!r}; give a name such as utf-8, cp1250, gbk or shift_jis"
             ) from None
+        if self.columns == ():
+            raise ValueError("columns is an empty list; leave it out instead")
+
+    def over(self, other: Self) -> Self:
+        """These keys, and the other's where these are unset."""
+        return replace(other, **{key: value for key, value in asdict(self).items() if value is not None})
 
     @property
     def delimiter(self) -> str | None:
         """The separator as a character."""
-        return "\t" if self.separator == "tab" else self.separator
+        return {"tab": "\t", "space": " "}.get(self.separator or "", self.separator)
 
 
 DETECTED = TextFormat()

@@ -8,7 +8,7 @@ import numpy as np
 from fedort.config.settings import Augmentation, Schema
 from fedort.core.errors import InputError, shape_text
 from fedort.core.signature import Field, Signature
-from fedort.data.schema.preprocessing import channel_axis
+from fedort.data.schema.statistics import channel_axis
 
 MOVING = ("crop", "flip", "rotation")  # the kinds that move pixels
 _USUAL_CHANNELS = (1, 3, 4)

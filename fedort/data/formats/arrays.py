@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class ArrayExamples(Examples):
         self._arrays, self.source, self.form, self._grey = arrays, source, form, grey
 
     def gather(self, schema: Schema, signature: Signature) -> Dataset:
+        if schema.window:
+            raise InputError(f"{self.source}: data.window cuts a table's rows, and these are {self.form}")
         if self._is_table(schema, signature):
             return TableExamples(from_columns(self._arrays, self.source)).gather(schema, signature)
         arrays = {}
@@ -44,7 +47,7 @@ class ArrayExamples(Examples):
             if class_count(field) and (labels := as_labels(values, f"{self.source}: array {key}")):
                 values = to_numpy(values)
                 if not are_class_numbers(values, schema):
-                    values = labels.numbered(schema.classes, field)
+                    values = labels.relabelled(schema.relabel).numbered(schema.classes, field)
             elif self._grey and not field.target:
                 fit = partial(_fit_grey, field=field, unit=schema.scale is None and field.dtype == "float32")
                 values = values.then(fit) if isinstance(values, Lazy) else fit(values)
@@ -56,7 +59,19 @@ class ArrayExamples(Examples):
         targets = [field for field in signature if field.target]
         names = [*(schema.target or ()), *names_for(targets[0], signature)] if len(targets) == 1 else []
         key = next((name for name in names if name in self._arrays), None)
-        return as_labels(self._arrays[key], f"{self.source}: array {key}") if key else None
+        labels = as_labels(self._arrays[key], f"{self.source}: array {key}") if key else None
+        return labels and labels.relabelled(schema.relabel)
+
+    def peek(self, schema: Schema) -> tuple[tuple[int, ...], Array] | None:
+        x = next((name for name in (*(schema.features or ()), "x") if name in self._arrays), None)
+        y = next((name for name in (*(schema.target or ()), "target", "y") if name in self._arrays), None)
+        if not (x and y) or len(schema.features or "x") > 1:
+            return None
+        with suppress(ValueError, TypeError):  # gathering says what is wrong
+            inputs = self._arrays[x]
+            first = inputs.fetch(np.zeros(1, int)) if isinstance(inputs, Lazy) else to_numpy(inputs[:1])
+            return first.shape[1:] or (1,), to_numpy(self._arrays[y])
+        return None
 
     def count(self, schema: Schema) -> int:
         return max((len(array) for array in self._rowed().values()), default=0)
@@ -119,7 +134,8 @@ def as_labels(values: Any, place: str) -> Labels | None:
 
 def are_class_numbers(labels: Array, schema: Schema) -> bool:
     """Whether labels are class indices already: they are numbers, and no class is named by a number."""
-    return labels.dtype.kind in "biuf" and all(number_of(name) is None for name in schema.classes or ())
+    is_named = schema.relabel or any(number_of(name) is not None for name in schema.classes or ())
+    return labels.dtype.kind in "biuf" and not is_named
 
 
 def _fit_grey(pixels: Array, field: Field, unit: bool) -> Array:

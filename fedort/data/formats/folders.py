@@ -1,16 +1,20 @@
 """Tells a folder of one site's data from a folder with an entry for each client."""
 
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedort.core.errors import InputError, listing
+from fedort.core.errors import InputError
 from fedort.data.formats.pictures import has_picture_suffix, is_hidden
 
-log = logging.getLogger(__name__)
-
 _ONE_FILE = re.compile(r"\.(npz|parquet|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)
+_WORKBOOK_OR_LINES = re.compile(r"\.(xls[xmb]?|ods|(jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
+_ANY_TEXT = re.compile(r"\.(data|dat|txt|json)(\.gz)?$", re.IGNORECASE)  # which may hold notes instead
+_JSON = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(read.?me|licen[sc]e|sources?|notes?|requirements|citation|index|metadata)\.", re.IGNORECASE
+)
+_LEAF = re.compile(rb'\s*{\s*"(users|num_samples|user_data|hierarchies)"')
 _IDX = re.compile(r"[-.]idx\d(-ubyte)?(\.gz)?$|\.idx(\.gz)?$", re.IGNORECASE)
 
 
@@ -27,6 +31,25 @@ def idx_files(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if _IDX.search(path.name) and path.is_file()]
 
 
+def is_json(path: Path) -> bool:
+    return bool(_JSON.search(path.name))
+
+
+def may_be_notes(path: Path) -> bool:
+    return bool(_ANY_TEXT.search(path.name)) and path.is_file()
+
+
+def leaf_files(folder: Path) -> list[Path]:
+    """A folder's files, if they are all LEAF's, which spreads one data set over several."""
+    for path in (files := entries(folder)):
+        if path.suffix != ".json" or not path.is_file():
+            return []
+        with path.open("rb") as file:
+            if not _LEAF.match(file.read(64)):
+                return []
+    return files
+
+
 def client_id(path: Path) -> str:
     """The id that a path gives its client: a file's name without its suffix, or a folder's name."""
     if path.is_dir():
@@ -36,7 +59,7 @@ def client_id(path: Path) -> str:
 
 def holds_clients(path: Path) -> bool:
     """Whether a path is a folder with an entry for each client."""
-    if not path.is_dir():
+    if not path.is_dir() or leaf_files(path):
         return False
     classes = sum(_is_class(entry) for entry in entries(path) if entry.is_dir())
     if any(_ONE_FILE.search(entry.name) for entry in entries(path)):
@@ -44,23 +67,28 @@ def holds_clients(path: Path) -> bool:
     return not (classes or npy_files(path) or idx_files(path))
 
 
-def client_files(folder: Path) -> dict[str, Path]:
-    """Each client's file or folder by its id, in sorted order."""
+def client_files(folder: Path) -> tuple[dict[str, Path], list[str]]:
+    """Each client's file or folder by its id, and the names of the other entries."""
     files: dict[str, Path] = {}
     others = []
-    for path in entries(folder):
-        if not (_is_site(path) if path.is_dir() else _ONE_FILE.search(path.name)):
+    for path in sorted(entries(folder), key=may_be_notes):
+        is_data = (
+            _is_site(path)
+            if path.is_dir()
+            else _ONE_FILE.search(path.name) or _WORKBOOK_OR_LINES.search(path.name)
+        )
+        if not (
+            is_data or (may_be_notes(path) and not _NOTES.match(path.name) and client_id(path) not in files)
+        ):
             others.append(path.name)
         elif (first := files.setdefault(client_id(path), path)) != path:
             raise InputError(f"{folder}: {first.name} and {path.name} name the same client")
     if not files:
         raise InputError(
-            f"{folder}: the folder has no data; it should hold an .npz, CSV, TSV or Parquet file for each "
+            f"{folder}: the folder has no data; it should hold a table or an .npz file for each "
             "client, or a subfolder for each class of pictures or each client"
         )
-    if others:
-        log.info("note: %s: left out, as no client's data: %s", folder, listing(others))
-    return dict(sorted(files.items()))
+    return files, others
 
 
 def _is_site(folder: Path) -> bool:

@@ -14,11 +14,10 @@ from fedort.data.examples import Examples, raw_input
 from fedort.data.formats.arrays import are_class_numbers
 from fedort.data.formats.pixels import Pixels, is_picture
 from fedort.data.formats.tables.frames import as_text
+from fedort.data.formats.tables.table import USUAL_TARGETS
 from fedort.data.lazy import to_numpy
 from fedort.data.schema.conform import conform_array, names_for
 from fedort.data.schema.labels import Labels, class_count
-
-USUAL_TARGETS = ("target", "label", "labels", "class", "y")
 
 
 def is_row(item: object) -> bool:
@@ -108,7 +107,7 @@ class IndexableExamples(Examples):
             return values
         labels = [value.item() for value in values]
         words = self._words(labels, rows, key)
-        named = words.named(own_classes(self._items, key), schema.classes)
+        named = words.named(own_classes(self._items, key), schema.classes).relabelled(schema.relabel)
         if named is words and are_class_numbers(np.array(labels), schema):
             return labels
         return named.numbered(schema.classes, field)

@@ -4,6 +4,7 @@ NumPy parses each array, but `numpy.load` is not used: it keeps the file open, w
 clients cannot afford, and it skips the checksum of an array whose damaged header makes it shorter.
 """
 
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,11 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.data.formats.mapped import PICKLED
 from fedort.data.formats.unpacking import check_expansion
+
+_SPLIT = re.compile(r"^(train|test)(?:ing)?[_-]|[_-](train|test)$", re.IGNORECASE)
+_USUAL = dict.fromkeys(("x", "images", "data", "features", "inputs"), "x") | dict.fromkeys(
+    ("y", "labels", "label", "targets"), "y"
+)
 
 
 class Npz(Mapping[str, Array]):
@@ -55,3 +61,38 @@ class Npz(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class SplitArrays(Mapping[str, Array]):
+    """One split of an archive with arrays such as train_images or x_test, under the names x and y.
+
+    The training arrays' own names lead here too, so that `data.features` and `data.target` suit both splits.
+    """
+
+    def __init__(self, archive: Npz, split: str) -> None:
+        self._archive = archive
+        marked = {name: _SPLIT.sub("", name) for name in archive if _SPLIT.search(name)}
+        own = {stem: name for name, stem in marked.items() if split in name.lower()}
+        own = own or {stem: name for name, stem in marked.items()}  # a file of only the other split
+        self._listed = {_USUAL.get(stem.lower(), stem): name for stem, name in own.items()}
+        self._names = self._listed | own | {name: own[stem] for name, stem in marked.items() if stem in own}
+
+    @classmethod
+    def of(cls, archive: Npz, split: str) -> Mapping[str, Array]:
+        """The split, or the whole archive if it is not divided."""
+        is_divided = sum(bool(_SPLIT.search(name)) for name in archive) > 1 and not {"x", "target"} & {
+            *archive
+        }
+        return cls(archive, split) if is_divided else archive
+
+    def __getitem__(self, name: str) -> Array:
+        return self._archive[self._names.get(name, name)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names or name in self._archive
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)

@@ -68,7 +68,12 @@ class PictureExamples(Examples):
 
     def labels(self, schema: Schema, signature: Signature) -> Labels:
         classes = [name.partition("/")[0] for name in self._files]
-        return Labels.of(classes, lambda row, cause: InputError(f"{self._folder / classes[row]}: {cause}"))
+        labels = Labels.of(classes, lambda row, cause: InputError(f"{self._folder / classes[row]}: {cause}"))
+        return labels.relabelled(schema.relabel)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self._folder / name for name in self._files]
 
     def count(self, schema: Schema) -> int:
         return len(self._files)

@@ -13,7 +13,7 @@ from fedort.core.errors import InputError, shape_text
 from fedort.core.extras import require
 from fedort.core.signature import Field
 from fedort.data.formats.unpacking import check_expansion
-from fedort.data.schema.preprocessing import channel_axis
+from fedort.data.schema.statistics import channel_axis
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # not those that run other programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

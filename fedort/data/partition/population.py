@@ -3,32 +3,30 @@
 import hashlib
 import itertools
 import logging
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 
-from fedort.config.settings import BUILTIN_DATA, DataSettings, Schema
-from fedort.config.user_code import is_reference, resolve, users_code
+from fedort.config.settings import DataSettings, Schema
+from fedort.config.user_code import users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.randomness import derive, permutation
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
-from fedort.data.formats.folders import client_files, holds_clients
 from fedort.data.generators import seeded
 from fedort.data.loading import HOST_BYTES, gather
+from fedort.data.partition.schemes import as_classes, hold_out
 from fedort.data.partition.shares import DEFAULT_CLIENTS, Numbered, deal
 from fedort.data.readings import Readings, reading_count
-from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.infer_schema import infer, tables_of
 from fedort.data.schema.labels import class_count
 from fedort.data.schema.preprocessing import preprocess
-from fedort.data.schema.statistics import Moments, measure
+from fedort.data.schema.problems import all_problems
+from fedort.data.schema.statistics import Moments, for_site, measure
 from fedort.data.sources import Source, makes_items, read
 from fedort.rounds.messages import Task
 
@@ -47,6 +45,7 @@ class Population(ABC):
     digest: str
     schema: Schema
     signature: Signature
+    tests: dict[str, Dataset]  # the clients' own test data, where they have any
 
     @abstractmethod
     def position(self, client: str) -> int:
@@ -66,14 +65,20 @@ class Population(ABC):
 
     def data_for(self, client: str, task: Task) -> Dataset:
         """A client's examples for one task."""
+        if task.scope == "test":
+            return self.tests[client] if client in self.tests else self.data_of(client).select(slice(0))
         return self.data_of(client)
 
     def readings_for(self, client: str, task: Task) -> Readings:
         """The same as arrays in memory, which can be sent to another process."""
-        return Readings.of([self.data_of(client).take(slice(None))])
+        return Readings.of([self.data_for(client, task).take(slice(None))])
 
     def size_of(self, client: str) -> int:
         return len(self.data_of(client))
+
+    def classes_held(self) -> set[int] | None:
+        """The classes of which some client has an example, if that is known."""
+        return None
 
     def sample(self, most: int) -> list[str]:
         """Up to `most` clients, spread evenly through the population."""
@@ -83,10 +88,14 @@ class Population(ABC):
             for at in np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist()
         ]
 
-    def statistics(self) -> dict[str, Moments]:
-        """Each client's feature statistics. For a virtual population, those of a sample."""
+    def statistics(self, counts: Callable[[str], bool] = bool) -> dict[str, Moments]:
+        """The feature statistics of each client that `counts`. For a virtual population, those of a sample."""
         clients = self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
-        return {client: measure(self.data_of(client), self.schema, self.signature) for client in clients}
+        return {
+            client: measure(self.data_of(client), self.schema, self.signature)
+            for client in clients
+            if counts(client)
+        }
 
 
 class Stored(Population):
@@ -100,7 +109,7 @@ class Stored(Population):
         signature: Signature,
     ) -> None:
         self.shares, self.digest, self.schema, self.signature = shares, digest, schema, signature
-        self.clients = sorted(shares)
+        self.clients, self.tests = sorted(shares), {}
         self._positions = {client: at for at, client in enumerate(self.clients)}
 
     def position(self, client: str) -> int:
@@ -111,11 +120,28 @@ class Stored(Population):
         return dataset.select(rows)
 
     def finish(self, schema: Schema) -> None:
-        self.schema, last = schema, None
+        self.schema, last, signature = schema, None, self.signature
         for client, (raw, rows) in self.shares.items():
+            if schema.standardize == "site":
+                if raw.stream and not isinstance(rows, slice):
+                    raise InputError(
+                        f'{raw.source}: standardize = "site" cannot split data that is read from disk'
+                    )
+                raw, rows = raw.select(rows), slice(None)
+            site = for_site(schema, raw, signature)
             if raw is not last:  # the clients of one file share it
-                last, done = raw, preprocess(raw, schema, self.signature)
+                last, done = raw, preprocess(raw, schema, signature, site)
             self.shares[client] = done, rows
+            if client in self.tests:
+                self.tests[client] = preprocess(self.tests[client], schema, signature, site)
+
+    def classes_held(self) -> set[int] | None:
+        datasets = {id(data): data for data, _ in self.shares.values()}.values()
+        if (target := class_target(self.signature)) is None or any(
+            target.name not in d.arrays for d in datasets
+        ):
+            return None
+        return {label for data in datasets for label in np.unique(data.arrays[target.name].round()).tolist()}
 
     def size_of(self, client: str) -> int:
         dataset, rows = self.shares[client]
@@ -129,7 +155,7 @@ class Virtual(Population):
         self, make: MakeData, settings: DataSettings, signature: Signature, test: Examples | None
     ) -> None:
         self._make, self.signature, self._finished = make, signature, False
-        self._text_format = settings.text_format
+        self._text_format, self.tests = settings.text_format, {}
         self.clients = Numbered(settings.clients or DEFAULT_CLIENTS)
         first = self._source(self.clients[0])
         with self._reading(first, self.clients[0]) as examples:
@@ -201,70 +227,28 @@ class Virtual(Population):
         return hashlib.sha256(f"{len(data)} examples".encode()).hexdigest()
 
 
-class ReadAhead:
-    """Reads the training file on a background thread, while the model is being prepared."""
-
-    def __init__(self, settings: DataSettings) -> None:
-        self._outcome = SimpleQueue[Examples | Exception]()
-        threading.Thread(target=self._read, args=(settings,), name="fedort-reader", daemon=True).start()
-
-    def take(self) -> Examples:
-        """Wait for the examples, or raise the error that reading them gave."""
-        if isinstance(outcome := self._outcome.get(), Exception):
-            raise outcome
-        return outcome
-
-    def _read(self, settings: DataSettings) -> None:
-        try:
-            if _is_one_file(source := settings.train or ""):
-                self._outcome.put(read(source, "train", settings.root, text_format=settings.text_format))
-        except Exception as error:
-            self._outcome.put(error)
-
-
-def load_population(
-    settings: DataSettings,
-    signature: Signature,
-    seed: int,
-    make: MakeData | None = None,
-    test: Examples | None = None,
-    ahead: ReadAhead | None = None,
-) -> Population:
-    """Make a simulation's clients from one file to split, a folder of clients, or a function."""
-    source = settings.train or ""
-    if make is None and is_reference(source):
-        make = resolve(source, "data.train")
-    if make is None and _is_one_file(source):
-        return split((ahead or ReadAhead(settings)).take(), settings, signature, seed, test)
-    if settings.partition.kind != "iid":
-        what = "a function makes" if make else "a folder holds"
-        raise InputError(f"data.partition splits one file, and here {what} each client's data; remove it")
-    if make is None:
-        return _from_folder(settings, signature, test)
-    if not callable(make):
-        raise InputError(f"data.train must be a function of a client's number, not {type(make).__name__}")
-    return Virtual(make, settings, signature, test)
-
-
 def class_target(signature: Signature) -> Field | None:
     """The target that gives each example one class, if there is one."""
     return next(filter(class_count, signature), None)
 
 
-def label_counts(population: Population, signature: Signature) -> dict[str, list[int]]:
-    """Count the examples of each class, for a sample of the clients."""
+def label_counts(
+    population: Population, signature: Signature, holdout: float = 0, seed: int = 0
+) -> dict[str, list[int]]:
+    """Count the training examples of each class, for a sample of the clients."""
     if (target := class_target(signature)) is None:
         return {}
     counts, classes = {}, (target.high or 0) + 1
     for client in population.sample(_LABEL_SAMPLE):
-        labels = population.data_of(client).arrays[target.name].round().astype(np.int64)
+        labels = (
+            hold_out(population.data_of(client), holdout, seed, client)[0]
+            .arrays[target.name]
+            .round()
+            .astype(np.int64)
+        )
         known = labels[(labels >= 0) & (labels < classes)]
         counts[client] = np.bincount(known, minlength=classes).tolist()
     return counts
-
-
-def _is_one_file(source: str) -> bool:
-    return source in BUILTIN_DATA or not (is_reference(source) or holds_clients(Path(source)))
 
 
 def split(
@@ -273,9 +257,9 @@ def split(
     """The clients among which data.partition divides one data set."""
     schema = infer(settings.schema, signature, [examples], test, settings.partition.column)
     data, target = gather(examples, schema, signature, HOST_BYTES), class_target(signature)
-    classes = data.arrays[target.name].ravel() if target else None
+    classes = data.arrays[target.name].ravel() if target else _strata(data, signature, settings)
     shares, digest = deal(examples, schema, settings, len(data), classes, seed), data.digest()
-    if settings.partition.kind == "column":
+    if settings.partition.kind == "column" or examples.owner:
         owners = [
             (client, hashlib.sha256(rows.astype("<i8").data).digest()) for client, rows in shares.items()
         ]
@@ -283,14 +267,16 @@ def split(
     return Stored({client: (data, rows) for client, rows in shares.items()}, digest, schema, signature)
 
 
-def _from_folder(settings: DataSettings, signature: Signature, test: Examples | None) -> Population:
-    files = client_files(Path(settings.train or ""))
-    if settings.clients not in (None, len(files)):
-        raise InputError(
-            f"{settings.train}: the folder holds {len(files)} clients, but data.clients is {settings.clients}"
-        )
-    sites = {client: read(path, text_format=settings.text_format) for client, path in files.items()}
-    return from_sites(sites, settings, signature, test)
+def _strata(data: Dataset, signature: Signature, settings: DataSettings) -> Array | None:
+    """What stands for the classes of a target that is a quantity. Of several values, the first decides."""
+    targets = [
+        f for f in signature if f.target and f.high is None and len(f.shape) < 2 and f.name in data.arrays
+    ]
+    return (
+        as_classes(data.arrays[targets[0].name].reshape(len(data), -1)[:, 0], settings.partition)
+        if targets
+        else None
+    )
 
 
 def from_sites(
@@ -301,7 +287,9 @@ def from_sites(
     shares: dict[str, tuple[Dataset, Array | slice]] = {}
     room = HOST_BYTES
     for client in list(sites):
-        data = gather(sites.pop(client), schema, signature, room)
+        with all_problems(tables_of(sites.values()), schema, signature):
+            data = gather(sites[client], schema, signature, room)
+        del sites[client]
         room -= sum(array.nbytes for array in data.arrays.values())
         shares[client] = data, slice(None)
     digests = [(client, data.digest()) for client, (data, _) in shares.items()]

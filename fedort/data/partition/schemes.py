@@ -9,6 +9,7 @@ from fedort.core.randomness import generator, permutation
 from fedort.data.dataset import Dataset
 
 BY_LABEL = ("dirichlet", "shards", "labels")
+_BINS = 10
 _MAX_DRAWS = 1000
 _MAX_DRAWN_SHARES = 2 * 10**7  # over all draws, so that giving up takes a second or two
 
@@ -35,23 +36,36 @@ def partition(settings: Partition, labels: Array, clients: int, seed: int) -> li
     return group(np.repeat(np.tile(np.arange(clients), len(sizes)), counts.ravel()), order)
 
 
+def as_classes(values: Array, settings: Partition) -> Array:
+    """What stands for the classes of a quantity: its quantiles, or for shards the values themselves."""
+    values = values.astype(np.float32)
+    if settings.kind == "shards":
+        return values
+    return np.searchsorted(np.sort(values), values) * (settings.bins or _BINS) // len(values)
+
+
 def group(owners: Array, rows: Array) -> list[Array]:
     """Group rows by their owner's number, in the owners' order."""
     return np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
 
 
 def hold_out(data: Dataset, fraction: float, seed: int, client: str) -> tuple[Dataset, Dataset]:
-    """Split a client's data into training and held-out examples, the same in every round."""
+    """Split a client's data into training and held-out examples, the same in every round.
+
+    Windows over a time series overlap, so the last ones are held out.
+    """
     count = held_out_count(len(data), fraction)
     if not count:
         return data, data.select(slice(0))
+    if data.schema.window:
+        return data.select(slice(-count)), data.select(slice(-count, None))
     order = permutation(len(data), seed, "holdout", client)
     return data.select(order[count:]), data.select(order[:count])
 
 
 def held_out_count(examples: int, fraction: float) -> int:
     """How many examples a client holds out. At least one is left to train on."""
-    return min(round(fraction * examples), examples - 1)
+    return max(0, min(round(fraction * examples), examples - 1))
 
 
 def _apportion(total: int, shares: Array) -> Array:

@@ -36,21 +36,26 @@ def deal(
 ) -> dict[str, Array]:
     """Each client's row numbers, by its id. Only the order of the numbers in `classes` matters."""
     kind = settings.partition.kind
-    if kind == "column":
-        return _by_column(examples, schema, settings, count)
+    if owner := settings.partition.column or (kind == "iid" and not settings.clients and examples.owner):
+        return _by_column(examples, owner, schema, settings, count)
     if classes is None and kind in BY_LABEL:
-        raise InputError(f"data.partition: {kind} goes by class, and these examples do not have one each")
+        raise InputError(
+            f"data.partition: {kind} goes by class or by a quantity, and these examples do not have one each"
+        )
     labels = np.empty(count) if classes is None else classes
     try:
         parts = partition(settings.partition, labels, settings.clients or DEFAULT_CLIENTS, seed)
     except InputError as error:
         raise InputError(f"{examples.source}: {error}") from None
-    parts = parts if examples.keeps_order else [np.sort(rows) for rows in parts]
+    if schema.window and kind not in BY_LABEL:  # each client gets one stretch of time
+        parts = np.split(np.arange(count), np.cumsum([len(rows) for rows in parts])[:-1])
+    parts = parts if examples.keeps_order and not schema.window else [np.sort(rows) for rows in parts]
     return dict(zip(Numbered(len(parts)), parts, strict=True))
 
 
-def _by_column(examples: Examples, schema: Schema, settings: DataSettings, count: int) -> dict[str, Array]:
-    name = settings.partition.column or ""
+def _by_column(
+    examples: Examples, name: str, schema: Schema, settings: DataSettings, count: int
+) -> dict[str, Array]:
     column = examples.column(name, schema)
     if len(column.codes) != count:
         raise InputError(f"{examples.source}: {name} must name one client for each of the {count} examples")

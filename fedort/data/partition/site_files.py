@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
-from fedort.config.settings import DataSettings, Schema
+from fedort.config.settings import DataSettings, Partition, Schema
 from fedort.config.user_code import is_reference
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL
 from fedort.data.examples import Examples
 from fedort.data.formats.folders import holds_clients
-from fedort.data.partition.schemes import BY_LABEL
+from fedort.data.partition.schemes import BY_LABEL, as_classes
 from fedort.data.partition.shares import deal
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.labels import in_order, key_of, number_of
@@ -36,13 +37,21 @@ def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSu
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: it exists and is not an empty folder; name another, or remove it")
     examples = read(settings.train, "train", settings.root, text_format=settings.text_format)
-    schema = settings.schema
+    schema = replace(settings.schema, window=None)
+    if settings.window and not settings.partition.column:
+        raise InputError(
+            "with data.window, only a split by a column keeps each series whole; set data.partition"
+        )
     # Only the rows to drop depend on the test data, whose columns a simulation would take.
     test = read_test(settings) if schema.missing == "drop" else None
     schema = infer(schema, (), [examples], test)
     count = examples.count(schema)
-    classes, numbers = _classes(examples, schema, settings.partition.kind in BY_LABEL)
-    shares = deal(examples, schema, settings, count, numbers, seed)
+    classes, numbers = _classes(examples, schema, settings.partition)
+    strata = numbers
+    if numbers is None and (labels := examples.labels(schema, ())):
+        values = np.array([number_of(name) for name in labels.names], float)[labels.codes]
+        strata = as_classes(values, settings.partition)
+    shares = deal(examples, schema, settings, count, strata, seed)
 
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     staged = folder / f".shares{PARTIAL}"
@@ -62,7 +71,7 @@ def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSu
     return PartitionSummary(classes, {client: len(rows) for client, rows in shares.items()}, counts)
 
 
-def _classes(examples: Examples, schema: Schema, needed: bool) -> tuple[list[str], Array | None]:
+def _classes(examples: Examples, schema: Schema, partition: Partition) -> tuple[list[str], Array | None]:
     """The class names and each row's class number, or neither for a regression target.
 
     There is no model to ask, so numbers count as a quantity if some are fractions or if few of them repeat.
@@ -71,8 +80,11 @@ def _classes(examples: Examples, schema: Schema, needed: bool) -> tuple[list[str
     if labels is None:
         return [], None
     numbers = [number_of(name) for name in labels.names if name]
-    varied = not needed and None not in numbers and len(numbers) > max(20, len(labels.codes) / 5)
-    if not schema.classes and (varied or any(isinstance(number, float) for number in numbers)):
+    is_needed = partition.kind in BY_LABEL and not partition.bins
+    varied = None not in numbers and len(numbers) > max(20, len(labels.codes) / (2 if is_needed else 5))
+    if not schema.classes and (
+        varied or partition.bins or any(isinstance(number, float) for number in numbers)
+    ):
         return [], None
     classes = [str(name) for name in schema.classes or ()]
     if classes and all(at is None for at in labels.find(classes)):

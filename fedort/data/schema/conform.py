@@ -51,7 +51,7 @@ def conform_array(
         is_cache = array.ndim > 2 and len(array) and not field.target
         hint = f'; to leave an input empty, set model.inputs = {{ "{field.name}" = [] }}' * bool(is_cache)
         raise InputError(f"{place} has no examples: its shape is {shape_text(array.shape)}{hint}")
-    array = _reshape(array, field, place, len(array) if rows is None else None)
+    array = _reshape(_from_one_hot(array, field), field, place, len(array) if rows is None else None)
     if fault := first_fault(array, field):
         at, cause = fault
         raise InputError(f"{place} has {array[at]} in row {at[0] if rows is None else rows[at[0]]}: {cause}")
@@ -72,6 +72,18 @@ def names_for(field: Field, signature: Signature) -> list[str]:
     alone = sum(other.target == field.target for other in signature) == 1
     taken = {other.name for other in signature}
     return [field.name, *(alias for alias in aliases if alone and alias not in taken)]
+
+
+def _from_one_hot(array: Array, field: Field) -> Array:
+    """Class numbers in place of one-hot rows."""
+    is_class = field.target and field.dtype == "int64" and field.high and not field.shape
+    if is_class and array.shape[1:] == ((field.high or 0) + 1,) and is_one_hot(array):
+        return np.asarray(array.argmax(1))
+    return array
+
+
+def is_one_hot(rows: Array) -> bool:
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
 
 
 def _reshape(array: Array, field: Field, place: str, count: int | None) -> Array:
@@ -112,6 +124,10 @@ def _suspects(array: Array, field: Field) -> Iterator[tuple[Array, str]]:
         yield ~np.isfinite(array), "NaN and infinity cannot be used"
     if wanted.kind != "f" and array.dtype.kind == "f":
         yield array != np.round(array), "the model needs whole numbers here"
+
+    if field.survival and array.shape[1:] == (2,):
+        is_odd = ~np.isin(array, (0, 1)) & [False, True]
+        yield is_odd, "Cox's target is the time and then the event, which is 1 if it happened and 0 if not"
 
     low, high = field.low, field.high
     if low is not None and high is not None:

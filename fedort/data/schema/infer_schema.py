@@ -1,9 +1,8 @@
 """Infers a schema's unset keys from the data, and checks the schema against the model."""
 
-import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,14 +13,13 @@ from fedort.core.signature import Field, Signature
 from fedort.data.augmentation.canvas import check_augment
 from fedort.data.examples import Examples
 from fedort.data.formats.arrays import ArrayExamples
-from fedort.data.formats.indexable import USUAL_TARGETS
-from fedort.data.formats.tables.frames import SEPARATE_TARGET
 from fedort.data.formats.tables.table import Table
 from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.names import normalise, quoted, tidy
-from fedort.data.numerals import is_number
+from fedort.data.schema.infer_columns import infer_columns, with_window
 from fedort.data.schema.labels import Labels, class_count, in_order, is_ignored, is_missing, key_of, number_of
-from fedort.data.schema.statistics import feature_count
+from fedort.data.schema.problems import all_problems, toml
+from fedort.data.schema.statistics import feature_count, quantity
 
 log = logging.getLogger(__name__)
 
@@ -32,71 +30,40 @@ def infer(
     train: Sequence[Examples],
     test: Examples | None,
     owner: str | None = None,
+    is_open: bool = False,
 ) -> Schema:
-    """Fill in the schema's target, features and classes where they are unset.
+    """Fill in the schema's target, features, categories and classes where they are unset.
 
     Test data takes precedence, because a server has nothing else and must reach the same schema.
-    An empty signature means that there is no model to ask. The column `owner` names each row's client.
+    An empty signature means that there is no model to ask, or with `is_open`, that it is yet to be sized.
+    The column `owner` names each row's client.
     """
-    _check(given := schema, signature)
-    sources = [test, *train] if test else list(train)
-    tables = [examples.table for examples in sources if isinstance(examples, TableExamples)]
-    if tables:
-        tables = tables[:1] if isinstance(test, TableExamples) else tables
-        spared = (*schema.ignore, *filter(None, [owner]))
-        if schema.target is None:
-            schema = replace(schema, target=tuple(_target(schema, signature, tables[0], spared)))
-        if schema.features is None:
-            schema = replace(schema, features=tuple(_features(schema, signature, tables, spared)))
-        _check(schema, signature)
+    given, sources = schema, [test, *train] if test else list(train)
+    if tables := tables_of(sources):
+        deciding = tables[:1] if isinstance(test, TableExamples) else tables
+        schema = infer_columns(schema, signature, deciding, owner, tables, is_open)
+    inputs = [field for field in signature if not field.target]
+    schema = with_window(schema, inputs[0]) if len(inputs) == 1 else schema
+    _check(schema, signature)
     targets = [field for field in signature if field.target]
-    if schema.classes is None and len(targets) == 1 and class_count(targets[0]):
-        classes = _classes(schema, signature, targets[0], sources, complete=bool(train))
-        schema = replace(schema, classes=classes and tuple(classes))
-    for key in ("target", "features", "classes") if signature else ("target", "classes"):
-        if getattr(given, key) is None and (names := getattr(schema, key)):
-            shown = listing((json.dumps(name, ensure_ascii=False) for name in names), 40)
-            log.info("note: taking data.%s = [%s]", key, shown)
+    if schema.classes is None and len(targets) == 1 and (count := class_count(targets[0])):
+        if tables and len(schema.target or ()) == count:  # one-hot columns
+            schema = replace(schema, classes=schema.target)
+        else:
+            with all_problems(tables, schema, ()):
+                classes = _classes(schema, signature, targets[0], sources, complete=bool(train))
+            schema = replace(schema, classes=classes and tuple(classes))
+    for key in (
+        ("target", "features", "categories", "classes") if signature or is_open else ("target", "classes")
+    ):
+        if (names := getattr(schema, key)) != getattr(given, key) and names:
+            shown = toml(names) if key == "categories" else f"[{listing(map(toml, names), 40)}]"
+            log.info("note: taking data.%s = %s", key, shown)
     return schema
 
 
-def _target(schema: Schema, signature: Signature, table: Table, spared: Sequence[str]) -> list[str]:
-    targets = [field for field in signature if field.target]
-    if len(targets) > 1:
-        return [field.name for field in targets]
-    taken = {table.heading(name) for name in (*(schema.features or ()), *spared) if name in table}
-    spare = [heading for heading in table.headings if heading not in taken]
-    usual = [SEPARATE_TARGET, *(field.name for field in targets), *USUAL_TARGETS]
-    named = [table.heading(name) for name in usual if name in table and table.heading(name) in spare]
-    if not spare:
-        raise InputError(f"{table.source}: no column is left to be the target; set data.target")
-    counted = table.headings == [str(at) for at in range(len(table.headings))]  # as pandas names columns
-    if not (named or counted) and any(map(is_number, table.headings)):
-        raise InputError(
-            f"{table.source}: its first row holds numbers, so it may be an example and not a header; add a "
-            f"header that names the columns, or set data.target. It was read as {table.form}"
-        )
-    table.heading((named or spare[-1:])[0])  # refuses a name that two columns have
-    return named[:1] or spare[-1:]
-
-
-def _features(
-    schema: Schema, signature: Signature, tables: Sequence[Table], spared: Sequence[str]
-) -> list[str]:
-    inputs, first = [field for field in signature if not field.target], tables[0]
-    if len(inputs) > 1:
-        return [field.name for field in inputs]
-    taken = {
-        first.heading(name) for name in schema.target or () if name in first or SEPARATE_TARGET not in first
-    }
-    taken |= {SEPARATE_TARGET, *(first.heading(name) for name in spared if name in first)}
-    features = [name for name in first.headings if name not in taken and all(name in t for t in tables)]
-    if not features:
-        raise InputError(
-            f"{first.source}: no column is left to be a feature{' at every client' * (len(tables) > 1)}; "
-            f"read as {first.form}, its columns are {listing(map(quoted, first.headings))}"
-        )
-    return features
+def tables_of(sources: Iterable[Examples]) -> list[Table]:
+    return [examples.table for examples in sources if isinstance(examples, TableExamples)]
 
 
 def _classes(
@@ -153,6 +120,11 @@ def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> Inpu
     labels, code = next((c, at) for c in columns for at, name in enumerate(c.names) if key_of(name) == rarest)
     measured = len(classes) > 10 * count and all(map(_is_numeral, classes))
     hint = '; to predict a quantity, set model.loss = "mse"' * measured
+    if not measured and count and sizes[rarest] > 1:
+        kept = in_order(classes)
+        hint = (
+            f"; to merge labels, set data.relabel = {toml(dict.fromkeys(kept[count:][:8], kept[count - 1]))}"
+        )
     return labels.error(
         int((labels.codes == code).argmax()),
         f"{quoted(labels.names[code])} is the rarest of {len(classes)} labels "
@@ -162,12 +134,17 @@ def _too_many(classes: list[str], count: int, columns: Sequence[Labels]) -> Inpu
 
 def _check(schema: Schema, signature: Signature) -> None:
     columns = (*(schema.features or ()), *(schema.target or ()))
-    repeated = [name for name, times in Counter(map(tidy, columns)).items() if times > 1]
-    targets = set(map(normalise, schema.target or ()))
-    if twice := repeated or [name for name in schema.features or () if normalise(name) in targets]:
-        raise InputError(f"data.features and data.target name the column {twice[0]} twice")
-    for key, names in {"classes": schema.classes or (), **(schema.categories or {})}.items():
-        spelled = Counter(tidy(str(name)) if number_of(name) is None else key_of(name) for name in names)
+    for names in schema.features or (), schema.target or ():
+        for name in (name for name, times in Counter(map(tidy, names)).items() if times > 1):
+            raise InputError(f"data.features and data.target name the column {name} twice")
+    both = [name for name in schema.features or () if normalise(name) in map(normalise, schema.target or ())]
+    if both and not (schema.window and schema.window.horizon):
+        raise InputError(
+            f"data.features and data.target name the column {both[0]} twice; to predict its next value from "
+            "the rows before, set data.window to their number"
+        )
+    for key, labels in {"classes": schema.classes or (), **(schema.categories or {})}.items():
+        spelled = Counter(tidy(str(name)) if number_of(name) is None else key_of(name) for name in labels)
         for name in (name for name, times in spelled.items() if times > 1):
             raise InputError(f"data.{key if key == 'classes' else f'categories.{key}'} has {name} twice")
     for name in schema.categories or ():
@@ -185,6 +162,8 @@ def _check(schema: Schema, signature: Signature) -> None:
             f"data.scale, mean, std and standardize need real numbers, and the model's {signature[0].name} "
             f"takes {signature[0].dtype}"
         )
+    if schema.scales_target:
+        quantity(schema, signature)
     if schema.standardize:
         feature_count(schema, signature)
     for key, values in (("mean", schema.mean or ()), ("std", schema.std or ())):

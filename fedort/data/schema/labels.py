@@ -1,7 +1,7 @@
 """Maps labels as they are written to class numbers that are the same at every site."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -66,7 +66,8 @@ class Labels:
         return cls(list(seen), codes, error)
 
     def select(self, rows: Array) -> "Labels":
-        present, codes = np.unique(self.codes[rows], return_inverse=True)
+        is_present = np.bincount(chosen := self.codes[rows], minlength=len(self.names)) > 0
+        present, codes = np.flatnonzero(is_present), (is_present.cumsum() - 1)[chosen]
         return Labels([self.names[at] for at in present], codes, lambda row, why: self.error(rows[row], why))
 
     def named(self, own: list[str], classes: Sequence[object] | None) -> "Labels":
@@ -79,6 +80,15 @@ class Labels:
         numbers = self.find(range(len(own)))
         return replace(
             self, names=[n if at is None else own[at] for n, at in zip(self.names, numbers, strict=True)]
+        )
+
+    def relabelled(self, changes: Mapping[str, object] | None) -> "Labels":
+        """Replace the labels that `changes` has by their new ones."""
+        if not changes:
+            return self
+        new, found = list(changes.values()), self.find(list(changes))
+        return replace(
+            self, names=[n if at is None else str(new[at]) for n, at in zip(self.names, found, strict=True)]
         )
 
     def find(self, classes: Sequence[object], missing: int | None = None) -> list[int | None]:
@@ -94,6 +104,12 @@ class Labels:
                 del loose[key]
         found = ((name, exact.get(tidy(name), loose.get(key_of(name)))) for name in self.names)
         return [missing if at is None and is_missing(name) else at for name, at in found]
+
+    def missing(self, classes: Sequence[object]) -> Array:
+        """Whether each row is empty, or has a mark such as NA that is none of the classes."""
+        marks = [at for at, name in enumerate(self.names) if is_missing(name)]
+        found = replace(self, names=[self.names[at] for at in marks]).find(classes)
+        return np.isin(self.codes, [at for at, place in zip(marks, found, strict=True) if place is None])
 
     def numbered(self, classes: Sequence[object] | None, field: Field) -> Array:
         """Each row's class number. Without `classes`, the labels must be those numbers already."""

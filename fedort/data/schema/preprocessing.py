@@ -1,4 +1,4 @@
-"""Scales and standardizes the model's first input: (x · scale − mean) / std."""
+"""Scales and standardizes the model's first input, as (x · scale − mean) / std, and a target that is a quantity."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,25 +10,24 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
+from fedort.data.schema.statistics import channel_axis, for_site, quantity
 
 _CHUNK_VALUES = 2**18
 
 
-def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
-    """The axis of one example that holds its channels or features: 0 or the last, usually by its shape."""
-    if schema.layout:
-        return 0 if schema.layout == "channels-first" else len(shape) - 1
-    likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
-    return 0 if len(shape) > 2 and likeness.get(shape[0], 0) >= likeness.get(shape[-1], 0) else len(shape) - 1
+def preprocess(data: Dataset, schema: Schema, signature: Signature, site: Schema | None = None) -> Dataset:
+    """Apply the schema's scale, means and deviations to a dataset, which keeps the schema for training.
 
-
-def preprocess(data: Dataset, schema: Schema, signature: Signature) -> Dataset:
-    """Apply the schema's scale, mean and std to a dataset, which keeps the schema for training."""
+    `site` has the statistics to use if each site has its own. By default they are those of this dataset.
+    """
     assert not schema.awaits_statistics
-    data = replace(data, schema=schema)
-    if not schema.preprocesses:
-        return data
-    return data.map(signature[0].name, partial(apply, schema=schema, field=signature[0], source=data.source))
+    data, own = replace(data, schema=schema), site or for_site(schema, data, signature)
+    if own.preprocesses:
+        data = data.map(signature[0].name, partial(apply, schema=own, field=signature[0], source=data.source))
+    if own.scales_target and any(field.target for field in signature):
+        mean, std = np.array(own.target_mean or 0), np.array(own.target_std or 1)
+        data = data.map(quantity(own, signature)[0].name, lambda y: ((y - mean) / std).astype(y.dtype))
+    return data
 
 
 def mean_and_std(schema: Schema, field: Field) -> tuple[Array, Array]:

@@ -1,9 +1,11 @@
 """Federated statistics: each feature's pooled mean and deviation, from sums that each site computes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import reduce
 from operator import add
+from typing import Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,9 +13,8 @@ from msgspec.structs import replace
 from fedort.config.settings import Schema
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
-from fedort.core.signature import Signature
+from fedort.core.signature import Field, Signature
 from fedort.data.dataset import Dataset
-from fedort.data.schema.preprocessing import channel_axis
 
 MIN_VALUES = 5  # sums over fewer examples would reveal too much about each
 
@@ -38,6 +39,27 @@ class Moments:
         between = (self.means - other.means) ** 2 * self.counts * other.counts / np.maximum(counts, 1)
         return Moments(counts, self.sums + other.sums, self.squares + other.squares + between)
 
+    def as_sums(self) -> Array:
+        """Exact fractions that simply add up over sites, as secure aggregation needs. Their squares are about zero."""
+        counts, sums, squares = (
+            np.array([*map(Fraction, x)]) for x in (self.counts, self.sums, self.squares)
+        )
+        return np.concatenate([counts, sums, squares + sums**2 / np.maximum(counts, 1)])
+
+    @classmethod
+    def from_sums(cls, total: Array) -> Self:
+        counts, sums, squares = total.reshape(3, -1)
+        centred = np.maximum(squares - sums**2 / np.maximum(counts, 1), 0)
+        return cls(*(x.astype(float) for x in (counts, sums, centred)))
+
+
+def channel_axis(schema: Schema, shape: tuple[int | None, ...]) -> int:
+    """The axis of one example that holds its channels or features: 0 or the last, usually by its shape."""
+    if schema.layout:
+        return 0 if schema.layout == "channels-first" else len(shape) - 1
+    likeness: dict[int | None, int] = {1: 2, 3: 2, 4: 1}
+    return 0 if len(shape) > 2 and likeness.get(shape[0], 0) >= likeness.get(shape[-1], 0) else len(shape) - 1
+
 
 def feature_count(schema: Schema, signature: Signature) -> int:
     """How many means the model's input has: one for each feature, or for each channel of a picture."""
@@ -50,32 +72,92 @@ def feature_count(schema: Schema, signature: Signature) -> int:
     return count
 
 
-def measure(data: Dataset, schema: Schema, signature: Signature) -> Moments:
-    """Compute a site's moments of the first input, after `scale`. Missing values are not counted."""
-    field, width = signature[0], feature_count(schema, signature)
+def quantity(schema: Schema, signature: Signature) -> tuple[Field, int]:
+    """The target that can be standardized, and how many means it has: one for each value of a vector."""
+    targets = [field for field in signature if field.target]
+    if (
+        len(targets) != 1
+        or (field := targets[0]).high is not None
+        or field.survival
+        or field.dtype != "float32"
+    ):
+        raise InputError(
+            "data.standardize_target, target_mean and target_std need a model with one target, which is a quantity"
+        )
+    count = field.shape[0] or 1 if len(field.shape) == 1 else 1
+    for key in "target_mean", "target_std":
+        if len(values := getattr(schema, key) or [0]) not in (1, count):
+            raise InputError(f"data.{key} has {len(values)} values, and the model's target takes {count}")
+    return field, count
+
+
+def moment_count(schema: Schema, signature: Signature) -> int:
+    """How many features and targets the clients measure."""
+    features = feature_count(schema, signature) if schema.measures_features else 0
+    return features + (quantity(schema, signature)[1] if schema.measures_target else 0)
+
+
+def measure(data: Dataset, schema: Schema, signature: Signature, least: int = MIN_VALUES) -> Moments:
+    """A site's moments: of the first input after `scale`, and then of the target. Missing values do not count."""
+    parts = []
+    if schema.measures_features:
+        field = signature[0]
+        axis, width = 1 + channel_axis(schema, field.shape), feature_count(schema, signature)
+        chunks = (np.moveaxis(chunk.arrays[field.name], axis, -1) for chunk in data.chunks())
+        parts.append(_moments(chunks, width, schema.scale or 1, least))
+    if schema.measures_target:
+        target, width = quantity(schema, signature)
+        parts.append(_moments((chunk.arrays[target.name] for chunk in data.chunks()), width, 1, least))
+    return Moments(*np.concatenate(parts, axis=1))
+
+
+def _moments(chunks: Iterable[Array], width: int, scale: float, least: int) -> Array:
     total, examples = Moments(*np.zeros((3, width))), np.zeros(width)
-    for chunk in data.chunks():
-        values = np.moveaxis(chunk.arrays[field.name], 1 + channel_axis(schema, field.shape), -1)
-        values = np.ascontiguousarray(values, np.float64).reshape(len(chunk), -1, width) * (schema.scale or 1)
+    for chunk in chunks:
+        values = np.ascontiguousarray(chunk, np.float64).reshape(len(chunk), -1, width) * scale
         present = ~np.isnan(values)
         counts, sums = present.sum(axis=(0, 1)).astype(float), np.nansum(values, axis=(0, 1))
         total += Moments(counts, sums, np.nansum((values - sums / np.maximum(counts, 1)) ** 2, axis=(0, 1)))
         examples += present.any(axis=1).sum(axis=0)
-    enough = examples >= MIN_VALUES
-    return Moments(total.counts * enough, total.sums * enough, total.squares * enough)
+    return np.asarray(np.array([total.counts, total.sums, total.squares]) * (examples >= least))
 
 
-def standardized(schema: Schema, sites: Mapping[str, Moments]) -> Schema:
-    """The schema with the pooled mean and deviation. Sites are added in sorted order, to be repeatable."""
-    total = reduce(add, (sites[client] for client in sorted(sites)))
+def pooled(sites: Mapping[str, Moments], securely: bool = False) -> Moments:
+    """The sites' moments together. They are added in sorted order, or as exactly as a secure sum would."""
+    if securely:
+        return Moments.from_sums(reduce(add, (moments.as_sums() for moments in sites.values())))
+    return reduce(add, (sites[client] for client in sorted(sites)))
+
+
+def standardized(schema: Schema, signature: Signature, total: Moments) -> Schema:
+    """The schema with the means and deviations that it awaits."""
+    split = feature_count(schema, signature) if schema.measures_features else 0
     if not total.counts.all():
         at, names = int(total.counts.argmin()), schema.features or ()
-        feature = names[at] if len(names) == len(total.counts) else f"feature {at}"
+        feature = "the target" if at >= split else names[at] if len(names) == split else f"feature {at}"
+        key, instead = ("_target", "target_") if at >= split else ("", "")
         raise InputError(
-            f"data.standardize: no client has {MIN_VALUES} values of {feature}, and the sums of fewer would "
-            "give them away; set data.mean and data.std instead"
+            f"data.standardize{key}: no client has {MIN_VALUES} values of {feature}, and the sums of fewer would "
+            f"give them away; set data.{instead}mean and data.{instead}std instead, or standardize{key} = false"
         )
-    deviations = np.sqrt(total.squares / total.counts)
+    means, deviations = _means_and_deviations(total)
+    if schema.measures_target:
+        schema = replace(schema, target_mean=tuple(means[split:]), target_std=tuple(deviations[split:]))
+    return replace(schema, mean=tuple(means[:split]), std=tuple(deviations[:split])) if split else schema
+
+
+def for_site(schema: Schema, data: Dataset, signature: Signature) -> Schema:
+    """The schema with this data's own statistics, if each site standardizes by its own."""
+    if schema.standardize != "site":
+        return schema
+    shared = replace(schema, standardize=True)
+    means, deviations = _means_and_deviations(
+        measure(data, replace(shared, standardize_target=False), signature, 1)
+    )
+    return replace(shared, mean=tuple(means), std=tuple(deviations))
+
+
+def _means_and_deviations(total: Moments) -> tuple[Sequence[float], Sequence[float]]:
+    deviations = np.sqrt(total.squares / np.maximum(total.counts, 1))
     constant = deviations <= 1e-12 * np.abs(total.means)  # nothing but rounding, so leave it unscaled
-    deviations = np.where(constant, 1, np.minimum(deviations, 3e38))
-    return replace(schema, mean=tuple(total.means.tolist()), std=tuple(deviations.tolist()))
+    return total.means.tolist(), np.where(constant, 1, np.minimum(deviations, 3e38)).tolist()

@@ -4,9 +4,9 @@ const QUANTILES = ["worst", "10th percentile", "median", "90th percentile", "bes
 
 // A box plot for each group, made of a thin bar, a thick bar and a tick.
 function spreadCard(view) {
-  return chartCard(byId("clients"), "bar", "At the last evaluation", () => {
+  return chartCard(byId("clients"), "bar", "Accuracy across clients", () => {
     const groups = view.shown().filter(group => group.spread);
-    const quantile = at => groups.map(group => 100 * group.spread[at]);
+    const quantile = at => groups.map(group => 100 * group.spread.quantiles[at]);
     const colours = opacity => groups.map(group => view.colourOf(group, opacity));
     const bar = (from, to, barThickness, opacity) => ({
       data: quantile(from).map((low, at) => [low, quantile(to)[at]]), barThickness, grouped: false, backgroundColor: colours(opacity),
@@ -15,10 +15,11 @@ function spreadCard(view) {
       type: "line", data: quantile(2), showLine: false, pointStyle: "line", rotation: 90,
       pointRadius: 9, pointHoverRadius: 9, pointBorderWidth: 3, pointHoverBorderWidth: 3, pointBorderColor: colours(1),
     };
-    const label = item => groups[item.dataIndex].spread.map((value, at) => `${QUANTILES[at]}: ${amount(value, "percent")}`);
+    const label = item => groups[item.dataIndex].spread.quantiles.map((value, at) => `${QUANTILES[at]}: ${amount(value, "percent")}`);
     return {
       height: Math.max(320, 40 + 22 * groups.length),
-      remark: "worst, 10th to 90th percentile with the median, best",
+      remark: `worst, 10th to 90th percentile with the median, and best, of ${[...new Set(groups.map(group => group.spread.over))].join(" or ")}`,
+      rows: () => [["series", ...QUANTILES, "of"], ...groups.map(({ name, spread }) => [name, ...spread.quantiles, spread.over])],
       data: { labels: groups.map(group => group.name), datasets: [bar(0, 4, 2, 1), bar(1, 3, 14, 0.35), median] },
       options: {
         indexAxis: "y",
@@ -44,6 +45,7 @@ function labelCard({ title, clients, classes, counts, seed }) {
   return chartCard(byId("labels"), "bar", title, () => ({
     height: 320,
     remark: `seed ${seed}`,
+    rows: () => [["client", ...classes.map(name => `class ${name}`)], ...clients.map((client, at) => [client, ...counts[at]])],
     data: {
       labels: clients,
       datasets: classes.map((name, at) => ({ label: `class ${name}`, data: counts.map(row => row[at]), backgroundColor: shade(at) })),

@@ -17,16 +17,19 @@ function pointsOf(group, metric, view) {
   const [start, end] = view.zoom ?? [-Infinity, Infinity];
   return (xs && means ? means : [])
     .flatMap((mean, at) => (mean === null ? [] : [{ place: xs[at], mean, deviation: deviations?.[at] ?? null, at }]))
-    .map((point, at, all) => ({ ...point, diverged: group.diverged && at === all.length - 1 }))
+    .map((point, at, all) => ({
+      ...point, diverged: group.diverged && at === all.length - 1, fewer: at > 0 && group.seeds[point.at] < group.seeds[all[at - 1].at],
+    }))
     .filter((point, at, all) => (all[at + 1] ?? point).place >= start && (all[at - 1] ?? point).place <= end);
 }
 
 // The top of a loss chart. One loss that has blown up would flatten the others, so it may leave the chart.
 function ceilingOf(series, log) {
-  const tops = series.map(({ points }) => extent(points.map(point => point.mean))[1]).sort((a, b) => a - b);
-  const usual = tops[Math.floor((tops.length - 1) / 2)];
-  const ceiling = tops.findLast(top => top <= (log ? 1000 : 10) * usual);
-  return usual > 0 && ceiling < tops.at(-1) ? 1.1 * ceiling : Infinity;
+  const median = values => values.toSorted((a, b) => a - b)[Math.floor((values.length - 1) / 2)];
+  const curves = series.map(({ points }) => points.map(point => point.mean));
+  const limit = (log ? 1000 : 10) * median(curves.map(means => Math.max(means[0], median(means))));
+  const all = curves.flat();
+  return limit > 0 && all.some(mean => mean > limit) ? 1.1 * extent(all.filter(mean => mean <= limit))[1] : Infinity;
 }
 
 function describePoint({ dataset: { group }, raw: { mean, deviation, place, at } }, unit, axis) {
@@ -36,7 +39,7 @@ function describePoint({ dataset: { group }, raw: { mean, deviation, place, at }
   return `${shorten(group.name, 32)}: ${amount(mean, unit, deviation)} (${words.join(", ")})`;
 }
 
-function curveCard({ section, title, unit, loss }, metric, view) {
+function curveCard({ key, section, title, unit, loss, levels }, metric, view) {
   return chartCard(byId(section), "line", title, () => {
     const series = view.shown().map(group => ({ group, points: pointsOf(group, metric, view) })).filter(s => s.points.length);
     const all = series.flatMap(({ points }) => points);
@@ -56,18 +59,30 @@ function curveCard({ section, title, unit, loss }, metric, view) {
       const line = {
         group, label: group.name, data: points.map(point => at(point, point.mean)),
         borderColor: ink, backgroundColor: ink, borderDash: group.dash, pointBorderWidth: 2,
-        pointStyle: points.map(point => (point.diverged ? "crossRot" : "circle")),
-        pointRadius: points.map(point => (point.diverged ? 7 : points.length <= 12 ? 2 : 0)),
+        pointStyle: points.map(point => (point.diverged ? "crossRot" : point.fewer ? "triangle" : "circle")),
+        pointRadius: points.map(point => (point.diverged ? 7 : point.fewer ? 5 : points.length <= 12 ? 2 : 0)),
       };
       if (!(view.bands || group === view.highlighted) || !edge(1).length) return [line];
       return [line, { ...band, data: edge(1), fill: "+1", backgroundColor: view.colourOf(group, 0.16) }, { ...band, data: edge(-1) }];
     });
 
+    datasets.push(...Object.entries(all.length ? levels : {}).map(([label, level], at) => ({
+      label, data: [start, end].map(place => ({ x: place / xSize, y: level / ySize })), order: 1,
+      borderColor: colour("faint"), backgroundColor: colour("faint"), borderDash: DASHES[1 + at], borderWidth: 1, pointRadius: 0,
+    })));
+
     const zoomed = ({ chart }) => view.change({ zoom: [chart.scales.x.min * xSize, chart.scales.x.max * xSize] });
     const escaped = series.filter(({ points }) => points.some(point => point.mean > ceiling)).map(s => s.group.name);
     return {
-      height: section === "other" ? 210 : 320,
+      height: (section === "other" ? 230 : 310) + 10 * Math.min(data.groups.length, 2 * COLOURS),
       remark: !all.length ? "nothing to show" : escaped.length ? `off the scale: ${shorten(escaped.join("; "), 80)}` : "",
+      reset: view.zoom && (() => view.change({ zoom: null })),
+      rows: () => [
+        ["series", "metric", ...new Set(["round", view.axis.key]), "mean", "deviation", "seeds"],
+        ...series.flatMap(({ group, points }) => points.map(({ at, place, mean, deviation }) => [
+          group.name, key, group.axes.round[at], ...(view.axis.key === "round" ? [] : [place]), mean, deviation, group.seeds[at],
+        ])),
+      ],
       data: { datasets },
       options: {
         interaction: { mode: "curves" },
@@ -83,9 +98,9 @@ function curveCard({ section, title, unit, loss }, metric, view) {
         },
         plugins: {
           legend: {
-            display: section === "main" && data.groups.length <= COLOURS,
+            display: data.groups.length <= 2 * COLOURS,
             labels: { filter: item => item.text !== undefined, sort: (a, b) => a.datasetIndex - b.datasetIndex },
-            onClick: (_, item) => view.toggle(datasets[item.datasetIndex].group),
+            onClick: (_, { datasetIndex }) => datasets[datasetIndex].group && view.toggle(datasets[datasetIndex].group),
           },
           tooltip: { position: "nearest", callbacks: { title: () => "", label: item => describePoint(item, unit, view.axis) } },
           zoom: { zoom: { mode: "x", drag: { enabled: true, threshold: 8 }, pinch: { enabled: true }, onZoomComplete: zoomed } },

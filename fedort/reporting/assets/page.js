@@ -63,8 +63,9 @@ byId("legend").append(...keys);
 byId("content").ondblclick = event => event.target.matches("canvas") && view.change({ zoom: null });
 byId("reset").onclick = () => view.change({ zoom: null, hidden: new Set() });
 
+// Without autocomplete, Back would restore the controls, and the charts would start afresh.
 for (const axis of data.axes) {
-  const radio = html("input", { type: "radio", name: "axis", value: axis.key });
+  const radio = html("input", { type: "radio", name: "axis", value: axis.key, autocomplete: "off" });
   radio.checked = axis === view.axis;
   radio.onchange = () => view.change({ axis, zoom: null });
   byId("axes").append(html("label", {}, radio, ` ${axis.title}`));
@@ -91,13 +92,21 @@ const heads = [...byId("figures").tHead.rows[0].cells];
 heads.forEach((head, column) => {
   head.append(html("button", {}, ...head.childNodes));
   head.onclick = () => {
-    const sign = head.ariaSort === "descending" ? 1 : -1;
+    const sign = (head.ariaSort ?? (column ? "ascending" : "descending")) === "descending" ? 1 : -1;
     heads.forEach(other => other.removeAttribute("aria-sort"));
     head.ariaSort = sign > 0 ? "ascending" : "descending";
-    const rank = row => sign * (column ? row.cells[column].dataset.value ?? sign * Infinity : row.dataset.group);
+    const rank = row => sign * (row.cells[column].dataset.value ?? sign * Infinity);
+    const byName = (a, b) => sign * a.cells[0].textContent.localeCompare(b.cells[0].textContent, "en", { numeric: true });
     const body = byId("figures").tBodies[0];
-    body.append(...[...body.rows].sort((a, b) => rank(a) - rank(b)));
+    body.append(...[...body.rows].sort(column ? (a, b) => rank(a) - rank(b) : byName));
   };
+});
+
+// What is folded away would be missing from paper.
+addEventListener("beforeprint", () => {
+  const folded = [...document.querySelectorAll("details:not([open])")];
+  folded.forEach(part => (part.open = true));
+  addEventListener("afterprint", () => folded.forEach(part => (part.open = false)), { once: true });
 });
 
 drawAll();

@@ -21,6 +21,7 @@ _FILES = {
     "/page.css": ("server/status/page.css", "text/css"),
     "/charts.css": ("charts/charts.css", "text/css"),
     "/charts.js": ("charts/charts.js", "text/javascript"),
+    "/saving.js": ("charts/saving.js", "text/javascript"),
     "/chart.umd.min.js": ("charts/vendor/chart.umd.min.js", "text/javascript"),
 }
 _HEADERS = {

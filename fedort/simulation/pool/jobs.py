@@ -2,7 +2,7 @@
 
 import msgspec
 
-from fedort.config.settings import Faulty, Schema
+from fedort.config.settings import Faulty, Schema, TextFormat
 from fedort.engine.compute import Compute
 from fedort.simulation.blocks import Block
 from fedort.simulation.pool.memory import Place
@@ -17,6 +17,7 @@ class Setup(msgspec.Struct, frozen=True):
     fault: Faulty | None
     schema: Schema
     program: bytes | None
+    text_format: TextFormat
 
 
 class ClientData(msgspec.Struct, frozen=True, array_like=True):
@@ -43,6 +44,7 @@ class Done(msgspec.Struct, frozen=True, tag=True):
     scalars: dict[str, float]
     vectors: list[str]
     scale: float
+    statistics: bytes | None
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

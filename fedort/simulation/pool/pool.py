@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
+import numpy as np
+
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
@@ -42,7 +44,17 @@ class Pool:
         folders = bytes(plan.bundle.folder), bytes(writer.journal.folder / CLIENTS)
         fault, program = plan.experiment.fleet.faulty, plan.channels.encoded_program
         for worker in workers:
-            workers.send(worker, Setup(*folders, plan.hooks.compute, fault, writer.schema, program))
+            workers.send(
+                worker,
+                Setup(
+                    *folders,
+                    plan.hooks.compute,
+                    fault,
+                    writer.schema,
+                    program,
+                    plan.experiment.data.text_format,
+                ),
+            )
         for client, share in self._shares.items():
             moved = {name: place.within(self._memory) for name, place in share.arrays.items()}
             data = population.data_of(client)
@@ -90,7 +102,7 @@ class Pool:
         return self._boards[self._posted.index(version)]
 
     def _share(self, client: str, task: Task) -> ClientData:
-        if client in self._shares:
+        if client in self._shares and task.scope != "test":
             return self._shares[client]
         data, layout = self._population.readings_for(client, task), Layout()
         places = {name: layout.reserve(a.dtype.name, a.shape) for name, a in data.arrays.items()}
@@ -106,7 +118,8 @@ class Pool:
             raise (InputError if reply.bad_input else FedortError)(reply.message)
         assert isinstance(reply, Done)
         vectors = {name: self._slots[slot][name].within(self._memory) for name in reply.vectors}
-        return Update(block.clients, reply.scalars, vectors, reply.scale)
+        statistics = None if reply.statistics is None else np.frombuffer(reply.statistics)
+        return Update(block.clients, reply.scalars, vectors, reply.scale, statistics=statistics)
 
 
 def _reserve(layout: Layout, data: Dataset, rows: int) -> ClientData:

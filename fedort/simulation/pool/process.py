@@ -48,7 +48,12 @@ def serve(
     except (FedortError, OSError) as error:  # the disk may be too full for a client's state
         cause = error.cause if isinstance(error, DivergedError) else None
         return Failed(str(error), isinstance(error, InputError), cause)
-    return Done(total.scalars, list(total.vectors), total.scale)
+    return Done(
+        total.scalars,
+        list(total.vectors),
+        total.scale,
+        None if total.statistics is None else total.statistics.tobytes(),
+    )
 
 
 def main(pipe: str, memory: str) -> None:
@@ -62,7 +67,9 @@ def main(pipe: str, memory: str) -> None:
     def reopen(source: str) -> Read:
         from fedort.data.loading import load  # most workers never read a file
 
-        stream = load(source, bundle.signature, schema=setup.schema, budget=0).stream
+        stream = load(
+            source, bundle.signature, schema=setup.schema, budget=0, text_format=setup.text_format
+        ).stream
         assert stream is not None
         return stream.read
 

@@ -151,5 +151,5 @@ def test_a_folder_of_clients_may_mix_formats(tmp_path):
     ):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert list(client_files(tmp_path)) == ["a.b", "c", "d", "e.v2"]
+    assert list(client_files(tmp_path)[0]) == ["a.b", "c", "d", "e.v2"]
     assert [holds_clients(tmp_path / name) for name in ("", "d", "e.v2")] == [True, False, False]

@@ -6,9 +6,8 @@ from PIL import Image
 from fedort import InputError
 from fedort.config import validation
 from fedort.config.settings import DataSettings
-from fedort.data.partition.population import load_population
 from fedort.data.partition.site_files import write_shares
-from tests.support.data import classifier, idx
+from tests.support.data import classifier, idx, load_population
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.integers(0, 256, (30, 2, 2), np.uint8), np.arange(30, dtype=np.uint8) % 3

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedort import InputError
+from fedort.data.schema import statistics
 from fedort.data.schema.statistics import MIN_VALUES, measure, standardized
 from fedort.data.sources import read
 from tests.support.data import classifier, schema
@@ -12,7 +13,11 @@ from tests.support.data import classifier, schema
 def pooled(sites, signature, **keys):
     pending = schema(standardize=True, **keys)
     raw = [read(site).gather(pending, signature) for site in sites]
-    return standardized(pending, {str(at): measure(data, pending, signature) for at, data in enumerate(raw)})
+    return standardized(
+        pending,
+        signature,
+        statistics.pooled({str(at): measure(data, pending, signature) for at, data in enumerate(raw)}),
+    )
 
 
 def unlabelled(*parts):

@@ -1,4 +1,4 @@
-"""Detects a text table's separator and the row of its header.
+"""Detects a text table's separator, and splits its lines into cells.
 
 The standard library's C reader does the parsing. Its `csv.Sniffer` is not used: it finds no header below a
 title, and takes decimal commas for separators.
@@ -6,73 +6,99 @@ title, and takes decimal commas for separators.
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 
-from fedort.data.numerals import is_number
+from fedort.data.formats.tables.header import Rows, extent, first_spanning
+from fedort.data.numerals import SEPARATOR, is_number
 
 # A tie goes to the earlier, since commas also appear inside numbers and text.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+SPACE = " "  # any run of spaces and tabs
+_QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
+_SIMPLY_QUOTED = re.compile(r'(?:"[^"\0]*+"\0|[^"\0]*+\0)*+')
 
 
 def records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     """Parse lines into rows. This is strict, or a quote left open would silently swallow later rows."""
-    padding = re.compile(rf'" +(?=[{separator}\r\n]|$)')
-    trimmed = (padding.sub('"', line) if '" ' in line else line for line in lines)
-    return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
+    if separator == SPACE:
+        lines = (line.replace("\t", " ").strip() for line in lines)
+    else:
+        padding = re.compile(rf'" +(?=[{separator}\r\n]|$)')
+        lines = (padding.sub('"', line) if '" ' in line else line for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
 
 
-def extent(row: Sequence[str]) -> int:
-    """How many cells a row has, without the empty ones at its end."""
-    return next((at for at in range(len(row), 0, -1) if row[at - 1].strip()), 0)
+def plain_records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    """Parse lines that are each a row, as in TSV. A quote is text, unless a pair encloses a whole cell."""
+    for row in csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_NONE):
+        yield [
+            whole[1].replace('""', '"') if '"' in c and (whole := _QUOTED.fullmatch(c)) else c for c in row
+        ]
 
 
-def sniff(lines: Sequence[str], stated: str | None) -> tuple[str, int]:
-    """From a file's first lines, the separator (unless it is `stated`) and the rows above the header."""
-    if hint := re.fullmatch(r'"?sep=([\t;|,])"?\s*', lines[0], re.IGNORECASE):  # as Excel reads it
-        return stated or hint[1], 1 + _header(_sample(lines[1:], stated or hint[1]))
-    samples = {separator: _sample(lines, separator) for separator in stated or SEPARATORS}
+def split_columns(text: str, separator: str, width: int) -> tuple[list[str], int] | None:
+    """The quick path: each column's cells joined, and the number of rows. None unless the lines are regular."""
+    text = (text.replace("\r\n", "\n") if "\r" in text else text).removesuffix("\n")
+    lines = text.split("\n")
+    if "\r" in text or set(map(str.count, lines, repeat(separator))) != {width - 1}:
+        return None
+    if max(map(len, lines)) > csv.field_size_limit() or (separator == SPACE and "\t" in text):
+        return None
+    cells = separator.join(lines).split(separator)
+    if not all(map(str.strip, cells[::width], repeat(' \t"'))):  # the whole row may be blank
+        return None
+    blocks = [SEPARATOR.join(cells[at::width]) for at in range(width)]
+    if not all(_SIMPLY_QUOTED.fullmatch(block + SEPARATOR) for block in blocks if '"' in block):
+        return None
+    return None if separator == SPACE and "" in cells else ([b.replace('"', "") for b in blocks], len(lines))
+
+
+def sniff(lines: Sequence[str], stated: str | None) -> str:
+    """From a file's first lines, the separator, unless it is `stated`."""
+    if stated or (
+        hint := re.fullmatch(r'"?sep=([\t;|,])"?\s*', lines[0], re.IGNORECASE)
+    ):  # as Excel reads it
+        return stated or (hint and hint[1]) or ","
+    samples = {separator: sample(lines, separator) for separator in SEPARATORS}
     best = max(samples, key=lambda separator: _fit(samples[separator]))
-    return best, _header(samples[best])
+    return SPACE if _is_spaced(sample(lines, SPACE), samples[best], best) else best
 
 
-def _sample(lines: Sequence[str], separator: str) -> list[list[str]]:
+def sample(lines: Sequence[str], separator: str) -> list[list[str]]:
     rows: list[list[str]] = []
-    with suppress(csv.Error):  # reading the whole file reports it, if this is the separator
+    try:
         rows.extend(records(lines, separator))
-    return rows
+    except csv.Error:  # reading the whole file reports it, if this is the separator
+        with suppress(csv.Error):
+            rows = list(plain_records(lines, separator)) if separator == "\t" else rows
+    return [[] if len(row) < 3 and row[:1] == ["sep="] else row for row in rows]
 
 
-def _fit(rows: list[list[str]]) -> tuple[bool, int]:
+def _fit(rows: Rows) -> tuple[bool, int]:
     """Score a separator: whether it gives a header of words, and how many rows have the header's width."""
-    header = rows[_header(rows)] if rows else []
+    header = rows[first_spanning(rows)] if rows else []
     if len(header) < 2:  # right only for one column of numbers, whose commas are then decimal marks
         cells = ["".join(row) for row in rows if extent(row)] or [""]
         return not set(cells[0]) & set(SEPARATORS) and all(map(is_number, cells[1:])), 0
     worded = not all(is_number(cell) for cell in header if cell.strip())
     whole = not any(mark in cell for cell in header for mark in "\t;")
-    return worded and whole, sum(extent(row) <= extent(header) <= len(row) for row in rows if extent(row) > 1)
+    # Without a header, decimal commas split a row into other pieces than numbers.
+    fits = sum(extent(row) <= extent(header) <= len(row) for row in rows if extent(row) > 1)
+    return whole and (worded or fits == sum(extent(row) > 1 for row in rows)), fits
 
 
-def _header(rows: list[list[str]]) -> int:
-    """The header's index. It is the first row that spans the table, since titles and notes are narrower."""
-    filled = [at for at, row in enumerate(rows) if extent(row)]
-    if not filled:
-        return 0
-    extents = Counter(extent(rows[at]) for at in filled[len(filled) // 2 :])
-    width = max(extents, key=lambda size: (extents[size], size))
-    spanning = [at for at in filled if extent(rows[at]) >= width and 2 * _count(rows[at]) >= width]
-    first = (spanning or filled)[0]
-    if any(map(is_number, rows[first])):
-        # The rows may be wider than their header. Choosing it all the same gives the clearer message.
-        above = rows[first - 1] if first else []
-        return first - (_count(above) > 1 and not any(map(is_number, above)))
-    if len(spanning) > 1 and spanning[1] > first + 1 and not any(map(is_number, rows[spanning[1]])):
-        # A title with separators in it: it stands apart, and has words where the rows have numbers.
-        return spanning[1] if any(map(is_number, rows[filled[-1]])) else first
-    return first
-
-
-def _count(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+def _is_spaced(spaced: Rows, otherwise: Rows, separator: str) -> bool:
+    """Whether spaces give a regular table with numbers, where the best other separator leaves them together."""
+    rows = [row for row in spaced[first_spanning(spaced) :] if row]
+    if len(rows) < 2 or len({len(row) for row in rows[1:]}) > 1 or len(rows[-1]) < 2:
+        return False
+    if not all(any(map(is_number, row)) for row in rows[1:]):
+        return False
+    others = [row for row in otherwise if extent(row)][-len(rows) :]
+    if {len(row) for row in others} == {1}:
+        return len(rows[0]) >= len(rows[-1]) or any(map(is_number, rows[0]))
+    has_runs = len({len(row) for row in others}) > 1 and len(rows[0]) == len(rows[-1])
+    is_aligned = all(len(parts := row[0].split()) > 2 and all(map(is_number, parts[:1])) for row in others)
+    return separator == "\t" and (has_runs or is_aligned)

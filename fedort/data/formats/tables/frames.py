@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -24,9 +25,21 @@ class Frame(Table):
 
     _length: int
     _fetch: Callable[[int], Array]
+    _row_numbers: Sequence[int] | None = None
 
     def __len__(self) -> int:
         return self._length
+
+    def row_number(self, row: int) -> int:
+        return self._row_numbers[row] if self._row_numbers else row
+
+    def holds_lists(self, name: str) -> bool:
+        return any(
+            isinstance(cell, list | tuple | np.ndarray) for cell in self._fetch(self._position(name))[:1]
+        )
+
+    def _first(self, at: int, count: int) -> list[str]:
+        return [as_text(cell) for cell in self._fetch(at)[:count].tolist()]
 
     def _text(self, at: int) -> list[str]:
         return [as_text(cell) for cell in self._fetch(at).tolist()]
@@ -35,6 +48,9 @@ class Frame(Table):
         column = self._fetch(at)
         if column.dtype.kind in "biuf":
             return column.astype(np.float64)
+        if set(map(type, column)) <= {float, int, bool, type(None)}:
+            with suppress(OverflowError):
+                return column.astype(np.float64)
         values = [self._number(row, at, cell) for row, cell in enumerate(column)]
         shape = np.shape(values[0]) if values else ()
         for row, value in enumerate(values):
@@ -51,7 +67,8 @@ class Frame(Table):
             except (TypeError, ValueError):
                 raise self._error(row, at, "the cell is a list, but not a regular one of numbers") from None
         if isinstance(cell, Real) and not isinstance(cell, np.timedelta64):
-            return float(cell)
+            with suppress(OverflowError):
+                return float(cell)
         text = as_text(cell)
         if (value := numerals.parse(text)) is None or ("," in text and numerals.is_unclear(text)):
             raise self._error(row, at, f"{quoted(text)} is not a number")
@@ -81,7 +98,12 @@ def columns_of(frame: Any) -> list[tuple[object, Any]]:
     return [(name, frame[name]) for name in getattr(frame, "column_names", None) or frame.columns]
 
 
-def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], source: str) -> Frame:
+def from_columns(
+    columns: Mapping[str, Any] | Sequence[tuple[object, Any]],
+    source: str,
+    form: str = "a table in memory",
+    row_numbers: Sequence[int] | None = None,
+) -> Frame:
     """Make a table from named columns."""
     pairs = list(columns.items() if isinstance(columns, Mapping) else columns)
     length = len(pairs[0][1]) if pairs else 0
@@ -92,9 +114,10 @@ def from_columns(columns: Mapping[str, Any] | Sequence[tuple[object, Any]], sour
             raise InputError(
                 f"{source}: column {name} has {len(values)} rows, and {pairs[0][0]} has {length}"
             )
-        return np.fromiter(values, object, length) if isinstance(values, list) else to_numpy(values)
+        column = np.fromiter(values, object, length) if isinstance(values, list) else to_numpy(values)
+        return column[:, 0] if column.shape[1:] == (1,) else column
 
-    return Frame(source, [name for name, _ in pairs], "a table in memory", length, fetch)
+    return Frame(source, [name for name, _ in pairs], form, length, fetch, row_numbers)
 
 
 def from_pair(x: Any, y: Any, source: str) -> Frame:

@@ -16,11 +16,23 @@ from fedort.data.names import normalise, quoted, tidy
 _PANDAS_INDEX = re.compile(r"^(Unnamed: \d+(\.\d+)?|__index_level_\d+__)$")
 
 
-def _loosen(name: str) -> str:
+USUAL_TARGETS = ("target", "label", "labels", "class", "y")
+MAX_COLUMNS = 200_000
+
+
+class FormatError(InputError):
+    """A file cannot be read as it was taken to be saved. Stating its format may mend that."""
+
+
+def key_named(name: str) -> str:
+    return f"the experiment's {name} key (on a device, --{name})"
+
+
+def loosen(name: str) -> str:
     return re.sub(r"[ _-]", "", normalise(name))
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, _loosen)  # the closest match wins
+_SPELLINGS: tuple[Callable[[str], str], ...] = (tidy, normalise, loosen)  # the closest match wins
 
 
 @dataclass(eq=False, repr=False)
@@ -31,6 +43,7 @@ class Table(ABC):
     header: Sequence[object]
     form: str  # how it was stored, in words
     stated: TextFormat = field(default=DETECTED, kw_only=True)  # what the user said of its format
+    is_numbered: bool = field(default=False, kw_only=True)  # whether it has no names but 1, 2 and so on
 
     def __post_init__(self) -> None:
         self._headings = [_PANDAS_INDEX.sub("", tidy(str(heading))) for heading in self.header]
@@ -64,18 +77,28 @@ class Table(ABC):
         """A column's cells, without spaces around them."""
         return self._text(self._position(name))
 
+    def first(self, name: str, count: int) -> list[str]:
+        """A column's first few cells."""
+        return self._first(self._position(name), count)
+
+    def holds_lists(self, name: str) -> bool:
+        """Whether each of a column's cells is an array."""
+        return False
+
     def numbers(self, name: str, *, allow_empty: bool = False) -> Array:
-        """A column as finite float64. An empty cell, or a mark such as NA, is NaN where that is allowed.
+        """A column as finite float64. An empty cell, infinity or a mark such as NA is NaN, if that is allowed.
 
         A column of lists, which only some formats can hold, gives more than one axis.
         """
         values = self._numbers(self._position(name))
-        wrong = np.isinf(values) if allow_empty else ~np.isfinite(values)
-        if wrong.any():
-            row = int(wrong.reshape(len(self), -1).any(axis=1).argmax())
-            cell = self.text(name)[row]
-            kind = "a finite number" if np.isinf(values[row]).any() else "a number"
-            raise self.error(row, name, f"{quoted(cell)} is not {kind}" if cell else "the cell is empty")
+        if (empty := ~np.isfinite(values)).any():
+            values[empty] = np.nan
+            if not allow_empty:
+                row = int(empty.reshape(len(self), -1).any(axis=1).argmax())
+                cell = self.text(name)[row]
+                raise self.error(
+                    row, name, f"{quoted(cell)} is not a number" if cell else "the cell is empty"
+                )
         return values
 
     def cells(self) -> list[tuple[str, list[str]]]:
@@ -99,6 +122,9 @@ class Table(ABC):
     @abstractmethod
     def _numbers(self, at: int) -> Array:
         """Parse a column, with NaN for a missing value. Anything else that is not a number raises."""
+
+    def _first(self, at: int, count: int) -> list[str]:
+        return self._text(at)[:count]
 
     def _plain(self, at: int) -> list[str]:
         return self._text(at)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from fedort.config.settings import TextFormat
 from fedort.core.errors import InputError
 from fedort.data.formats import unpacking
-from fedort.data.formats.tables.delimited import escape, read_columns
+from fedort.data.formats.tables.delimited import read_columns
+from fedort.data.formats.tables.text_table import escape
 
 CLEAN = "größe,mean area,label\n1.5,1001,café\n-0.25,2.125,tea\n3,1234.5,café\n"
 LINES = CLEAN.splitlines()

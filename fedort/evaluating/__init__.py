@@ -1,0 +1,1 @@
+"""Judges and applies a trained model outside a run."""

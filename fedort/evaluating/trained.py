@@ -1,0 +1,61 @@
+"""A trained model as the user names it: a run's folder, or an ONNX file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import onnx
+
+from fedort.config import validation
+from fedort.config.overrides import overridden
+from fedort.config.settings import Schema, TextFormat
+from fedort.core.errors import InputError
+from fedort.engine.predictor import read_model
+from fedort.store.export import trained_model
+from fedort.store.run import RoundChoice, Run, read_bundle, read_schema
+from fedort.store.schemas import SchemaRecord, read_record
+
+Trained = Run | str | os.PathLike[str]
+
+
+def as_run(source: Trained, round: RoundChoice, client: str | None) -> Run | None:
+    """The run, unless the source is a file."""
+    if isinstance(source, Run) or Path(source).is_dir():
+        return source if isinstance(source, Run) else Run(source)
+    if round is not None or client is not None:
+        raise InputError(f"{os.fspath(source)}: a round or a client is chosen in a run, not in an ONNX file")
+    return None
+
+
+def exported(source: Trained, round: RoundChoice, client: str | None) -> tuple[onnx.ModelProto, SchemaRecord]:
+    """The model with its weights, and what it records about its data."""
+    if run := as_run(source, round, client):
+        bundle, saved = read_bundle(run.folder), format_of(run)
+        model = trained_model(
+            bundle, bundle.manifest.join(run.weights(round, client=client)), read_schema(run.folder), saved
+        )
+    else:
+        model = read_model(Path(str(source)))
+    return model, read_record(model, str(source))
+
+
+def format_of(run: Run) -> TextFormat:
+    return msgspec.convert(
+        {key: run.experiment["data"].get(key) for key in TextFormat.__struct_fields__}, TextFormat
+    )
+
+
+def with_keys(schema: Schema, saved: TextFormat, overrides: Mapping[str, Any]) -> tuple[Schema, TextFormat]:
+    """The schema and the format, with the `data.` keys among the overrides."""
+    for key in overrides:
+        table, _, name = key.partition(".")
+        is_known = name.partition(".")[0] in (*Schema.__struct_fields__, *TextFormat.__struct_fields__)
+        if not (table == "model" or (table == "data" and is_known)):
+            raise InputError(
+                f"{key} cannot be set here; only the keys of [model], the schema and a table's format can"
+            )
+    keys = overridden({"data": validation.plain(schema) | validation.plain(saved)}, overrides)["data"]
+    stated = {key: keys.pop(key) for key in TextFormat.__struct_fields__}
+    return validation.convert(keys, Schema, "data"), validation.convert(stated, TextFormat, "data")
