@@ -21,6 +21,7 @@ NOT_RUN = {
     ("README.md", "make test"): "is these tests",
     ("benchmarks.md", "make bench"): "downloads PyTorch and data; test_bench.py checks its arguments",
     ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
+    ("benchmarks.md", "flamby.py"): "needs data that is not in the project",
     ("engines.md", "pip "): "downloads CUDA wheels and needs a GPU; make test-gpu installs the same ones",
     ("models.md", "torch.onnx.export"): "needs PyTorch and Keras",
     ("notebooks.md", "import torch"): "needs PyTorch; make test-torch runs the whole page",
@@ -150,6 +151,18 @@ read_recent_examples, inputs = lambda: "clients/north.npz", numpy.load("test.npz
         return "-c", re.sub(r'"[\w.]+:\d+"', repr(self.shell.address), script)
 
 
+class Evaluation(Setup):
+    after = """
+import fedort
+own = [f"mine.py:{name}" for name in ("brier", "specificity", "median_risk")]
+assert fedort.evaluate("run", "test.npz", metrics=own).keys() >= {"brier", "specificity", "median_risk"}
+"""
+
+    def lay_out(self):
+        shutil.copytree(self.folder / "run", self.folder / "runs" / "first")
+        (self.folder / "mine.py").write_text(next(e.text for e in EXAMPLES if "def brier" in e.text))
+
+
 class Flower(Setup):
     after = f"""
 import sys
@@ -211,6 +224,7 @@ SETUPS = {
     "data.md": Data,
     "deploying.md": Deploying,
     "devices.md": Devices,
+    "evaluation.md": Evaluation,
     "flower.md": Flower,
     "models.md": Models,
     "python.md": Python,

@@ -1,7 +1,7 @@
 """Split the Wisconsin breast-cancer table among three hospitals, each with a different file format.
 
 The data is by W. H. Wolberg, W. N. Street and O. L. Mangasarian, and comes with scikit-learn. This writes
-sites/, test.csv and pooled.csv into the current folder.
+sites/ and test.csv into the current folder.
 """
 
 from pathlib import Path
@@ -21,7 +21,6 @@ north, west = train.drop(south.index)[:200], train.drop(south.index)[200:]
 
 Path("sites").mkdir(exist_ok=True)
 test.to_csv("test.csv", index=False)
-pd.concat([north, south, west]).to_csv("pooled.csv", index=False)
 
 # pandas, which writes its index as an unnamed column.
 north.to_csv("sites/north.csv")
@@ -30,6 +29,8 @@ north.to_csv("sites/north.csv")
 text = south.assign(Ärztin="Dr. Weiß").to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n")
 Path("sites/south.csv").write_bytes(f"Klinik Süd, Export\r\n\r\n{text}".encode("cp1252"))
 
-# A laboratory system: another order of columns, capitals and tabs, in UTF-16.
+# A workbook with a title, the columns in another order, and capitals.
 west = west.iloc[:, ::-1].assign(diagnosis=west["diagnosis"].str.upper()).rename(columns=str.title)
-west.to_csv("sites/west.tsv", index=False, sep="\t", encoding="utf-16")
+with pd.ExcelWriter("sites/west.xlsx") as book:
+    west.to_excel(book, sheet_name="Biopsies", index=False, startrow=2)
+    book.sheets["Biopsies"]["A1"] = "West General, pathology"

@@ -76,8 +76,8 @@ def sweep(experiment: Path, output: Path, **options: Any) -> None:
 @click.argument("sources", type=flags.PATH, metavar="RUN|SWEEP...", nargs=-1, required=True)
 @flags.output("REPORT.html", "The file to write. One that ends in .svg, .png, .pdf or .csv holds one chart.")
 @click.option("--chart", metavar="METRIC", help="For such a file. Default: the first, or for .csv all.")
-@click.option("--against", type=click.Choice(["round", "seconds", "simulated_time", "bytes"]), default="round",
-              help="That chart's other axis.")  # fmt: skip
+@click.option("--against", type=click.Choice(["round", "seconds", "simulated_time", "bytes"]),
+              default="round", help="That chart's other axis.")  # fmt: skip
 @flags.tensorboard
 def report(sources: tuple[Path, ...], output: Path, **options: Any) -> None:
     """Compare runs in one HTML file, or save one of its charts."""

@@ -27,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class LocalData:
-    """Reads and caches the data, and any test data. A function is asked for fresh data for each training task."""
+    """Reads and caches the data, and any test data.
+
+    A function is asked for fresh data for each training task.
+    """
 
     def __init__(
         self,

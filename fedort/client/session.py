@@ -24,6 +24,7 @@ from fedort.data.partition.schemes import held_out_count
 from fedort.engine.compute import Compute
 from fedort.engine.faults import EngineError
 from fedort.engine.loop import Progress
+from fedort.metrics.scorer import own_figures
 from fedort.participant import Participant
 from fedort.rounds.messages import Task, Update
 from fedort.rounds.personal import ParameterSplit, with_own_weights
@@ -170,6 +171,10 @@ class Session:
             self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
+        if not training and (examples := update.scalars["examples"]):
+            figures = own_figures(self._bundle.index.prediction, task.wanted, update).items()
+            shown = "  ".join(f"{name} {value:.4g}" for name, value in figures)
+            log.info("%s: round %d, on its own %d examples: %s", self._id, task.round, examples, shown)
         sender.check(update)
         if training and task.keeps_state:  # durable before the update can count
             self._kept.write(lease, task.round, state)

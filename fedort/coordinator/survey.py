@@ -19,7 +19,10 @@ _MOST_NAMED = 50  # clients, beyond which their scores are given by name only if
 
 @dataclass(frozen=True)
 class Question:
-    """What a survey asks, and of which clients. Without a `prefix` for metrics, it asks for the features' sums."""
+    """What a survey asks, and of which clients.
+
+    Without a `prefix` for metrics, it asks for the features' sums.
+    """
 
     prefix: str | None
     who: Literal["cohort", "training", "unseen"]
@@ -74,7 +77,7 @@ class Survey:
             self._named[update.clients[0]] = self._figures(update, update.statistics, in_full=True)
 
     def metrics(self) -> Metrics:
-        """The pooled figures, the spread of accuracy over the clients, and each client's figures as NAME/CLIENT."""
+        """The pooled figures, the spread of accuracy over the clients, and each client's figures."""
         metrics = self._figures(self.total, self.total.statistics if self._is_whole else None)
         if accuracies := sorted(self._accuracies):
             spread = dict(zip(_QUANTILES, np.quantile(accuracies, list(_QUANTILES.values())), strict=True))

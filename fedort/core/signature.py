@@ -32,7 +32,8 @@ Signature = tuple[Field, ...]
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a model predicts, as the loss's main term reads it.
 
-    That is one of `count` classes, any of `count` labels, `count` values, or a risk. Two classes may have one score.
+    That is one of `count` classes, any of `count` labels, `count` values, or a risk. Two classes may have
+    one score.
     """
 
     kind: Literal["classes", "labels", "values", "risk"]

@@ -42,8 +42,9 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
     device: str = "cpu",
 ) -> Path:
-    """Write a row for each example, with its prediction and each class's probability. The data needs no labels.
+    """Write a row for each example, with its prediction and each class's probability.
 
+    The data needs no labels.
     A table's other columns, such as an id or the label, are copied beside them.
     """
     target = Path(output)
@@ -79,7 +80,8 @@ def _chosen(outputs: Mapping[str, Any], what: Prediction | None) -> Array:
         return np.asarray(arrays[what.output])
     if what or len(floats) != 1:
         raise InputError(
-            f"none of the model's outputs ({listing(arrays)}) is known to hold its scores; use fedort.Predictor"
+            f"none of the model's outputs ({listing(arrays)}) is known to hold its scores; use "
+            "fedort.Predictor"
         )
     return np.asarray(arrays[floats[0]])
 

@@ -19,9 +19,10 @@ CLASSIFIERS = ("classes", "labels")
 
 @dataclass(frozen=True)
 class Metric:
-    """A figure from statistics that add up, or with `exact`, from all the predictions where those are at hand.
+    """A figure from statistics that add up, or by `exact` from all the predictions, if those are here.
 
-    `value` is given the totals and the kind of prediction. If it approximates, it returns a bound on its error too.
+    `value` is given the totals and the kind of prediction. If it approximates, it returns a bound on its
+    error too.
     """
 
     kinds: tuple[str, ...]

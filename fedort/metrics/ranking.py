@@ -27,7 +27,10 @@ def roc_auc(negatives: Array, positives: Array) -> Bounded:
 
 
 def average_precision(negatives: Array, positives: Array) -> Bounded:
-    """The mean precision at each positive, without interpolation. Within its bin, one may be first or last."""
+    """The mean precision at each positive, without interpolation.
+
+    Within its bin, one may be first or last.
+    """
     new_false, new_true = negatives[positives > 0], positives[positives > 0]
     false, true = (x[::-1].cumsum()[::-1][positives > 0] for x in (negatives, positives))
     precision, most = true / (true + false), true / (true + false - new_false)
@@ -37,7 +40,7 @@ def average_precision(negatives: Array, positives: Array) -> Bounded:
 
 
 def concordance(risks: Array, times: Array, events: Array) -> float:
-    """Harrell's C: of the pairs in which one had the event while the other was at risk, the share ranked so."""
+    """Harrell's C: how often one who had the event has a higher risk than one who outlasted them."""
     agreeing = pairs = np.float64(0)
     for some in np.array_split(np.flatnonzero(events), 1 + len(risks) ** 2 // _PAIRS_AT_ONCE):
         time, risk = times[some, None], risks[some, None]

@@ -13,11 +13,12 @@ from fedort.metrics import named
 from fedort.metrics.named import Metric
 from fedort.metrics.predictions import Predictions
 from fedort.metrics.statistics import MAX_SIZE, Layout, Tally, Totals
-from fedort.rounds.messages import Metrics, Wanted
+from fedort.rounds.messages import Metrics, Update, Wanted
 from fedort.rounds.scores import BASELINE
 
 _MOST_WATCHED = 1000  # classes, beyond which nothing is counted unless it is asked for
 _MOST_CONFUSED = 256
+_COMMON = ("auc", "f1", "balanced_accuracy", "perplexity", "mae", "rmse", "r2", "c_index")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Scorer:
         for name, metric in self.stated.items():
             if not self.what:
                 raise InputError(
-                    f"evaluation.metrics: {name} needs a built-in loss, which says what the model predicts, and a "
+                    f"evaluation.metrics: {name} needs a built-in loss, which says what the model "
+                    "predicts, and a "
                     "bundle from this fedort. For an earlier run, use fedort evaluate"
                 )
             if self.what.kind not in metric.kinds:
@@ -131,9 +133,15 @@ class Scorer:
             is_constant = np.count_nonzero(outcomes[:, :, 1].sum(1)) == 1
             accuracy = outcomes[:, 1, 1].sum() / outcomes[:, 1].sum()
         if is_constant:
-            return f"gives one class to every example, so its accuracy of {accuracy:.3f} only shows how common that is"
+            return (
+                f"gives one class to every example, so its accuracy of {accuracy:.3f} only shows how "
+                "common that is"
+            )
         if accuracy <= baseline + 1e-12:
-            return f"has an accuracy of {accuracy:.3f}, and giving the commonest class to every example has {baseline:.3f}"
+            return (
+                f"has an accuracy of {accuracy:.3f}, and giving the commonest class to every example "
+                f"has {baseline:.3f}"
+            )
         return None
 
     def _defaults(self, is_rare: bool) -> dict[str, Metric]:
@@ -161,6 +169,21 @@ class Scorer:
         true = totals["outcomes"].sum(2)
         counts = true if self.what.kind == "labels" else true[None, :, 1]
         return np.asarray(counts / counts.sum(1, keepdims=True)) if counts.any() else None
+
+
+def own_figures(what: Prediction | None, wanted: Wanted | None, update: Update) -> Metrics:
+    """What one client's answer says of the model: every common metric that its statistics allow."""
+    sums = update.scalars
+    figures: Metrics = {"loss": sums["loss"] / sums["examples"]}
+    figures |= {"accuracy": sums["correct"] / sums["labels"]} if sums["labels"] else {}
+    if not (what and wanted and update.statistics is not None):
+        return figures
+    known = {name: named.require(name, "") for name in _COMMON}
+    fitting = {
+        n: m for n, m in known.items() if what.kind in m.kinds and {*m.statistics} <= {*wanted.statistics}
+    }
+    found = Scorer(what, fitting, is_central=False).figures(Layout(what, wanted).split(update.statistics))
+    return figures | {name: found[name] for name in fitting if name in found}
 
 
 def _is_rare(shares: Array, kind: str) -> bool:

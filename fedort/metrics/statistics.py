@@ -49,7 +49,10 @@ def _outcomes(p: Predictions, shape: tuple[int, ...]) -> Array:
 
 
 def _ranks(p: Predictions, shape: tuple[int, ...]) -> Array:
-    """How often the true class came first, second and so on. As for accuracy, a tie goes to the earlier class."""
+    """How often the true class came first, second and so on.
+
+    As for accuracy, a tie goes to the earlier class.
+    """
     own = np.take_along_axis(p.scores, p.targets[:, None], 1)
     ahead = (p.scores > own) | ((p.scores == own) & (np.arange(p.scores.shape[1]) < p.targets[:, None]))
     return _count(shape, np.minimum(ahead.sum(1), shape[0] - 1))

@@ -195,7 +195,10 @@ def _focused(loss: Loss, cross_entropy: Value, doubt: Value) -> Value:
 
 
 def _dice(loss: Loss, probabilities: Value, target: Value, axis: int | None) -> tuple[Value, Value]:
-    """The soft Dice loss of each example and class. Where an example has no pixels, it is that of the batch."""
+    """The soft Dice loss of each example and class.
+
+    Where an example has no pixels, it is that of the batch.
+    """
     pixels = [a for a in range(1, rank(probabilities)) if a != axis]
     both, sizes = (op.ReduceSum(x, pixels or [0]) for x in (probabilities * target, probabilities + target))
     smooth = loss.smooth or 1e-5

@@ -30,7 +30,8 @@ def report(
     """Write a report on runs, sweeps or folders of them, and return its path.
 
     An `output` that ends in .svg, .png, .pdf or .csv holds the `chart` of one metric, plotted `against` the
-    rounds, "seconds", "simulated_time" or "bytes". With `tensorboard`, each run's metrics are also written below that folder, as TensorBoard's events.
+    rounds, "seconds", "simulated_time" or "bytes". With `tensorboard`, each run's metrics are also written
+    below that folder, as TensorBoard's events.
     """
     given = [sources] if isinstance(sources, Run | str | os.PathLike) else sources
     folders = [source.folder if isinstance(source, Run) else Path(source) for source in given]
@@ -38,11 +39,13 @@ def report(
     is_page = target.suffix.lower() in (".html", ".htm")
     if not (is_page or target.suffix.lower() in SUFFIXES) or target.is_dir():
         raise InputError(
-            f"{target}: a report is one file, whose name ends in .html, or for one chart in {listing(SUFFIXES)}"
+            f"{target}: a report is one file, whose name ends in .html, or for one chart in "
+            f"{listing(SUFFIXES)}"
         )
     if is_page and (chart or against != "round"):
         raise InputError(
-            f"{target}: the page has every chart; for one of them, name a file that ends in {listing(SUFFIXES)}"
+            f"{target}: the page has every chart; for one of them, name a file that ends in "
+            f"{listing(SUFFIXES)}"
         )
     trials = find_trials(folders)
     logs = [(EventLog(Path(tensorboard) / trial.name), trial) for trial in trials] if tensorboard else []

@@ -44,7 +44,10 @@ def summary(groups: Groups) -> str:
         if key.startswith("final_") and key.endswith("_bound")
     ]
     if bounds:
-        table += f"<p>On the sites' data, rankings such as the AUC come from binned scores, and are within {max(bounds):.2g} of the exact figures.</p>"
+        table += (
+            "<p>On the sites' data, rankings such as the AUC come from binned scores, and are within "
+            f"{max(bounds):.2g} of the exact figures.</p>"
+        )
     return table + f"<p>Whatever ε is, {escape(SEEDED_NOISE)}.</p>" * seeded
 
 
@@ -136,7 +139,8 @@ def confusion(groups: Groups) -> str:
             )
             caption = escape(f"{name}: {key.partition('_')[0]} data")
             tables.append(
-                f'<div class="wide"><table class="confusion"><caption>{caption}</caption><thead><tr>{head}</thead><tbody>{body}</table></div>'
+                '<div class="wide"><table '
+                f'class="confusion"><caption>{caption}</caption><thead><tr>{head}</thead><tbody>{body}</table></div>'
             )
     return "".join(tables)
 

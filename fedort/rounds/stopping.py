@@ -69,7 +69,10 @@ class Watch:
         return next((name for name in names if isinstance(metrics.get(name), int | float)), None)
 
     def _is_learning_a_rare_class(self, name: str, metrics: Metrics) -> bool:
-        """Until some example of a rare class is found, only the loss shows progress. Such rounds do not count."""
+        """Until some example of a rare class is found, only the loss shows progress.
+
+        Such rounds do not count.
+        """
         source = name.partition("_")[0]
         if is_falling(name) or (baseline := metrics.get(f"{source}_{BASELINE}")) is None:
             return False

@@ -62,7 +62,7 @@ def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
 
 
 def as_first_started(experiment: Experiment, header: RunHeader) -> Experiment:
-    """The experiment with what its first start took from the data, so that a later fedort guesses no otherwise."""
+    """The experiment with what its first start took from the data, so that nothing is guessed again."""
     first, keys = header.experiment, SIZED_KEYS if experiment.model.name in SIZED_MODELS else {}
     known = {f"{table}.{key}": first[table].get(key) for table in keys for key in keys[table]}
     known["data.target"] = header.schema.target

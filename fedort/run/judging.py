@@ -170,12 +170,13 @@ def _from_confusion(name: str, function: Callable[..., Any]) -> Metric | None:
 def _from_graph(
     name: str, function: Callable[..., Any], what: Prediction | None, graphs: list[bytes]
 ) -> Metric:
-    """The metric whose sum the sites compute, by a graph that is traced from the function and added to `graphs`."""
+    """The metric whose sum the sites compute. Its function is traced, and added to `graphs`."""
     if what:
         samples = [_made_up(what, rows) for rows in (7, 11)]
         if _call(name, function, samples[0].outputs, samples[0].targets).shape[:1] != (7,):
             raise InputError(
-                f"evaluation.metrics: {name} gives one number for all the examples, which sites cannot add up; "
+                f"evaluation.metrics: {name} gives one number for all the examples, which sites cannot "
+                "add up; "
                 "return a value for each example, or take the confusion matrix as the only argument"
             )
         arrays = zip(*(as_fed(sample.outputs, sample.targets) for sample in samples), strict=True)

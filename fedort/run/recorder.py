@@ -101,7 +101,10 @@ class Recorder:
             self._journal.prune(experiment.keep_rounds, spared | {self._journal.recorded})
 
     def _miss(self, metric: str, metrics: Metrics) -> None:
-        """An evaluation lacks the stopping metric. A built-in one may be undefined only on this round's data."""
+        """An evaluation lacks the stopping metric.
+
+        A built-in one may be undefined only on this round's data.
+        """
         if not is_built_in(metric) or metric.endswith("accuracy") or "/" in metric:
             raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
         log.warning(

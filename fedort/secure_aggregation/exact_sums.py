@@ -1,4 +1,4 @@
-"""The encoding of a survey's answer, whose numbers may have any size, as whole numbers that add up exactly."""
+"""Encodes a survey's answer, whose numbers may have any size, so that it adds up exactly."""
 
 from fractions import Fraction
 
@@ -10,7 +10,8 @@ from fedort.rounds.messages import Task, Update, Wanted
 from fedort.secure_aggregation.fixed_point import FixedPoint, OutOfRange
 
 _SCALARS = ("examples", "loss", "correct", "labels")
-# A real number is 16 digits of 32 bits, 6 of them after the point. Each has a word of 64, so no sum overflows.
+# A real number is 16 digits of 32 bits, 6 of them after the point. Each has a word of 64, so no sum
+# overflows.
 _DIGITS, _UNIT = 16, 2**192
 _LIMIT = 2 ** (32 * _DIGITS - 1)
 

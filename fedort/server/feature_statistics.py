@@ -58,7 +58,10 @@ class FeatureStatistics:
         return Moments(counts, sums, squares)
 
     def close(self, masked: Update | None = None) -> None:
-        """Store the schema with the statistics that have come, or with their secure sum. Only then publish it."""
+        """Store the schema with the statistics that have come, or with their secure sum.
+
+        Only then publish it.
+        """
         if masked and masked.statistics is not None:
             self._writer.standardize(Moments.from_sums(masked.statistics), len(masked.clients))
         else:

@@ -72,7 +72,8 @@ class Lease:
     def checked_scalars(self, result: pb.Result) -> dict[str, float]:
         """The update's scalars. Raises UpdateRefused if they or its vectors are out of bounds."""
         upload, limits = self.upload, self._limits
-        if not math.isfinite(change := self.packing.largest_change(upload.content())):
+        is_small = self.packing.is_exact and upload.largest <= limits.max_change
+        if not math.isfinite(change := 0 if is_small else self.packing.largest_change(upload.content())):
             raise UpdateRefused("the update holds NaN or infinity, or cannot be decoded")
         if change > limits.max_change:
             raise BlowUp(

@@ -30,7 +30,10 @@ class Monitor:
         """Add a round's metrics. It runs on another thread, so it replaces values and mutates none."""
         numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
         self.latest = self.latest | numbers
-        curve = [*self.curve, numbers]
+        curve = [
+            *self.curve,
+            {key: value for key, value in numbers.items() if "/" not in key},
+        ]  # no client's own
         if len(curve) > _MAX_POINTS:  # lose the point with the closest neighbours, and an evaluated one last
             gaps = {at: curve[at + 1]["round"] - curve[at - 1]["round"] for at in range(1, len(curve) - 1)}
             richest = max(map(len, curve))

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import mmap
 import random
 import tempfile
@@ -12,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+import numpy as np
+
+from fedort.codecs.forms import magnitude
 from fedort.codecs.packing import Packing, as_bytes
 from fedort.core.arrays import Array
 from fedort.server.admission import Code, Denied
@@ -77,6 +81,7 @@ class Upload:
         self.size = size
         self.received = 0
         self.digest = protocol.VectorDigest()
+        self.largest = 0.0  # of its words as float32, found while each chunk is in the cache. Or NaN
         self.spool = spool
         self._file: IO[bytes] = io.BytesIO()
 
@@ -96,6 +101,8 @@ class Upload:
         self._file.write(new)
         self._file.flush()
         self.digest.update(new)
+        largest = math.nan if len(new) % 4 else magnitude(np.frombuffer(new, "<f4"))
+        self.largest = float(np.maximum(self.largest, largest))
         self.received += len(new)
 
     def content(self) -> bytes | mmap.mmap:

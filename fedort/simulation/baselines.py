@@ -40,7 +40,7 @@ def check_baselines(plan: Plan, population: Population) -> None:
 
 
 def train_baselines(plan: Plan, population: Population, rounds: int) -> dict[str, Metrics]:
-    """Each baseline's scores after as many rounds of `[local]`'s training, with no strategy, noise or compression.
+    """Each baseline's scores after so many rounds of `[local]`'s training, with no strategy or noise.
 
     All are scored on the same data as the run, and a site alone also on its own held-out examples.
     """

@@ -16,7 +16,10 @@ __all__ = ["amend_task", "check_settings", "make_collector"]
 
 
 def make_collector(task: Task, packing: Packing) -> SimulatedCollector:
-    """The plain or the secure collector, as the task asks. A survey's secure sum is exact, so it is plain here."""
+    """The plain or the secure collector, as the task asks.
+
+    A survey's secure sum is exact, so it is plain here.
+    """
     return (_SecureStandIn if task.masking and task.kind == "train" else SimulatedCollector)(task, packing)
 
 

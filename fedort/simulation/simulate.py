@@ -82,8 +82,8 @@ def simulate(
     a Ray cluster. `on_round` is called with each round's metrics, once they are written. `engine` and
     `device` say what the workers train with. With `eager` there are none: the algorithm's Python runs in this
     process on NumPy's arrays, for `print` and debuggers. A large cohort of small clients trains in
-    `lockstep` where it can, which is quicker, and rounds differently from a device. With `baselines`, the model
-    is then also trained on all the data pooled, and at each site alone.
+    `lockstep` where it can, which is quicker, and rounds differently from a device. With `baselines`, the
+    model is then also trained on all the data pooled, and at each site alone.
 
     `model`, `data`, `test` and `strategy` stand in for `model.path`, `data.train`, `data.test` and
     `strategy.name`. The model is an ONNX model, or a PyTorch module with an `example_input`, which gets the

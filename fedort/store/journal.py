@@ -129,7 +129,7 @@ class Journal:
             self._write_header(replace(self.header, diverged=why))
 
     def fix_cohort(self, clients: Collection[str], survey: str | None = None) -> None:
-        """Record that the round under way, or one survey of the last, may be repeated only with these clients."""
+        """Record that the round under way, or a survey, may be repeated only with these clients."""
         assert self.header is not None
         header, fixed = self.header, FixedCohort(self.committed + (survey is None), tuple(clients))
         if survey is None:

@@ -111,7 +111,7 @@ class Run:
 
     @property
     def baselines(self) -> dict[str, dict[str, Any]]:
-        """The scores of training on all data "pooled", and of each site "alone/ID", if they were simulated."""
+        """The scores of any baselines: "pooled", and for each site "alone/ID"."""
         path = self.folder / BASELINES
         with reading(path, "file"):
             found = verified(parse_object(path.read_bytes()), required=True) if path.exists() else {}

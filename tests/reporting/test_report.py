@@ -1,5 +1,6 @@
 """What a report says, read from the file without a browser."""
 
+import csv
 import html
 import json
 import math
@@ -171,3 +172,27 @@ def test_bad_input_writes_nothing(write_run, tmp_path, source, output, events, c
     with pytest.raises(fedort.InputError, match=cause):
         fedort.report(tmp_path / source, tmp_path / output, tensorboard=events and tmp_path / events)
     assert snapshot(tmp_path) == before
+
+
+def test_one_chart_as_a_file(write_run, tmp_path):
+    lines = [{"test_auc": 0.123456789, "initial_test_auc": 0.5}, {"test_auc": 0.75}]
+    runs = [write_run("=1+1 $x^$", lines), write_run("_b", lines, {"local.lr": 2})]
+    with fedort.report(runs, tmp_path / "auc.csv", chart="auc").open(newline="") as file:
+        rows = [(row["series"], row["round"], row["mean"]) for row in csv.DictReader(file)]
+    assert rows[:3] == [
+        ("'=1+1 $x^$", "0", "0.5"),
+        ("'=1+1 $x^$", "1", "0.123456789"),
+        ("'=1+1 $x^$", "2", "0.75"),
+    ]
+    drawing = fedort.report(runs, tmp_path / "auc.svg", against="bytes").read_text()
+    assert all(text in drawing for text in ("=1+1 $x^$", "_b", "Test ROC AUC", "Bytes (MB)"))
+    with pytest.raises(fedort.InputError, match="no chart of test_acu; did you mean test_auc"):
+        fedort.report(runs, tmp_path / "auc.png", chart="test_acu")
+
+
+def test_a_simulation_that_diverged_says_so_and_has_no_score(simulate, tmp_path):
+    with pytest.raises(fedort.DivergedError):
+        simulate({"local.lr": 1e4, "rounds": 50})
+    page = fedort.report(tmp_path / "run", tmp_path / "report.html").read_text()
+    assert "Diverged: run: training diverged in round" in page and "1 diverged" in page
+    assert '<th scope="col">test loss' not in page

@@ -11,7 +11,10 @@ Label = str | bool | int | float
 
 
 class Window(Section, frozen=True, kw_only=True, omit_defaults=True):
-    """How a time series is cut into examples: `length` rows, whose target lies `horizon` rows after their last."""
+    """How a time series is cut into examples.
+
+    Each has `length` rows, and its target `horizon` rows after their last.
+    """
 
     length: Count
     horizon: Whole = 1

@@ -89,7 +89,10 @@ class Population(ABC):
         ]
 
     def statistics(self, counts: Callable[[str], bool] = bool) -> dict[str, Moments]:
-        """The feature statistics of each client that `counts`. For a virtual population, those of a sample."""
+        """The feature statistics of each client that `counts`.
+
+        For a virtual population, those of a sample.
+        """
         clients = self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
         return {
             client: measure(self.data_of(client), self.schema, self.signature)

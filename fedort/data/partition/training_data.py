@@ -63,7 +63,8 @@ class TrainingData:
         if settings.site_test:
             if self.is_function or not holds_clients(Path(settings.site_test)):
                 raise InputError(
-                    f"{settings.site_test}: data.site_test names a folder with a file for each client of data.train"
+                    f"{settings.site_test}: data.site_test names a folder with a file for each client "
+                    "of data.train"
                 )
             for client, own in read_sites(Path(settings.site_test), settings.text_format, "test").items():
                 if client not in population.clients:
@@ -87,7 +88,8 @@ class TrainingData:
             return Virtual(self._function(), settings, signature, test)
         if settings.clients not in (None, len(opened)):
             raise InputError(
-                f"{settings.train}: the folder holds {len(opened)} clients, but data.clients is {settings.clients}"
+                f"{settings.train}: the folder holds {len(opened)} clients, but data.clients is "
+                f"{settings.clients}"
             )
         return from_sites(opened, settings, signature, test)
 

@@ -61,7 +61,8 @@ def kind_of(tables: Sequence[Table], name: str) -> Kind:
         if words and all(map(has_picture_suffix, words)):
             return "pictures"
         distinct = len(set(map(key_of, cells)))
-        # A few words among numbers are mistakes, unless the numbers are few too, as in 2, 3, 4 and "5 or more".
+        # A few words among numbers are mistakes, unless the numbers are few too, as in 2, 3, 4 and "5 or
+        # more".
         if len(words) > len(cells) / 2 or (len(words) > max(len(cells) / 10, 2) and distinct <= FEW_LABELS):
             is_text = distinct > MAX_CATEGORIES or (distinct > 0.8 * len(cells) and len(cells) > 5)
             return "text" if is_text else "categories"

@@ -40,7 +40,10 @@ def infer_columns(
     all_tables: Sequence[Table],
     is_open: bool = False,
 ) -> Schema:
-    """Complete the schema from `tables`. `is_open` says that the model will be sized to fit, and confirms nothing."""
+    """Complete the schema from `tables`.
+
+    `is_open` says that the model will be sized to fit, and confirms nothing.
+    """
     first, window = tables[0], schema.window
     if window:
         schema = replace(schema, window=(window := replace(window, series=window.series or owner)))

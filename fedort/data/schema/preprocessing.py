@@ -1,4 +1,4 @@
-"""Scales and standardizes the model's first input, as (x · scale − mean) / std, and a target that is a quantity."""
+"""Scales and standardizes the model's first input, and a target that is a quantity."""
 
 from dataclasses import replace
 from functools import partial

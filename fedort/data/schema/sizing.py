@@ -51,7 +51,10 @@ def needs_data(experiment: Experiment) -> bool:
 def size_model(
     experiment: Experiment, train: Sequence[Examples], test: Examples | None, is_sample: bool
 ) -> Experiment:
-    """The experiment with a model that fits the data. With `is_sample`, other clients may have other labels."""
+    """The experiment with a model that fits the data.
+
+    With `is_sample`, other clients may have other labels.
+    """
     model, data, sources = experiment.model, experiment.data, [test, *train] if test else list(train)
     schema, tables = data.schema, tables_of(sources)
     if tables:
@@ -101,7 +104,7 @@ def size_model(
 
 
 def from_columns(experiment: Experiment) -> Experiment:
-    """The experiment with the target and the features that `data.columns` implies, for a server with no table."""
+    """The experiment with the target and the features that `data.columns` implies, if no table is here."""
     data = experiment.data
     if not data.columns or data.features:
         return experiment
@@ -122,7 +125,7 @@ def _loss_kind(model: ModelSettings) -> str | None:
 
 
 def _may_be_pixels(model: ModelSettings, table: Table) -> bool:
-    """Whether a table has about a column for each pixel of the picture that `mlp` takes unless it is sized."""
+    """Whether a table seems to hold the pixels of the picture that `mlp` takes unless it is sized."""
     spare = len(table.headings) - math.prod(_PICTURE)
     lists = (table.numbers(name)[0].size for name in table.headings[:8] if table.holds_lists(name))
     return model.name == "mlp" and (1 <= spare <= 3 or math.prod(_PICTURE) in lists)
@@ -206,7 +209,7 @@ def _target_rows(schema: Schema, sources: Sequence[Examples]) -> Array | None:
 
 
 def _are_classes(numbers: Sequence[float], examples: int) -> bool:
-    """Whether distinct numbers are more likely classes than a quantity: whole, recurring, and few or counted from 0."""
+    """Whether distinct numbers look like classes: whole, recurring, and few or counted from 0."""
     if any(isinstance(number, float) for number in numbers) or len(numbers) > max(2, examples / 2):
         return False
     return len(numbers) <= FEW_LABELS or (min(numbers) == 0 and max(numbers) < 1.05 * len(numbers))

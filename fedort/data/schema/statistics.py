@@ -40,7 +40,10 @@ class Moments:
         return Moments(counts, self.sums + other.sums, self.squares + other.squares + between)
 
     def as_sums(self) -> Array:
-        """Exact fractions that simply add up over sites, as secure aggregation needs. Their squares are about zero."""
+        """Exact fractions that simply add up over sites, as secure aggregation needs.
+
+        Their squares are about zero.
+        """
         counts, sums, squares = (
             np.array([*map(Fraction, x)]) for x in (self.counts, self.sums, self.squares)
         )
@@ -82,7 +85,8 @@ def quantity(schema: Schema, signature: Signature) -> tuple[Field, int]:
         or field.dtype != "float32"
     ):
         raise InputError(
-            "data.standardize_target, target_mean and target_std need a model with one target, which is a quantity"
+            "data.standardize_target, target_mean and target_std need a model with one target, which "
+            "is a quantity"
         )
     count = field.shape[0] or 1 if len(field.shape) == 1 else 1
     for key in "target_mean", "target_std":
@@ -98,7 +102,10 @@ def moment_count(schema: Schema, signature: Signature) -> int:
 
 
 def measure(data: Dataset, schema: Schema, signature: Signature, least: int = MIN_VALUES) -> Moments:
-    """A site's moments: of the first input after `scale`, and then of the target. Missing values do not count."""
+    """A site's moments: of the first input after `scale`, and then of the target.
+
+    Missing values do not count.
+    """
     parts = []
     if schema.measures_features:
         field = signature[0]
@@ -137,8 +144,10 @@ def standardized(schema: Schema, signature: Signature, total: Moments) -> Schema
         feature = "the target" if at >= split else names[at] if len(names) == split else f"feature {at}"
         key, instead = ("_target", "target_") if at >= split else ("", "")
         raise InputError(
-            f"data.standardize{key}: no client has {MIN_VALUES} values of {feature}, and the sums of fewer would "
-            f"give them away; set data.{instead}mean and data.{instead}std instead, or standardize{key} = false"
+            f"data.standardize{key}: no client has {MIN_VALUES} values of {feature}, and the sums of "
+            "fewer would "
+            f"give them away; set data.{instead}mean and data.{instead}std instead, or standardize{key} "
+            "= false"
         )
     means, deviations = _means_and_deviations(total)
     if schema.measures_target:

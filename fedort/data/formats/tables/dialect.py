@@ -39,7 +39,10 @@ def plain_records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def split_columns(text: str, separator: str, width: int) -> tuple[list[str], int] | None:
-    """The quick path: each column's cells joined, and the number of rows. None unless the lines are regular."""
+    """The quick path: each column's cells joined, and the number of rows.
+
+    None unless the lines are regular.
+    """
     text = (text.replace("\r\n", "\n") if "\r" in text else text).removesuffix("\n")
     lines = text.split("\n")
     if "\r" in text or set(map(str.count, lines, repeat(separator))) != {width - 1}:
@@ -90,7 +93,7 @@ def _fit(rows: Rows) -> tuple[bool, int]:
 
 
 def _is_spaced(spaced: Rows, otherwise: Rows, separator: str) -> bool:
-    """Whether spaces give a regular table with numbers, where the best other separator leaves them together."""
+    """Whether spaces give a regular table with numbers, which the best other separator does not."""
     rows = [row for row in spaced[first_spanning(spaced) :] if row]
     if len(rows) < 2 or len({len(row) for row in rows[1:]}) > 1 or len(rows[-1]) < 2:
         return False

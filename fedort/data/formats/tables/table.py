@@ -86,8 +86,9 @@ class Table(ABC):
         return False
 
     def numbers(self, name: str, *, allow_empty: bool = False) -> Array:
-        """A column as finite float64. An empty cell, infinity or a mark such as NA is NaN, if that is allowed.
+        """A column as finite float64.
 
+        An empty cell, infinity or a mark such as NA is NaN, if that is allowed.
         A column of lists, which only some formats can hold, gives more than one axis.
         """
         values = self._numbers(self._position(name))

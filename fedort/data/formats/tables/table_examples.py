@@ -38,7 +38,8 @@ _ROWS_AT_ONCE = 4096  # when columns are laid side by side, so that the rows sta
 class TableExamples(Examples):
     """Examples from a table.
 
-    `own_classes` has a dataset's names for the class numbers in a column. Pictures' paths start from `folder`.
+    `own_classes` has a dataset's names for the class numbers in a column. Pictures' paths start from
+    `folder`.
     """
 
     def __init__(
@@ -232,7 +233,10 @@ class TableExamples(Examples):
                 int(np.isin(words.codes, strange).sum()),
                 listing((quoted(words.names[at]) for at in strange), 3),
             )
-            note = f"values of {name} outside its categories, read as {schema.unseen}: {count:,} of {len(rows):,} ({examples})"
+            note = (
+                f"values of {name} outside its categories, read as {schema.unseen}: {count:,} of "
+                f"{len(rows):,} ({examples})"
+            )
             if 2 * count > len(rows) > 1:
                 log.warning("%s: %s. Its categories are %s", self.source, note, listing(options))
             else:

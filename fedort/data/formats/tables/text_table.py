@@ -185,7 +185,10 @@ class TextTable(Table):
 
     def _hint(self, name: str) -> str:
         if self.is_numbered:
-            return f"it has no header, so its columns are 1 to {len(self.header)}; name them in {key_named('columns')}"
+            return (
+                f"it has no header, so its columns are 1 to {len(self.header)}; name them in "
+                f"{key_named('columns')}"
+            )
         if len(self.headings) == 1:
             return (
                 f"the only column is {quoted(self.headings[0])}; "

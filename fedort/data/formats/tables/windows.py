@@ -60,5 +60,8 @@ def _times(table: Table, name: str) -> Array:
 def _refuse_repeats(table: Table, name: str, rows: Array, times: Array) -> None:
     """A few repeats come from clocks that are set back. Many mean that series are mixed."""
     if 10 * len(repeats := np.flatnonzero(np.diff(times) == 0)) > len(rows):
-        cause = "many times come twice; if the table holds several series, name their column in data.window.series"
+        cause = (
+            "many times come twice; if the table holds several series, name their column in "
+            "data.window.series"
+        )
         raise table.error(int(rows[repeats[0] + 1]), name, cause)

@@ -105,6 +105,7 @@ def _check_size(path: Path) -> None:
             width = max((sum((c - 64) * 26**at for at, c in enumerate(x[::-1])) for x in columns), default=0)
             if width * last > MAX_CELLS:
                 raise InputError(
-                    f"{path}: a sheet spans {last:,} rows of {width:,} columns, and the limit is {MAX_CELLS:,} "
+                    f"{path}: a sheet spans {last:,} rows of {width:,} columns, and the limit is "
+                    f"{MAX_CELLS:,} "
                     "cells; remove any stray cell, or save the sheet as CSV"
                 )
