@@ -16,8 +16,8 @@ _LARGEST = 3e38  # of a value, as in an experiment
 class FeatureStatistics:
     """Holds the devices' reports until the first round, and the schema that is `published` to them."""
 
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, is_hidden: bool) -> None:
+        self._writer, self._is_hidden = writer, is_hidden
         self.reports: dict[str, Moments] = {}  # by client
         self._publish()
 
@@ -28,7 +28,7 @@ class FeatureStatistics:
     @property
     def is_masked(self) -> bool:
         """Whether they are still wanted, and come as one secure sum."""
-        return self.is_open and self._writer.plan.experiment.privacy.secure_aggregation
+        return self.is_open and self._is_hidden
 
     @property
     def count(self) -> int:

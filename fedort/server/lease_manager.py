@@ -38,10 +38,10 @@ class LeaseManager:
         self.writer = writer
         self.monitor = monitor
         self.roster = Roster()
-        self.statistics = FeatureStatistics(writer)
         self.news = Doorbell()  # wakes the calls that wait for a lease or for the collector
         self.queue = WorkQueue(writer.coordinator)
         self.collector = make_collector(writer, self.queue, self.news)
+        self.statistics = FeatureStatistics(writer, self.collector.hides_updates)
         self.leases: dict[str, Lease] = {}  # each client's latest
         self.end: pb.End | None = None
         self.newest = writer.coordinator.checkpoint  # the one that is published

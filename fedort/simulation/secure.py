@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
+from operator import add
 
 from fedort.codecs.packing import Packing
+from fedort.config.experiment import Experiment
+from fedort.data.schema.statistics import Moments, pooled
 from fedort.rounds.messages import Task, Update
 from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.graph import design
@@ -12,7 +16,7 @@ from fedort.secure_aggregation.settings import amend_task, check_settings
 from fedort.simulation.blocks import CohortTotals
 from fedort.simulation.collector import SimulatedCollector
 
-__all__ = ["amend_task", "check_settings", "make_collector"]
+__all__ = ["amend_task", "check_settings", "make_collector", "pool_moments"]
 
 
 def make_collector(task: Task, packing: Packing) -> SimulatedCollector:
@@ -21,6 +25,13 @@ def make_collector(task: Task, packing: Packing) -> SimulatedCollector:
     A survey's secure sum is exact, so it is plain here.
     """
     return (_SecureStandIn if task.masking and task.kind == "train" else SimulatedCollector)(task, packing)
+
+
+def pool_moments(sites: Mapping[str, Moments], experiment: Experiment) -> Moments:
+    """The sites' moments together, rounded as a server would get them."""
+    if not experiment.privacy.secure_aggregation:
+        return pooled(sites)
+    return Moments.from_sums(reduce(add, (moments.as_sums() for moments in sites.values())))
 
 
 class _SecureStandIn(SimulatedCollector):

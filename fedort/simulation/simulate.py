@@ -18,7 +18,6 @@ from fedort.core.processes import cores
 from fedort.data.examples import Examples
 from fedort.data.partition.population import MakeData, Population, class_target, label_counts
 from fedort.data.partition.training_data import TrainingData
-from fedort.data.schema.statistics import pooled
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.preparation.given import Model
@@ -33,7 +32,7 @@ from fedort.simulation.blocks import Backend
 from fedort.simulation.clients import SimulatedClients, load_clients, restore_clients
 from fedort.simulation.pool.pool import Pool
 from fedort.simulation.pool.worker_processes import WorkerProcesses
-from fedort.simulation.secure import amend_task, check_settings
+from fedort.simulation.secure import amend_task, check_settings, pool_moments
 from fedort.simulation.simulator import Simulator
 from fedort.store.bundle import Bundle
 from fedort.store.journal import open_journal
@@ -113,7 +112,8 @@ def simulate(
     size = workers or (cores() if hooks.compute.gpu is None else min(cores(), _WORKERS_ON_A_GPU))
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(Path(output)))
-        processes = stack.enter_context(closing(WorkerProcesses()))
+        working = stack.enter_context(ExitStack())
+        processes = working.enter_context(closing(WorkerProcesses()))
 
         def load(resolved: Experiment, bundle: Bundle, test: Examples | None) -> SimulatedClients:
             if backend == "processes" and not eager and journal.recorded < settings.rounds:
@@ -130,7 +130,7 @@ def simulate(
                 from fedort.simulation.cluster import Cluster
 
                 cluster = Cluster(address, workers, writer, clients.population)
-                opened: Backend = stack.enter_context(closing(cluster))
+                opened: Backend = working.enter_context(closing(cluster))
             elif eager:
                 from fedort.simulation.eager import EagerBackend
 
@@ -141,7 +141,7 @@ def simulate(
             with writer.noting_divergence():
                 Simulator(writer, opened, clients, lockstep and not eager).run()
         if baselines:
-            processes.close()
+            working.close()
             journal.write_baselines(train_baselines(plan, clients.population, journal.recorded))
     given.take_result(run := Run(output))
     return run
@@ -154,7 +154,7 @@ def finish_data(writer: Writer, population: Population) -> None:
         sites = population.statistics(
             lambda client: not experiment.evaluation.is_unseen(client, experiment.seed)
         )
-        writer.standardize(pooled(sites, experiment.privacy.secure_aggregation), len(sites))
+        writer.standardize(pool_moments(sites, experiment), len(sites))
     population.finish(writer.schema)
     if not writer.journal.committed and not plan.mechanism:
         counts = label_counts(population, plan.bundle.signature, experiment.data.holdout, experiment.seed)

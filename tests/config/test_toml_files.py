@@ -24,7 +24,7 @@ def load(tmp_path, line):
         ('fleet.encoding = "base64"', "fleet: unknown encoding 'base64'"),
         ('data.decimal = "comma"', "data.decimal: unknown value"),
         ('data.missing = "dorp"', "did you mean drop?"),
-        ('data.missing = "mean"', "needs standardize"),
+        ('data = { missing = "mean", standardize = false }', "needs standardize"),
         ("data = { standardize = true, mean = 1 }", "give either"),
     ],
 )

@@ -129,10 +129,8 @@ def _moments(chunks: Iterable[Array], width: int, scale: float, least: int) -> A
     return np.asarray(np.array([total.counts, total.sums, total.squares]) * (examples >= least))
 
 
-def pooled(sites: Mapping[str, Moments], securely: bool = False) -> Moments:
-    """The sites' moments together. They are added in sorted order, or as exactly as a secure sum would."""
-    if securely:
-        return Moments.from_sums(reduce(add, (moments.as_sums() for moments in sites.values())))
+def pooled(sites: Mapping[str, Moments]) -> Moments:
+    """The sites' moments together, added in sorted order."""
     return reduce(add, (sites[client] for client in sorted(sites)))
 
 

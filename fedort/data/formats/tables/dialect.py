@@ -84,7 +84,8 @@ def _fit(rows: Rows) -> tuple[bool, int]:
     header = rows[first_spanning(rows)] if rows else []
     if len(header) < 2:  # right only for one column of numbers, whose commas are then decimal marks
         cells = ["".join(row) for row in rows if extent(row)] or [""]
-        return not set(cells[0]) & set(SEPARATORS) and all(map(is_number, cells[1:])), 0
+        is_one = not set(cells[0]) & set(SEPARATORS) and all(map(is_number, cells[1:]))
+        return is_one, is_one * len(cells)
     worded = not all(is_number(cell) for cell in header if cell.strip())
     whole = not any(mark in cell for cell in header for mark in "\t;")
     # Without a header, decimal commas split a row into other pieces than numbers.
