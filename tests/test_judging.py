@@ -1,8 +1,11 @@
 """From sites' tables to a judged model: simulated, deployed, under secure aggregation, and afterwards."""
 
+import itertools
 import json
 import logging
+import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +15,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 import fedort
+from fedort.secure_aggregation.masker import Masker
 from fedort.store.run import read_checkpoint, read_header
 from tests.support.commands import PATIENCE
 from tests.support.federation import assert_same_weights, untimed
@@ -26,6 +30,9 @@ def brier(probabilities, targets):
 
 def specificity(confusion):
     return confusion[0, 0] / confusion[0].sum()
+
+def infinite(probabilities, targets):
+    return probabilities[:, 1] + np.inf
 
 def median_score(probabilities, targets):
     return np.median(probabilities[:, 1])
@@ -77,7 +84,7 @@ def deploy(settings, has_tests=False, **options):
     with ExitStack() as stack:
         server = stack.enter_context(fedort.Server(settings, "served", listen="127.0.0.1:0", status=None))
         for site in SITES:
-            test = f"tests/{site}.data" if has_tests else None
+            test = path if (path := Path(f"tests/{site}.data")).exists() and has_tests else None
             stack.enter_context(fedort.Client(server.address, f"sites/{site}.data", test=test, **options))
         return server.wait(PATIENCE)
 
@@ -86,7 +93,7 @@ def assert_same_run(served, simulated):
     assert_same_weights(served.weights(), simulated.weights(), 1e-6)
     for ours, theirs in zip(untimed(served.metrics), untimed(simulated.metrics), strict=True):
         assert ours.keys() == theirs.keys()
-        for key in ours:
+        for key in ours.keys() - {"bytes_up"}:  # a secure sum ends as soon as it has enough shares
             np.testing.assert_allclose(ours[key], theirs[key], atol=1e-5, err_msg=key)
 
 
@@ -96,7 +103,7 @@ def truth_and_chances(run, path, **options):
 
 
 def test_sites_test_files_unseen_clients_and_the_user_s_own_metrics(folder):
-    own = [f"own.py:{name}" for name in ("brier", "specificity", "median_score")]
+    own = [f"own.py:{name}" for name in ("infinite", "brier", "specificity", "median_score")]
     evaluation = {
         "metrics": ["auc", "confusion", *own],
         "unseen_clients": "west",
@@ -127,7 +134,7 @@ def test_sites_test_files_unseen_clients_and_the_user_s_own_metrics(folder):
         assert last[f"{source}_specificity"] == pytest.approx(sk.recall_score(truth, p > 0.5, pos_label=0))
     assert (
         last["test_median_score"] == pytest.approx(np.median(sources["test"][1]))
-        and "holdout_median_score" not in last
+        and not {"holdout_median_score", "holdout_infinite"} & last.keys()
     )
     for site, (truth, p) in parts.items():
         assert last[f"holdout_accuracy/{site}"] == pytest.approx(sk.accuracy_score(truth, p > 0.5))
@@ -141,8 +148,11 @@ def test_sites_test_files_unseen_clients_and_the_user_s_own_metrics(folder):
     assert "own_accuracy" in run.baselines["alone/east"]
 
 
-def test_secure_aggregation_standardizes_and_scores_without_showing_a_site(folder, caplog):
+def test_secure_aggregation_standardizes_and_scores_without_showing_a_site(folder, caplog, monkeypatch):
     caplog.set_level(logging.INFO)
+    reveal, turns = Masker.reveal, itertools.count()
+    # The first sites to unmask check in again while the sum still waits for the others.
+    monkeypatch.setattr(Masker, "reveal", lambda *given: time.sleep(next(turns) % 4 / 10) or reveal(*given))
     settings = experiment(data__holdout=0.3, evaluation__metrics=["auc"], privacy__secure_aggregation=True)
     served, simulated = deploy(settings, secure_only=True), fedort.simulate(settings, "simulated", workers=1)
     assert_same_run(served, simulated)
@@ -219,8 +229,56 @@ def test_evaluate_and_predict_as_commands(folder, cli):
     assert pd.read_csv(fedort.predict(run, "new.data", "q.csv"))["probability_1"].equals(
         table["probability_1"]
     )
+    assert pd.read_csv(fedort.predict(run, "sites", "r.csv"))["site"].value_counts().to_dict() == SITES
     by_site = fedort.evaluate(run, "sites", metrics=["f1"])
     assert (by_site["examples"], by_site["examples/west"]) == (280, 40) and "f1/west" in by_site
+
+
+def test_one_site_s_scores_are_no_secure_sum(folder):
+    for site in list(SITES)[1:]:
+        (folder / "tests" / f"{site}.data").unlink()
+    settings = experiment(
+        rounds=1, data__site_test="tests", privacy__secure_aggregation=True, stopping__metric="holdout_loss"
+    )
+    for run in deploy(settings, has_tests=True), fedort.simulate(settings, "simulated", workers=1):
+        assert not any(key.startswith("holdout") for key in run.metrics[0])
+
+
+def test_a_client_that_never_trains_is_not_in_scaffold_s_population(folder):
+    keys = {"strategy": "scaffold", "rounds": 3}
+    beside = fedort.simulate(experiment(**keys, evaluation__unseen_clients="west"), "beside", workers=1)
+    (folder / "sites" / "west.data").unlink()
+    without = fedort.simulate(experiment(**keys, data__clients=3), "without", workers=1)
+    assert_same_weights(beside.weights(), without.weights())
+
+
+def test_a_callback_s_metric_stands_in_for_a_built_in_one(folder):
+    def report(done):
+        done.metrics |= {"test_f1": 7, "mae": 3, "test_loss": 9}
+
+    settings = experiment(data__test="test.data", stopping={"metric": "mae", "target": 4})
+    (line,) = fedort.simulate(settings, "run", workers=1, callbacks=[report]).metrics
+    assert line["test_f1"] == 7 and line["test_loss"] < 9
+
+
+def test_a_server_takes_the_classes_names_from_its_training_data(folder):
+    names = {"0": "well", "1": "ill", "2": "ill", "3": "ill"}
+    run = deploy(experiment(rounds=1, data__relabel=names))
+    assert fedort.Predictor(run).classes == ["ill", "well"]
+    figures = fedort.evaluate(run, "test.data", metrics=["confusion"])
+    assert figures["classes"] == ["ill", "well"]
+
+
+def test_a_forecast_stands_beside_the_row_that_it_predicts(folder):
+    days = pd.DataFrame({"day": [f"+{n}-1" for n in range(40)], "level": np.sin(np.arange(40.0))})
+    days.to_csv("days.csv", index=False)
+    data = {"train": "days.csv", "clients": 2, "window": 4}
+    run = fedort.simulate({"rounds": 1, "model": {"name": "linear"}, "data": data}, "run", workers=1)
+    table = pd.read_csv(fedort.predict(run, "days.csv", "out.csv"))
+    assert table["day"].tolist()[:-1] == [f"'{day}" for day in days["day"][4:]]
+    assert table["from_row"].iloc[-1] == 41 and table[["row", "level"]].iloc[-1].isna().all()
+    error = (table["level"] - table["prediction"]).abs().mean()
+    assert error == pytest.approx(fedort.evaluate(run, "days.csv")["mae"], rel=1e-4)
 
 
 def test_patience_waits_for_a_rare_class_and_an_idle_model_is_named(folder, caplog):
@@ -239,7 +297,7 @@ def test_patience_waits_for_a_rare_class_and_an_idle_model_is_named(folder, capl
 
 def test_a_label_that_only_the_test_data_has_is_named(folder, caplog):
     patients(50, 1).assign(num=[7, *[0, 1] * 24, 0]).to_csv("test.data", header=False, index=False)
-    fedort.simulate(experiment(rounds=1, data__test="test.data"), "run", workers=1)
+    fedort.simulate(experiment(rounds=1, data__test="test.data", data__target="num"), "run", workers=1)
     assert "labels that no training example has, so they cannot be learned: 7" in caplog.text
 
 

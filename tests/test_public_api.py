@@ -42,6 +42,8 @@ GIVEN = {
 }
 TRACED = ClientView, Batch, Forward, Store, Vector  # what an algorithm computes with
 GIVEN |= {kind.__name__ for kind in TRACED}
+# Unset, it is on only where the model's input is sized from the data, which release 1 refused.
+SAME_MEANING = {"key data.standardize = False": "key data.standardize"}
 SIGNATURE = re.compile(r"(\S+?)(\(.*\))")
 INTERNAL = ("(Vector).of", "(Vector).leaves")
 
@@ -139,10 +141,12 @@ def broken(released, current):
     signatures = dict(match.groups() for line in current if (match := SIGNATURE.fullmatch(line)))
 
     def has_grown(line):
+        if line.startswith("key ") and line.endswith(")"):  # a kind, whose keys may be joined by unset ones
+            return any(re.fullmatch(re.escape(line[:-1]) + r"(, \w+)+\)", other) for other in current)
         match = SIGNATURE.fullmatch(line)
         return match and match[1] in signatures and accepts_every_call(match[2], signatures[match[1]])
 
-    return [line for line in released if line not in current and not has_grown(line)]
+    return [line for line in released if SAME_MEANING.get(line, line) not in current and not has_grown(line)]
 
 
 def test_every_released_api_still_works():

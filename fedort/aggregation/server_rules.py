@@ -22,7 +22,7 @@ class Aggregate:
     delta: Array  # Δ̄, in float64
     sent: Mapping[str, Any] = field(default_factory=dict)  # the mean of each value that the algorithm sends
     clients: int = 1  # in the mean. Under differential privacy, the number that the sum is divided by
-    population: int | None = None  # data.clients
+    population: int | None = None  # data.clients, without those that never train
     manifest: Manifest | None = None  # whose `split` gives a vector's tensors by name
 
     @property

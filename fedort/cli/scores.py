@@ -63,8 +63,10 @@ def confusion_lines(figures: Figures) -> list[str]:
     matrix = figures.get("confusion") or figures.get("confusion_matrix")
     if not matrix or isinstance(matrix[0][0], list):
         return []
+    named = [escaped(str(name)) for name in figures.get("classes", ())]
+    names = [*named, *map(str, range(len(named), len(matrix)))]
     rows = [
-        ["true \\ predicted", *map(str, range(len(matrix)))],
-        *([str(at), *map(figure, row)] for at, row in enumerate(matrix)),
+        ["true \\ predicted", *names],
+        *([n, *map(figure, row)] for n, row in zip(names, matrix, strict=True)),
     ]
     return ["", *aligned(rows, "<" + ">" * len(matrix))]

@@ -54,6 +54,10 @@ class _SecureSender(Sender):
         self._min_cohort = min_cohort
 
     def check(self, update: Update) -> None:
+        if self._task.kind == "evaluate" and not update.scalars["examples"]:
+            raise Withheld(
+                pb.FAILURE_DECLINED, "it has no examples to score, and zeros would hide no other site"
+            )
         try:
             self._fixed_point.check(update)
         except OutOfRange as error:

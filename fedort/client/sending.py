@@ -22,7 +22,7 @@ class Declined(InputError):
 class Withheld(Exception):
     """The device cannot send this update. It reports the `failure`, and stays in the run."""
 
-    def __init__(self, failure: pb.Failure, cause: Exception) -> None:
+    def __init__(self, failure: pb.Failure, cause: Exception | str) -> None:
         super().__init__(str(cause))
         self.failure = failure
 

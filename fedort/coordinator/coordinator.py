@@ -219,7 +219,8 @@ class Coordinator:
     def _drop(self, event: events.Dropped) -> None:
         if self._survey and event.task == self._survey.task:
             self._survey.waiting.discard(event.client)
-            self._survey.owed.discard(event.client)
+            if self.state is RoundState.EVALUATING:  # later, its answer may be in the sum already
+                self._survey.owed.discard(event.client)
         elif self._seats.unseat(event.task, event.client, self.state is RoundState.TRAINING):
             if event.cause != "lost":
                 self._seats.barred.add(event.client)
@@ -320,7 +321,11 @@ class Coordinator:
     def _evaluate(self, now: float) -> list[Effect]:
         """Adopt the committed checkpoint, and have the clients score it if that is due."""
         self.checkpoint = self._newest
-        self._questions = list(questions(self._experiment, self._scorer)) * self._is_evaluation_due
+        # A skipped round has the last one's weights, so its sum would show the scores of whoever is missing.
+        is_safe = bool(self.checkpoint.cohort) or not self._experiment.privacy.hides_clients
+        self._questions = list(questions(self._experiment, self._scorer)) * (
+            self._is_evaluation_due and is_safe
+        )
         if self._questions and self._questions[0].who == "cohort":
             return self._ask(self.checkpoint.cohort, now)
         return self._next_question()

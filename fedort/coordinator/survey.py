@@ -59,6 +59,7 @@ class Survey:
         self._by_client = not self._is_hidden and (
             len(clients) <= _MOST_NAMED if by_client is None else by_client
         )
+        self._scored = 0  # clients that had examples
         self._accuracies: list[float] = []
         self._named: dict[str, Metrics] = {}
 
@@ -70,6 +71,7 @@ class Survey:
         self.waiting.difference_update(update.clients)
         self.owed.difference_update(update.clients)
         self._sum.add(update)
+        self._scored += len(update.clients) * bool(update.scalars.get("examples"))
         self._is_whole &= update.statistics is not None or not update.scalars.get("examples")
         if update.scalars.get("labels") and not self._is_hidden:
             self._accuracies.append(update.scalars["correct"] / update.scalars["labels"])
@@ -78,6 +80,8 @@ class Survey:
 
     def metrics(self) -> Metrics:
         """The pooled figures, the spread of accuracy over the clients, and each client's figures."""
+        if self._is_hidden and self._scored < 2:  # a server would not have made such a sum
+            return {}
         metrics = self._figures(self.total, self.total.statistics if self._is_whole else None)
         if accuracies := sorted(self._accuracies):
             spread = dict(zip(_QUANTILES, np.quantile(accuracies, list(_QUANTILES.values())), strict=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedort.core.files import replacing
 
-_FORMULA = re.compile(r"\s*(?![-+]?\.?\d[\d.eE+-]*$)[=+\-@]")
+_FORMULA = re.compile(r"\s*(?![-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?$)[=+\-@]")
 
 
 def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -64,7 +64,10 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def suggestion(word: str, options: Iterable[str]) -> str:
     """The end of a message about a mistyped name: the nearest option, or else all of them."""
     choices = list(options)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    completions = [choice for choice in choices if len(word) > 2 and choice.startswith(word.lower())]
+    nearest = difflib.get_close_matches(word.lower(), completions, n=1) or difflib.get_close_matches(
+        word.lower(), choices, n=1
+    )
     return f"did you mean {nearest[0]}?" if nearest else f"the choices are {listing(choices, 16)}"
 
 

@@ -100,5 +100,9 @@ def _pictures(items: Any, schema: Schema, inputs: Signature) -> Dataset:
 def _table(examples: TableExamples, schema: Schema, inputs: Signature) -> Dataset:
     if not schema.features:
         raise InputError(f"{examples.source}: the model records no feature names, so give it an array")
-    missing = "refuse" if schema.missing == "drop" else schema.missing  # every row needs its own answer
-    return examples.gather(replace(schema, target=None, missing=missing), inputs)
+    return examples.gather(for_every_row(schema), inputs)
+
+
+def for_every_row(schema: Schema) -> Schema:
+    """The schema without a target, and without dropping rows, since each needs its own answer."""
+    return replace(schema, target=None, missing="refuse" if schema.missing == "drop" else schema.missing)

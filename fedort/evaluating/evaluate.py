@@ -73,7 +73,7 @@ def evaluate(
     chosen = [metrics] if isinstance(metrics, str) else metrics
     scorer = central_scorer(names if chosen is None else list(chosen), bundle.index.prediction)
 
-    sites = _read(data, *with_keys(schema, saved, keys), bundle)
+    schema, sites = _read(data, *with_keys(schema, saved, keys), bundle)
     whole = Dataset.joined(list(sites.values())) if len(sites) > 1 else next(iter(sites.values()))
     assert whole
     figures, doubt = judge(evaluator, scorer, weights, whole)
@@ -85,7 +85,7 @@ def evaluate(
     for site, part in sites.items() if len(sites) > 1 else ():
         of_site = {"examples": len(part)} | judge(evaluator, scorer, weights, part)[0]
         figures |= {f"{name}/{site}": value for name, value in of_site.items() if name in figures}
-    return figures
+    return figures | ({"classes": list(schema.classes)} if schema.classes and "confusion" in figures else {})
 
 
 def _prepared(
@@ -114,7 +114,9 @@ def _prepared(
     return bundle, bundle.initial_weights(), record.schema, record.layout
 
 
-def _read(data: Source, schema: Schema, saved: TextFormat, bundle: Bundle) -> dict[str, Dataset]:
+def _read(
+    data: Source, schema: Schema, saved: TextFormat, bundle: Bundle
+) -> tuple[Schema, dict[str, Dataset]]:
     sites: dict[str, Examples]
     if isinstance(data, str | os.PathLike) and holds_clients(Path(data)):
         sites = read_sites(Path(data), saved, "test")
@@ -122,7 +124,7 @@ def _read(data: Source, schema: Schema, saved: TextFormat, bundle: Bundle) -> di
         sites = {"": read(data, "test", text_format=saved)}
     if not schema.features:  # the model has not been trained on a table
         schema = infer(schema, bundle.signature, list(sites.values()), None)
-    return {
+    return schema, {
         site: preprocess(gather(examples, schema, bundle.signature, HOST_BYTES), schema, bundle.signature)
         for site, examples in sites.items()
     }

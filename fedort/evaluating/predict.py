@@ -1,5 +1,6 @@
 """`predict`, which writes a trained model's predictions to a CSV file."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,23 +9,29 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from fedort.config.settings import Schema
+from fedort.config.settings import Schema, Window
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array
 from fedort.core.csv_files import write_rows
 from fedort.core.errors import InputError, listing
 from fedort.core.signature import Prediction
 from fedort.data.examples import Examples
+from fedort.data.formats.folders import holds_clients
 from fedort.data.formats.pictures import PictureExamples
+from fedort.data.formats.tables import windows
+from fedort.data.formats.tables.table import Table
 from fedort.data.formats.tables.table_examples import TableExamples
-from fedort.data.queries import read_unlabelled
+from fedort.data.names import normalise
+from fedort.data.queries import for_every_row, read_unlabelled
 from fedort.data.schema.columns import kind_of
-from fedort.data.sources import Source
+from fedort.data.sources import Source, read_sites
 from fedort.engine.predictor import Predictor
 from fedort.evaluating.trained import Trained, exported, with_keys
 from fedort.metrics.predictions import Predictions, as_rows
 from fedort.store.run import RoundChoice
 from fedort.store.schemas import write_record
+
+log = logging.getLogger(__name__)
 
 Columns = list[tuple[str, Sequence[object]]]
 
@@ -55,18 +62,31 @@ def predict(
     graph, record = exported(model, round, client)
     schema, saved = with_keys(record.schema, record.layout, overrides or {})
     write_record(graph, replace(record, schema=schema))
-    examples, what = read_unlabelled(data, schema, saved), record.prediction
-    if what and what.is_dense:
+    if (what := record.prediction) and what.is_dense:
         raise InputError(
             "the model predicts a whole sequence or picture, which no row can hold; use fedort.Predictor"
         )
-    outputs = np.concatenate(
-        [_chosen(batch, what) for batch in Predictor(graph, provider=device).batches(examples)]
-    )
-    if outputs[0].size > _MOST_VALUES:
-        raise InputError(f"the model gives {outputs[0].size:,} values for each example; use fedort.Predictor")
-    columns = _identifying(examples, schema, len(outputs)) + _predicted(outputs, what, schema)
-    write_rows(target, [name for name, _ in columns], zip(*(cells for _, cells in columns), strict=True))
+    predictor, parts = Predictor(graph, provider=device), list[Columns]()
+    is_sites = isinstance(data, str | os.PathLike) and holds_clients(Path(data))
+    for site, examples in (
+        read_sites(Path(str(data)), saved, "test") if is_sites else {"": read_unlabelled(data, schema, saved)}
+    ).items():
+        outputs = np.concatenate([_chosen(batch, what) for batch in predictor.batches(examples)])
+        if outputs[0].size > _MOST_VALUES:
+            raise InputError(
+                f"the model gives {outputs[0].size:,} values for each example; use fedort.Predictor"
+            )
+        for note in examples.notes(for_every_row(schema), ()) if isinstance(examples, TableExamples) else ():
+            log.info("note: %s: %s", examples.source, note)
+        columns: Columns = [("site", [site] * len(outputs))] if is_sites else []
+        parts.append(
+            columns + _identifying(examples, schema, len(outputs)) + _predicted(outputs, what, schema)
+        )
+    if is_sites:  # which may differ in the columns that are copied
+        named = [dict(part) for part in parts]
+        parts = [[(name, own[name]) for name in named[0] if all(name in n for n in named)] for own in named]
+    rows = (row for part in parts for row in zip(*(cells for _, cells in part), strict=True))
+    write_rows(target, [name for name, _ in parts[0]], rows)
     return target
 
 
@@ -91,14 +111,29 @@ def _identifying(examples: Examples, schema: Schema, count: int) -> Columns:
         return [("file", [str(path) for path in examples.paths])]
     if not isinstance(examples, TableExamples):
         return [("row", range(count))]
-    table, rows = examples.table, examples.rows(replace(schema, target=None, missing="refuse")).tolist()
+    table, rows = examples.table, examples.rows(for_every_row(schema)).tolist()
     features = {table.heading(name) for name in schema.features or () if kind_of([table], name) != "pictures"}
     others = [name for name in table.headings if name not in features and table.headings.count(name) == 1]
+    if schema.window and schema.window.horizon:
+        return _forecast_rows(table, rows, [*others, *(schema.target or ())], schema.window)
     copied = ((name, table.text(name)) for name in others)
     return [
         ("row", [table.row_number(row) for row in rows]),
         *((n, [cells[r] for r in rows]) for n, cells in copied),
     ]
+
+
+def _forecast_rows(table: Table, lasts: Sequence[int], names: Sequence[str], window: Window) -> Columns:
+    """The cells of the row that each window predicts. Beyond a series' end, only the series is known."""
+    ahead = windows.rows_ahead(table, window)
+    columns: Columns = [
+        ("row", [table.row_number(ahead[last]) if last in ahead else "" for last in lasts]),
+        ("from_row", [table.row_number(last) for last in lasts]),
+    ]
+    for name in dict.fromkeys(table.heading(name) for name in names if name in table):
+        cells, is_series = table.text(name), normalise(name) == normalise(window.series or "")
+        columns += [(name, [cells[ahead[at]] if at in ahead else cells[at] * is_series for at in lasts])]
+    return columns
 
 
 def _predicted(outputs: Array, what: Prediction | None, schema: Schema) -> Columns:

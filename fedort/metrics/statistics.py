@@ -101,7 +101,9 @@ _STATISTICS = {
         lambda p, _: np.stack([p.targets, p.targets**2]).sum(1), lambda k, *_: (2, k), is_whole=False
     ),
 }
-FORMULAS = "formulas"  # the rows, and then the sum of each of the user's metrics
+FORMULAS = (
+    "formulas"  # the rows, each of the user's metrics' sum, and the batches on which each was not finite
+)
 
 
 class Layout:
@@ -116,7 +118,7 @@ class Layout:
         names = sorted(wanted.statistics, key=lambda name: not _STATISTICS[name].is_whole)
         self.shapes = {name: _STATISTICS[name].shape(what.count, ranked, wanted.bins) for name in names}
         self.wholes = sum(math.prod(self.shapes[name]) for name in names if _STATISTICS[name].is_whole)
-        self.shapes |= {FORMULAS: (1 + len(wanted.formulas),)} if wanted.formulas else {}
+        self.shapes |= {FORMULAS: (1 + 2 * len(wanted.formulas),)} if wanted.formulas else {}
         self.size = sum(map(math.prod, self.shapes.values()))
 
     def split(self, vector: Array) -> dict[str, Array]:
@@ -146,6 +148,7 @@ class Tally:
             for name, total in self.totals.items():
                 if name == FORMULAS:
                     means = [formula(batch.outputs, batch.targets) for formula in self._formulas]
-                    total += len(batch.targets) * np.array([1, *means])
+                    is_finite = np.isfinite(means)
+                    total += [rows := len(batch.targets), *np.where(is_finite, means, 0) * rows, *~is_finite]
                 else:
                     total += _STATISTICS[name].compute(batch, total.shape)

@@ -8,7 +8,9 @@ import numpy as np
 from fedort.config.user_code import resolve, users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
+from fedort.metrics.named import ALWAYS
 from fedort.rounds.messages import Metrics
+from fedort.rounds.scores import is_score
 
 STOPPED_BY_CALLBACK = "by a callback"
 
@@ -53,9 +55,9 @@ class Callbacks:
         for callback in self._callbacks:
             with users_code(f"round {shown.number}: a callback"):
                 callback(shown)
-        return metrics | {
-            key: _plain(key, value) for key, value in shown.metrics.items() if key not in metrics
-        }
+        # A callback's own test_auc, say, stands in for fedort's, so that a new default changes no program.
+        fixed = {key for key in metrics if not is_score(key) or key.partition("_")[2] in ALWAYS}
+        return metrics | {key: _plain(key, value) for key, value in shown.metrics.items() if key not in fixed}
 
 
 def _plain(key: str, value: object) -> object:

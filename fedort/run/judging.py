@@ -21,7 +21,7 @@ from fedort.metrics import named
 from fedort.metrics.named import Metric
 from fedort.metrics.predictions import Predictions
 from fedort.metrics.scorer import Scorer
-from fedort.metrics.statistics import FORMULAS
+from fedort.metrics.statistics import FORMULAS, Totals
 from fedort.rounds.messages import Metrics
 from fedort.rounds.scores import BASELINE, SPREAD
 from fedort.rounds.stopping import sources_of
@@ -39,10 +39,15 @@ class Judging:
     sites: Scorer
 
 
-def plan_judging(experiment: Experiment, what: Prediction | None) -> Judging:
+def plan_judging(experiment: Experiment, what: Prediction | None, has_callbacks: bool) -> Judging:
     """The scorers for `evaluation.metrics`, and for the metric that stops the run."""
     names, watched = list(experiment.evaluation.metrics or ()), _watched(experiment)
-    names += [watched] if watched and named.find(watched) and watched not in names else []
+    at_sites = list(names)
+    # A callback may report a metric of the watched name, as it had to in release 1.
+    metric = named.find(watched) if watched and watched not in names else None
+    if watched and metric and (not has_callbacks or (what and what.kind in metric.kinds)):
+        names.append(watched)
+        at_sites += [watched] * (not has_callbacks or watched != experiment.stopping.metric)
     sources = sources_of(experiment.to_dict())
     if experiment.evaluation.metrics and not sources:
         raise InputError(
@@ -50,7 +55,7 @@ def plan_judging(experiment: Experiment, what: Prediction | None) -> Judging:
         )
     central, sites = central_scorer(names, what), Scorer(what, is_central=False)
     if set(sources) - {"test"}:
-        sites = _site_scorer(names, what, experiment.evaluation.bins, has_test="test" in sources)
+        sites = _site_scorer(at_sites, what, experiment.evaluation.bins, has_test="test" in sources)
     return Judging(central, sites)
 
 
@@ -181,8 +186,13 @@ def _from_graph(
             )
         arrays = zip(*(as_fed(sample.outputs, sample.targets) for sample in samples), strict=True)
         graphs.append(trace_formula(function, *arrays, key=f"evaluation.metrics: {name}").SerializeToString())
-    at = len(graphs)
-    return Metric(_EVERY_KIND, (), lambda totals, _: totals[FORMULAS][at] / totals[FORMULAS][0])
+    at = len(graphs) - 1
+
+    def mean(totals: Totals, kind: str) -> float:
+        total, faults = totals[FORMULAS][1:].reshape(2, -1)[:, at]
+        return np.nan if faults else float(total / totals[FORMULAS][0])
+
+    return Metric(_EVERY_KIND, (), mean)
 
 
 def _made_up(what: Prediction, rows: int) -> Predictions:

@@ -149,7 +149,9 @@ def make_plan(
         program = with_parts(traced, bundle)
     channels = Channels(strategy, split, experiment, program)
 
-    data, judging = experiment.data, plan_judging(experiment, bundle.index.prediction)
+    data, has_callbacks = experiment.data, bool(experiment.callbacks or hooks.callbacks)
+    judging = plan_judging(experiment, bundle.index.prediction, has_callbacks)
+    bundle.check_schema(data.schema)
     clients = load_clients(experiment, bundle, examples)
     schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None

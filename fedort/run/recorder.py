@@ -12,7 +12,7 @@ from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.rounds.scores import INITIAL
-from fedort.rounds.stopping import Watch
+from fedort.rounds.stopping import Watch, sources_of
 from fedort.run.callbacks import STOPPED_BY_CALLBACK
 from fedort.run.judging import is_built_in, judge
 from fedort.run.plan import Plan
@@ -103,13 +103,18 @@ class Recorder:
     def _miss(self, metric: str, metrics: Metrics) -> None:
         """An evaluation lacks the stopping metric.
 
-        A built-in one may be undefined only on this round's data.
+        The clients may not have answered, and a built-in one may be undefined only on this round's data.
         """
-        if not is_built_in(metric) or metric.endswith("accuracy") or "/" in metric:
+        sources = sources_of(self._experiment.to_dict())
+        is_unanswered = "/" in metric or any(f"{source}_loss" not in metrics for source in sources)
+        if not is_unanswered and (not is_built_in(metric) or metric.endswith("accuracy")):
             raise InputError(f"stopping.metric: no number is named {metric}; {suggestion(metric, metrics)}")
-        log.warning(
-            "round %d: its data does not define %s, as when all has one class", metrics["round"], metric
+        why = (
+            "no client sent it"
+            if is_unanswered
+            else "its data does not define that, as when all has one class"
         )
+        log.warning("round %d has no %s: %s", metrics["round"], metric, why)
 
     def _score(self, checkpoint: Checkpoint, prefix: str = "test_") -> Metrics:
         if not self._test:

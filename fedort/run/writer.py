@@ -23,6 +23,7 @@ from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import RunHeader
 from fedort.strategies.aggregator import Aggregator
+from fedort.strategies.soundness import population_of
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Writer:
         if plan.mechanism:
             checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
             announce(plan.experiment, plan.mechanism)
-        population, schedule = plan.experiment.data.clients, plan.experiment.strategy.schedule
+        population, schedule = population_of(plan.experiment), plan.experiment.strategy.schedule
         aggregator = Aggregator(plan.channels, plan.mechanism, population, journal.spool, schedule)
         self.coordinator = Coordinator(
             plan.experiment,

@@ -48,18 +48,12 @@ class Collector:
 
     def is_cohort_present(self, roster: Roster) -> bool:
         """Whether enough clients are connected for a full round."""
-        experiment = self._plan.experiment
-        if not experiment.evaluation.unseen_clients:
-            return len(roster) >= self.schedule.goal
-        return (
-            sum(not experiment.evaluation.is_unseen(c, experiment.seed) for c in roster.clients())
-            >= self.schedule.goal
-        )
+        return len(roster.training()) >= self.schedule.goal
 
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""
         excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
-        missing = self._coordinator.shortfall(len(roster) - excluded)
+        missing = self._coordinator.shortfall(len(roster.training()) - excluded)
         lacking = f"{missing} more of its clients" if missing else ""
         return lacking, "a lower round.min_clients would let it go on"
 

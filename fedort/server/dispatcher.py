@@ -187,7 +187,7 @@ class Dispatcher:
         schedule, roster = self.collector.schedule, self.manager.roster
         if self.collector.is_cohort_present(roster):
             self._gathered_by = -math.inf
-        elif len(roster) >= schedule.quorum:
+        elif len(roster.training()) >= schedule.quorum:
             patience = schedule.deadline if schedule.deadline < math.inf else _GATHERING_SECONDS
             self._gathered_by = min(self._gathered_by, now + patience)
         return now >= self._gathered_by

@@ -3,6 +3,7 @@
 import msgspec
 import numpy as np
 
+from fedort.core.errors import FedortError
 from fedort.data.schema.statistics import Moments, moment_count, pooled
 from fedort.rounds.messages import Update
 from fedort.run.writer import Writer
@@ -38,24 +39,14 @@ class FeatureStatistics:
         """Parse a device's statistics, if they are still wanted. Raises UpdateRefused for bad ones."""
         if self.is_masked or not self.is_open:
             return None
-        plan = self._writer.plan
-        width, values = self.count, max(field.most_values for field in plan.bundle.signature)
-        most = float(plan.experiment.server.max_examples * values)
-        counts, sums, squares = (
-            np.array(v) for v in (statistics.counts, statistics.sums, statistics.squares)
-        )
-        if not len(counts) == len(sums) == len(squares) == width:
+        moments = Moments(*map(np.array, (statistics.counts, statistics.sums, statistics.squares)))
+        if not len(moments.counts) == len(moments.sums) == len(moments.squares) == (width := self.count):
             raise UpdateRefused(
                 f"the statistics must have a count, a sum and squares for each of {width} features"
             )
-        if (
-            not ((counts >= 0) & (counts <= most)).all()
-            or not (
-                (abs(sums) <= counts * _LARGEST) & (squares >= 0) & (squares <= counts * _LARGEST**2)
-            ).all()
-        ):
+        if not self._are_possible(moments):
             raise UpdateRefused("the statistics are not those of finite values, within server.max_examples")
-        return Moments(counts, sums, squares)
+        return moments
 
     def close(self, masked: Update | None = None) -> None:
         """Store the schema with the statistics that have come, or with their secure sum.
@@ -63,7 +54,9 @@ class FeatureStatistics:
         Only then publish it.
         """
         if masked and masked.statistics is not None:
-            self._writer.standardize(Moments.from_sums(masked.statistics), len(masked.clients))
+            if not self._are_possible(total := Moments.from_sums(masked.statistics), len(masked.clients)):
+                raise FedortError("the secure sum of the features cannot be right, so some device is faulty")
+            self._writer.standardize(total, len(masked.clients))
         else:
             seed, evaluation = self._writer.plan.experiment.seed, self._writer.plan.experiment.evaluation
             reports = {
@@ -72,6 +65,15 @@ class FeatureStatistics:
             self._writer.standardize(pooled(reports), len(reports))
         self.reports = {}
         self._publish()
+
+    def _are_possible(self, moments: Moments, clients: int = 1) -> bool:
+        plan, counts = self._writer.plan, moments.counts
+        values = max(field.most_values for field in plan.bundle.signature)
+        most = float(clients * plan.experiment.server.max_examples * values)
+        if not ((counts >= 0) & (counts <= most)).all():
+            return False
+        squares_fit = (moments.squares >= 0) & (moments.squares <= counts * _LARGEST**2)
+        return bool((squares_fit & (abs(moments.sums) <= counts * _LARGEST)).all())
 
     def _publish(self) -> None:
         text = msgspec.json.encode(self._writer.schema).decode()

@@ -37,7 +37,8 @@ class LeaseManager:
     def __init__(self, writer: Writer, monitor: Monitor) -> None:
         self.writer = writer
         self.monitor = monitor
-        self.roster = Roster()
+        seed, evaluation = writer.plan.experiment.seed, writer.plan.experiment.evaluation
+        self.roster = Roster(partial(evaluation.is_unseen, seed=seed) if evaluation.unseen_clients else None)
         self.news = Doorbell()  # wakes the calls that wait for a lease or for the collector
         self.queue = WorkQueue(writer.coordinator)
         self.collector = make_collector(writer, self.queue, self.news)

@@ -1,7 +1,7 @@
 """The roster: which clients are connected, judged by their heartbeats. It does no I/O and reads no clock."""
 
 import enum
-from collections.abc import Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
 HEARTBEAT_SECONDS = 2.0
@@ -32,7 +32,8 @@ class _Holder:
 class Roster:
     """Maps each client id to the one process, or instance, that holds it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_unseen: Callable[[str], bool] | None = None) -> None:
+        self._is_unseen = is_unseen
         self._holders: dict[str, _Holder] = {}
         self._excused = 0.0
 
@@ -52,6 +53,11 @@ class Roster:
 
     def clients(self) -> list[str]:
         return sorted(self._holders)
+
+    def training(self) -> Collection[str]:
+        """The clients that may be asked to train."""
+        is_unseen = self._is_unseen
+        return [client for client in self._holders if not is_unseen(client)] if is_unseen else self._holders
 
     def claim(self, client: str, instance: str, now: float, ended: Container[str] = ()) -> Claim:
         """Claim an id. A second instance is refused only once the first has shown that it is still alive."""

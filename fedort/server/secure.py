@@ -160,7 +160,9 @@ class SecureCollector(Collector):
         if not (pinned := self._pinned):
             return super().invite(clients, now)
         last = self._coordinator.checkpoint
-        has_others = len(set(clients).difference(pinned, last.excluded)) >= self._plan.schedule.quorum
+        experiment, others = self._plan.experiment, set(clients).difference(pinned, last.excluded)
+        able = sum(not experiment.evaluation.is_unseen(client, experiment.seed) for client in others)
+        has_others = able >= self._plan.schedule.quorum
         is_hopeless = has_others and self.attempt >= _MOST_REPEATS
         candidates = pinned if set(clients).issuperset(pinned) and not is_hopeless else ()
         effects = self._coordinator.handle(Invite(candidates, now, schedule=self.schedule))
@@ -198,13 +200,15 @@ class SecureCollector(Collector):
         return super().drop(lease, cause)
 
     def collect(self, effect: Collect, now: float) -> list[Effect]:
-        survey = _survey_name(next(iter(effect.owed.values())))
+        survey = _survey_name(task := next(iter(effect.owed.values())))
         pinned, entrants, self._entrants = self._journal.fixed_cohort(survey), self._entrants, {}
         leases = {client: entrants[client] for client in effect.owed if client in pinned or not pinned}
         if survey and len(leases) < max(2, len(pinned)):
             lacking = f"{listing(sorted({*pinned} - {*leases}))} again" if pinned else "two clients"
             return self._coordinator.handle(CollectionFailed(f"their secure sum needs {lacking}"))
-        self._running = _Attempt(leases, len(pinned) or self._plan.experiment.round.min_clients or 0)
+        is_of_few = task.kind == "evaluate" and task.scope != "holdout"  # only some clients have such data
+        least = 0 if is_of_few else self._plan.experiment.round.min_clients or 0
+        self._running = _Attempt(leases, len(pinned) or least)
         return [
             Revoke(tuple(effect.owed.keys() - leases)),
             self._running.open_phase(now + self.schedule.deadline),

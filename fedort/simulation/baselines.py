@@ -39,8 +39,8 @@ def check_baselines(plan: Plan, population: Population) -> None:
         )
 
 
-def train_baselines(plan: Plan, population: Population, rounds: int) -> dict[str, Metrics]:
-    """Each baseline's scores after so many rounds of `[local]`'s training, with no strategy or noise.
+def train_baselines(plan: Plan, population: Population, last: Checkpoint) -> dict[str, Metrics]:
+    """Each baseline's scores after as many rounds of `[local]`'s training, with no strategy or noise.
 
     All are scored on the same data as the run, and a site alone also on its own held-out examples.
     """
@@ -56,9 +56,10 @@ def train_baselines(plan: Plan, population: Population, rounds: int) -> dict[str
             )
             judged[client] = population.tests.get(client, held_out)
     test = plan.test and preprocess(plan.test, population.schema, bundle.signature)
+    scoring = last.cohort if experiment.evaluation.clients == "cohort" else judged
     sources = {
         "test": test,
-        "holdout": Dataset.joined(list(judged.values())),
+        "holdout": Dataset.joined([judged[client] for client in scoring]),
         "unseen": Dataset.joined(unseen),
     }
     module = load_module(bundle, plain.fused(experiment.local, ParameterSplit(bundle.manifest)), compute)
@@ -67,7 +68,7 @@ def train_baselines(plan: Plan, population: Population, rounds: int) -> dict[str
     def trained(name: str, clients: Sequence[str]) -> Weights:
         data, weights = Dataset.joined([training[client] for client in clients]), start.weights
         assert data
-        for number in range(1, rounds + 1):
+        for number in range(1, last.round + 1):
             task = plan.task(start, "train", number)
             local = task.for_client(clients[0]).local
             module.set_weights(weights)

@@ -18,6 +18,8 @@ from fedort.core.processes import cores
 from fedort.data.examples import Examples
 from fedort.data.partition.population import MakeData, Population, class_target, label_counts
 from fedort.data.partition.training_data import TrainingData
+from fedort.data.schema.labels import misspelt
+from fedort.data.schema.problems import toml
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.preparation.given import Model
@@ -142,7 +144,7 @@ def simulate(
                 Simulator(writer, opened, clients, lockstep and not eager).run()
         if baselines:
             working.close()
-            journal.write_baselines(train_baselines(plan, clients.population, journal.recorded))
+            journal.write_baselines(train_baselines(plan, clients.population, writer.coordinator.checkpoint))
     given.take_result(run := Run(output))
     return run
 
@@ -165,7 +167,9 @@ def finish_data(writer: Writer, population: Population) -> None:
         if unlearned := [
             (writer.schema.classes or range(2**31))[int(label)] for label in sorted(tested - held)
         ]:
+            twins = misspelt(writer.schema.classes or ())
             log.warning(
-                "data.test has labels that no training example has, so they cannot be learned: %s",
+                "data.test has labels that no training example has, so they cannot be learned: %s%s",
                 listing(unlearned, 16),
+                f". To merge them with others, set data.relabel = {toml(twins)}" * bool(twins),
             )

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 import msgspec
 import safetensors.numpy
 
-from fedort.config.settings import LOSS_KINDS
+from fedort.config.settings import LOSS_KINDS, Schema
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
 from fedort.core.files import file_digest
@@ -197,6 +197,14 @@ class Bundle:
                 f"{what} is {size}, and the model's BatchNorm cannot train on one example: it would "
                 "normalize a single value for each channel. Make that 2 or more, or set "
                 'model.batch_norm = "frozen"'
+            )
+
+    def check_schema(self, schema: Schema) -> None:
+        what = self.index.prediction
+        if schema.scales_target and not (what and what.kind == "values"):
+            raise InputError(
+                "data.standardize_target, target_mean and target_std need a model whose loss is mse, l1 or "
+                "huber, prepared by this fedort. Otherwise the export could not give the target's own units"
             )
 
     def tensors(self) -> dict[str, Array]:

@@ -26,6 +26,7 @@ def trained_model(
             dtype = onnx.helper.tensor_dtype_to_np_dtype(initializers[name].data_type)
             initializers[name].CopyFrom(numpy_helper.from_array(value.astype(dtype, copy=False), name))
     what, terms = bundle.index.prediction, bundle.index.settings["loss"]
+    bundle.check_schema(schema)
     if schema.scales_target and what:
         _in_own_units(model.graph, what.output, schema)
     is_built_in = bundle.has_built_in_loss

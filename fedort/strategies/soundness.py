@@ -61,10 +61,16 @@ def check_program(strategy: Strategy, program: Program) -> None:
         )
 
 
+def population_of(experiment: Experiment) -> int | None:
+    """The number of clients that train, if it is known."""
+    clients = experiment.data.clients
+    return clients and max(experiment.evaluation.training_count(clients), experiment.round.clients or 1)
+
+
 def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:
     """The schedule of an experiment whose cohort size is known, after the checks that need that size."""
     check(strategy, experiment)
-    rounds, population = experiment.round, experiment.data.clients
+    rounds, population = experiment.round, population_of(experiment)
     assert rounds.clients is not None
     algorithm = strategy.algorithm or release1.algorithm_for(strategy.local_rule, experiment.local)
     with users_code(f"{type(algorithm).__name__}.check"):

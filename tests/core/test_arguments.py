@@ -26,6 +26,8 @@ def calls(experiment_file, finished_run, small_bundle, tmp_path):
         "sweep": (fedort.sweep, both),
         "prepare": (fedort.prepare, {"source": experiment_file, "output": out}),
         "report": (fedort.report, {"sources": run, "output": tmp_path / "out.html"}),
+        "evaluate": (fedort.evaluate, {"model": run, "data": batch}),
+        "predict": (fedort.predict, {"model": run, "data": batch, "output": tmp_path / "out.csv"}),
         "tensorboard": (fedort.tensorboard, {"folder": out}),
         "Server": (fedort.Server, both | {"experiment": served, "listen": "127.0.0.1:0"}),
         "Client": (fedort.Client, {"server": "127.0.0.1:1", "data": batch, "id": "ada"}),
@@ -50,14 +52,14 @@ def calls(experiment_file, finished_run, small_bundle, tmp_path):
 def test_every_argument_refuses_what_it_cannot_use(calls):
     # These take any value, or have a check of their own that knows more than their type.
     flags, own = (
-        {"insecure", "secure_only", "fused", "eager", "lockstep", "nesterov"},
-        {"strategy", "vector", "options", "keys"},
+        {"insecure", "secure_only", "fused", "eager", "lockstep", "baselines", "nesterov"},
+        {"strategy", "vector", "options", "keys", "header"},
     )
     for place, (function, given) in calls.items():
         for name in inspect.signature(function).parameters.keys() - flags - own:
             with pytest.raises(fedort.InputError) as caught:
                 function(**given | {name: object()})
-            if (place, name) not in (("Client", "data"), ("Trainer.fit", "data")):
+            if name not in ("data", "test") or place not in ("Client", "Trainer.fit", "evaluate", "predict"):
                 assert str(caught.value).startswith(f"{place}: {name} takes ")
                 assert isinstance(caught.value, TypeError)
 

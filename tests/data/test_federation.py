@@ -119,14 +119,13 @@ def test_files_in_a_stated_format_are_simulated_split_and_deployed(folder, clean
     assert_same_weights(split.weights(), unsplit.weights(), 1e-6)
 
     with fedort.Server(experiment(folder, **keys), tmp_path / "run", listen="127.0.0.1:0") as server:
-        flags = [f"--{key}={value}" for key, value in stated.items()]
-        ada = cli("client", "--server", server.address, "--data", tmp_path / "sites" / "ada.csv", *flags)
-        others = [
-            fedort.Client(server.address, tmp_path / "sites" / "bob.csv", **stated),
-            fedort.Client(server.address, folder / "clean" / "cyd.csv"),  # the server's keys are not its own
-        ]
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(fedort.Client.run, others))
+        ada = cli("client", "--server", server.address, "--data", tmp_path / "sites" / "ada.csv")
+        own = {"encoding": "utf-8", "separator": ",", "decimal": "."}  # which come before the server's
+        with (
+            fedort.Client(server.address, tmp_path / "sites" / "bob.csv", **stated) as bob,
+            fedort.Client(server.address, folder / "clean" / "cyd.csv", **own) as cyd,
+        ):
+            assert cyd.wait(PATIENCE) and bob.wait(PATIENCE)
         ada.exits(0)
         run = server.wait(PATIENCE)
     assert schema_of(run.folder).keys() == schema_of(clean.folder).keys()  # so release 1 can decode it

@@ -8,6 +8,8 @@ import pytest
 from scipy.special import expit, logsumexp, softmax
 
 import fedort
+from fedort.config.settings import Loss
+from fedort.config.validation import convert
 from tests.support.bundles import randn
 from tests.support.graphs import N, parse, prepare
 
@@ -56,7 +58,12 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_loss_is_its_equation_and_falls(name, tmp_path):
     loss, shape, target, equation = CASES[name]
-    bundle = prepare(parse("y = Mul(x, w)", {"x": (N, *shape)}, {"w": shape}), tmp_path, loss=loss)
+    bundle = prepare(
+        parse("y = Mul(x, w)", {"x": (N, *shape)}, {"w": shape}),
+        tmp_path,
+        train=("w",),
+        loss=convert(loss, tuple[Loss, ...]),
+    )
     trainer, data = fedort.Trainer(bundle.folder, lr=0.1), {"x": randn(9, *shape), "target": target}
     before = trainer.evaluate(data)["loss"]
     assert before == pytest.approx(

@@ -204,7 +204,7 @@ def wide_page(write_run, tmp_path):
             f"local.{key}": len(name) / 7
             for key in ("lr", "momentum", "eps", "weight_decay", "clip_norm", "batch_size")
         }
-        write_run(f"runs/{at}", lines, {"strategy.name": name, "seed": seed} | keys)
+        write_run(f"runs/{at}", lines, {"strategy.name": name, "seed": seed, "rounds": 15} | keys)
     return fedort.report(tmp_path / "runs", tmp_path / "wide.html")
 
 

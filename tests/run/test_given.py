@@ -81,7 +81,7 @@ def test_a_resume_goes_by_content(cell, finished_run, small_model, experiment_fi
         with pytest.raises(fedort.InputError, match=f"cannot resume: {key} has other content"):
             cell(**changed)
     run = cell({"rounds": 2}, data={name: (x.astype(float), y) for name, (x, y) in client_data().items()})
-    with pytest.raises(fedort.InputError, match="model was passed in Python; pass it again"):
+    with pytest.raises(fedort.InputError, match="test was passed in Python; pass it again"):
         fedort.simulate(run.experiment, run.folder)
     run = fedort.simulate(experiment_file, run.folder, model=small_model, workers=1)
     assert_same_weights(run.weights(), finished_run.weights())

@@ -18,6 +18,12 @@ class EvaluationSettings(Section, frozen=True, kw_only=True):
     by_client: bool | None = None
     bins: Annotated[int, Meta(ge=16, le=2**16)] = 2048
 
+    def training_count(self, clients: int) -> int:
+        """How many of so many clients train. With a share it is the expected number, as a server has it."""
+        if isinstance(self.unseen_clients, float):
+            return round(clients * (1 - self.unseen_clients))
+        return clients - len(set(self.unseen_clients or ()))
+
     def is_unseen(self, client: str, seed: int) -> bool:
         """Whether a client never trains. That follows from its id, so a server need not know the others."""
         if isinstance(self.unseen_clients, float):

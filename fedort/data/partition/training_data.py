@@ -15,7 +15,7 @@ from fedort.data.formats.folders import holds_clients
 from fedort.data.given import GivenData
 from fedort.data.loading import gather
 from fedort.data.partition.population import MakeData, Population, Virtual, from_sites, split
-from fedort.data.schema.sizing import from_columns, needs_data, size_model
+from fedort.data.schema.sizing import from_columns, needs_data, size_model, with_classes
 from fedort.data.sources import read, read_sites
 
 
@@ -127,6 +127,6 @@ def sized(
         experiment = from_columns(experiment)
     if not needs_data(experiment):
         return experiment
-    return size_model(
-        experiment, training.examples() if is_read else [], test, is_read and training.is_function
-    )
+    train = training.examples() if is_read else []
+    experiment = size_model(experiment, train, test, is_read and training.is_function)
+    return experiment if is_simulated or training.is_function else with_classes(experiment, train)

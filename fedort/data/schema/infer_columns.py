@@ -95,11 +95,14 @@ def _target(
     fits = (stated and 2 * len(stated & labels.get(guess, set())) >= len(stated)) or normalise(
         guess
     ) in _OUTCOMES
-    if not is_axis and (fits or list(labels) == [guess]):
+    usable = (name for name in reversed(spare) if kind_of([table], name) not in ("text", "numeric id"))
+    last = next(usable, spare[-1])
+    if not is_axis and (fits or list(labels) == [guess] or (last == guess and not any(usable))):
         return [guess], None
-    likeliest = _likeliest(list(labels), spare[-1])
+    likeliest = _likeliest(list(labels), last)
     why = "y may be a coordinate" if is_axis else "no column has a name such as label or target"
-    could = f" Those that could hold classes are {listing(labels, 16)}." * bool(labels)
+    why = f"it has no header, and its columns are 1 to {len(table.header)}" if table.is_numbered else why
+    could = f" The columns that could hold classes are {listing(labels, 16)}." * bool(labels)
     text = f"{table.source}: {why}, so the target would be a guess.{could} Set data.target"
     return [likeliest], Problem(text, {"target": likeliest})
 

@@ -58,8 +58,17 @@ def infer(
     ):
         if (names := getattr(schema, key)) != getattr(given, key) and names:
             shown = toml(names) if key == "categories" else f"[{listing(map(toml, names), 40)}]"
-            log.info("note: taking data.%s = %s", key, shown)
+            order = ", of which the second is positive" * (key == "classes" and len(names) == 2)
+            log.info("note: taking data.%s = %s%s", key, shown, order)
     return schema
+
+
+def infer_classes(schema: Schema, count: int, sources: Sequence[Examples]) -> tuple[str, ...] | None:
+    """The names of so many classes, for a model that is yet to be prepared."""
+    target = Field("target", "int64", (), True, 0, count - 1)
+    if tables_of(sources) and len(schema.target or ()) == count:  # one-hot columns
+        return schema.target
+    return _classes(schema, (target,), target, sources, complete=True)
 
 
 def tables_of(sources: Iterable[Examples]) -> list[Table]:

@@ -51,6 +51,12 @@ def in_order(labels: Iterable[str]) -> list[str]:
     return sorted(labels, key=lambda label: ((n := number_of(label)) is None, n or 0, key_of(label), label))
 
 
+def misspelt(labels: Iterable[object]) -> dict[str, str]:
+    """The labels that are another one with a full stop or quotes added, each with that other."""
+    names = in_order(set(map(str, labels)))
+    return {name: bare for name in names if (bare := name.rstrip(".").strip("'\"")) != name and bare in names}
+
+
 @dataclass(frozen=True)
 class Labels:
     """A dictionary-encoded column: its distinct `names`, and each row's index among them in `codes`."""

@@ -15,7 +15,7 @@ from fedort.core.signature import Signature
 from fedort.data.formats.tables.table import Table
 from fedort.data.names import quoted
 from fedort.data.schema.columns import categories_of, column_labels, find_categories, kind_of
-from fedort.data.schema.labels import class_count, in_order, is_missing, number_of
+from fedort.data.schema.labels import class_count, in_order, is_missing, misspelt, number_of
 
 _MOST_SHOWN = 20
 
@@ -31,10 +31,13 @@ def all_problems(tables: Sequence[Table], schema: Schema, signature: Signature) 
     """Turn an error into a list of everything that is wrong with these tables, if there is more."""
     try:
         yield
-    except InputError:
+    except InputError as error:
         problems = find_problems(tables, schema, signature)
         if len(problems) > 1 or any("header" in problem.keys for problem in problems):
             raise as_error(problems, schema) from None
+        if problems and problems[0].keys and "data." not in str(error):
+            way = ", ".join(f"data.{key} = {toml(value)}" for key, value in problems[0].keys.items())
+            raise InputError(f"{error}; correct that, or set {way}") from None
         raise
 
 
@@ -52,7 +55,17 @@ def find_problems(tables: Sequence[Table], schema: Schema, signature: Signature)
             way = "mean" if gaps.keys() - set(schema.target or ()) else "drop"
             found.append(Problem(f"{table.source}: cells are empty or missing in {where}", {"missing": way}))
         problems += _second_header(table, found) or found
-    return problems
+    return problems + _misspelt_labels(tables, schema)
+
+
+def _misspelt_labels(tables: Sequence[Table], schema: Schema) -> list[Problem]:
+    if not schema.target or len(schema.target) > 1 or schema.relabel:
+        return []
+    name = schema.target[0]
+    having = [table for table in tables if name in table and kind_of([table], name) == "categories"]
+    twins = misspelt(cell for table in having for cell in table.text(name))
+    text = f"column {name} spells some labels in two ways, as in {listing(map(quoted, twins), 3)}"
+    return [Problem(text, {"relabel": twins})] if twins else []
 
 
 def as_error(problems: Sequence[Problem], schema: Schema) -> SeveralErrors:

@@ -21,7 +21,7 @@ from fedort.data.names import normalise
 from fedort.data.schema.columns import FEW_LABELS, kind_of, one_hot_names
 from fedort.data.schema.conform import is_one_hot
 from fedort.data.schema.infer_columns import width_of
-from fedort.data.schema.infer_schema import infer, tables_of
+from fedort.data.schema.infer_schema import infer, infer_classes, tables_of
 from fedort.data.schema.labels import is_missing, key_of, number_of
 from fedort.data.schema.problems import all_problems
 
@@ -31,7 +31,7 @@ SIZED_MODELS = ("mlp", "linear")
 # What sizing may set. A resumed run takes these from its first start.
 SIZED_KEYS = {
     "model": ("input_shape", "classes", "loss"),
-    "data": ("target", "features", "categories", "window", "standardize", "standardize_target"),
+    "data": ("target", "features", "categories", "classes", "window", "standardize", "standardize_target"),
 }
 _PICTURE = (1, 28, 28)  # the input of a model that is not sized
 _MAX_CLASSES = 10_000
@@ -96,11 +96,23 @@ def size_model(
             sized.classes,
             f'"{kind}"',
         )
+    if shape and not (test or data.holdout or data.site_test or experiment.evaluation.unseen_clients):
+        log.info("note: no data judges the model; data.holdout = 0.2 would keep a fifth for that")
     keys: dict[str, Any] = {
         key: getattr(schema, key) for key in ("target", "features", "categories", "window")
     }
     keys |= _standardizing(experiment, shape is not None, kind in REGRESSIONS, largest)
     return replace(experiment, model=sized, data=replace(data, **keys))
+
+
+def with_classes(experiment: Experiment, train: Sequence[Examples]) -> Experiment:
+    """A sized experiment with its classes' names, for a server that will not read `train` again."""
+    model, data = experiment.model, experiment.data
+    count = 2 if (_loss_kind(model), model.classes) == ("bce", 1) else model.classes
+    is_single = _loss_kind(model) in (None, "cross-entropy", "focal") or count != model.classes
+    if data.classes or not (train and count and is_single):
+        return experiment
+    return replace(experiment, data=replace(data, classes=infer_classes(data.schema, count, train)))
 
 
 def from_columns(experiment: Experiment) -> Experiment:
@@ -188,6 +200,10 @@ def _task(
             "only one label, so there is nothing to learn" if count == 1 else f"{count:,} labels, like an id"
         )
         raise InputError(f"{sources[0].source}: the target has {cause}; set data.target, or data.classes")
+    if len(names) > max(FEW_LABELS, examples / 2):
+        log.warning(
+            "the target has %d labels among %d examples, like an id; see data.target", len(names), examples
+        )
     return kind or "cross-entropy", count or None, 0
 
 

@@ -47,7 +47,7 @@ def test_labels_pass_only_if_each_is_a_class_or_ignored(labels):
     [
         ({"x": X}, "no array named target or y; it has x"),
         ({"x": X, "y": Y[:5]}, "same number of examples, but x has 6, y has 5"),
-        ({"x": X, "y": np.eye(5)[Y]}, "not one-hot rows"),
+        ({"x": X, "y": np.eye(5)[Y] / 2}, "not one-hot rows"),
         ({"x": X.transpose(0, 2, 3, 1), "y": Y}, "move the channels"),
         ({"x": X.reshape(6, 24), "y": Y}, "array x has shape (6, 24), and the model needs (6, 3, 2, 4)"),
         ({"x": X * 1e300, "y": Y}, "in row 0: that does not fit in float32"),

@@ -171,3 +171,15 @@ def test_cox_s_columns_in_the_wrong_order_are_named():
             signature,
             schema=Schema(features=("a",), target=("E", "T")),
         )
+
+
+def test_labels_in_apostrophes_keep_both(size):
+    assert read(size(NUMBERS | {"label": ["'-1'", "'1'"] * 30}).data.train).table.first("label", 1) == [
+        "'-1'"
+    ]
+
+
+def test_the_advice_skips_free_text_and_merges_misspelt_labels(size):
+    columns = {"size": [1, 2] * 30, "pay": ["low", "low.", "high"] * 20, "name": PASSENGERS["Name"]}
+    with pytest.raises(fedort.InputError, match=r'target = "pay"\nrelabel = { "low." = "low" }'):
+        size(columns)

@@ -22,6 +22,7 @@ from fedort.data.numerals import SEPARATOR
 _BLOCK_ROWS, _BLOCK_CELLS = 256, 2**16  # larger blocks are slower: they leave the CPU's cache
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ESCAPED = re.compile(r"'+[-=+@]")  # an apostrophe keeps a spreadsheet from running the cell as a formula
+_IN_APOSTROPHES = re.compile(r"'[^']*'")  # as ARFF and SQL quote text
 
 
 class Ragged(FormatError):
@@ -35,7 +36,7 @@ def escape(cell: str) -> str:
 
 def _unescape(cell: str) -> str:
     cell = cell.strip()
-    return cell[1:] if _ESCAPED.match(cell) else cell
+    return cell[1:] if _ESCAPED.match(cell) and not _IN_APOSTROPHES.fullmatch(cell) else cell
 
 
 class Builder:

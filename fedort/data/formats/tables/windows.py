@@ -1,8 +1,10 @@
 """Cuts a table that is a time series into windows."""
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedort.config.settings import Window
 from fedort.core.arrays import Array
@@ -39,6 +41,14 @@ def cut(table: Table, window: Window, with_targets: bool) -> tuple[Array, Array]
             f"{table.source}: no series has the {span} rows that one of data.window's examples takes"
         )
     return ordered[:, : window.length], ordered[:, ahead]
+
+
+def rows_ahead(table: Table, window: Window) -> dict[int, int]:
+    """For the last row of each window, the first that it predicts, if the table has that."""
+    with suppress(InputError):  # no series is long enough
+        inputs, targets = cut(table, replace(window, steps=1), with_targets=True)
+        return dict(zip(inputs[:, -1].tolist(), targets[:, 0].tolist(), strict=True))
+    return {}
 
 
 def _times(table: Table, name: str) -> Array:
