@@ -6,11 +6,12 @@ cell that could mean two numbers is refused.
 
 import math
 import re
+import struct
 from collections.abc import Iterable
 from contextlib import suppress
 
-import msgspec
 import numpy as np
+import orjson
 
 from fedort.core.arrays import Array
 
@@ -42,7 +43,7 @@ _PROOF = {
     mark: re.compile(rf"\0\s*+(?=[^\0.,]*+[.,])(?!{_EITHER}\s*\0){_number(mark)}\s*\0") for mark in _OTHER
 }
 _UNCLEAR = re.compile(_EITHER)
-_FLOATS = msgspec.json.Decoder(list[float])
+_NEGATIVE_ZERO = re.compile(rb"-0(?![\d.])")  # whose sign JSON drops
 
 
 def parse(cell: str, mark: str = ".") -> float | None:
@@ -82,13 +83,31 @@ def parse_plain(block: str, mark: str) -> Array | None:
     """The fast path: parse a block of finite numbers without thousands separators, or return None."""
     if _OTHER[mark] in block or "_" in block:
         return None
-    block = block.replace(mark, ".")
-    with suppress(msgspec.DecodeError):  # most numbers are JSON's, whose parser is much quicker than `float`
-        if numbers := _FLOATS.decode(f"[{block.replace(SEPARATOR, ',')}]"):
-            return np.fromiter(numbers, np.float64, len(numbers))
-    cells = block.split(SEPARATOR)
+    if (values := parse_block(block, mark)) is not None:
+        return values
+    cells = block.replace(mark, ".").split(SEPARATOR)
     try:
         values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         return None
     return values if np.isfinite(values).all() else None
+
+
+def parse_block(block: str, mark: str) -> Array | None:
+    return parse_json(as_json(f"{block}\0".encode(errors="replace"), SEPARATOR, mark))
+
+
+def as_json(cells: bytes, separators: str, mark: str) -> bytearray:
+    """Cells that each end in a separator, with JSON's comma and decimal point in place of their own."""
+    swaps = bytes.maketrans(f"{_OTHER[mark]}{mark}{separators}".encode(), b"x." + b"," * len(separators))
+    return bytearray(cells.translate(swaps))
+
+
+def parse_json(cells: bytearray) -> Array | None:
+    """Parse numbers that are written as JSON's are, as most are. Its parser is much quicker than `float`."""
+    with suppress(ValueError, struct.error):
+        numbers = orjson.loads(b"".join([b"[", cells, b"1]"]))
+        values = np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers))[:-1]
+        if values.all() or not _NEGATIVE_ZERO.search(cells):
+            return values
+    return None

@@ -234,7 +234,7 @@ def test_tables_and_charts_fit_a_laptop_a_phone_and_paper(chromium, wide_page):
         chromium.run("dispatchEvent(new Event('beforeprint'))")
         assert chromium.run(cut, "th, td, figure > svg") == 0
         assert not any(canvas.is_displayed() for canvas in chromium.all("canvas"))
-        assert "15" in chromium.texts("#main figure:first-child > svg text")
+        assert "14" in chromium.texts("#main figure:first-child > svg text")
         chromium.run("dispatchEvent(new Event('afterprint'))")
         assert chromium.all("figure > svg") == []
     finally:

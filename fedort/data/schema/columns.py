@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal
 
 from fedort.config.settings import Schema
+from fedort.core.arrays import Array
+from fedort.core.errors import InputError
 from fedort.data import numerals
 from fedort.data.formats.pictures import has_picture_suffix
 from fedort.data.formats.tables.table import Table
@@ -86,6 +89,17 @@ def find_categories(tables: Sequence[Table], name: str) -> tuple[str, ...]:
     for cell in sorted(tally, key=lambda cell: (-tally[cell], cell)):
         spellings.setdefault(key_of(cell), tidy(cell))
     return tuple(in_order(list(spellings.values())[:MAX_CATEGORIES]))
+
+
+def quantities(table: Table, name: str, schema: Schema) -> Array | None:
+    """A target's values, if it clearly holds no labels. That spares comparing a million of them as text."""
+    if schema.classes or schema.relabel or name not in table or table.holds_lists(name):
+        return None
+    first = [number_of(cell) for cell in set(table.first(name, _SAMPLE))]
+    if sum(isinstance(number, float) for number in first) > FEW_LABELS:
+        with suppress(InputError):
+            return table.numbers(name, allow_empty=True)
+    return None
 
 
 def label_values(table: Table, name: str) -> set[str]:

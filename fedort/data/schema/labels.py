@@ -67,8 +67,9 @@ class Labels:
 
     @classmethod
     def of(cls, labels: Iterable[str], error: Callable[[int, str], InputError]) -> Self:
-        seen: dict[str, int] = {}
-        codes = np.fromiter((seen.setdefault(label, len(seen)) for label in labels), np.int64)
+        rows = list(labels)
+        seen = {label: code for code, label in enumerate(dict.fromkeys(rows))}
+        codes = np.fromiter(map(seen.__getitem__, rows), np.int64, len(rows))
         return cls(list(seen), codes, error)
 
     def select(self, rows: Array) -> "Labels":

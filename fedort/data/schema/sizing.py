@@ -18,7 +18,7 @@ from fedort.data.formats.pictures import PictureExamples
 from fedort.data.formats.tables.table import USUAL_TARGETS, Table
 from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.names import normalise
-from fedort.data.schema.columns import FEW_LABELS, kind_of, one_hot_names
+from fedort.data.schema.columns import FEW_LABELS, kind_of, one_hot_names, quantities
 from fedort.data.schema.conform import is_one_hot
 from fedort.data.schema.infer_columns import width_of
 from fedort.data.schema.infer_schema import infer, infer_classes, tables_of
@@ -178,6 +178,10 @@ def _task(
         guess = "mse" if not is_flags else "cross-entropy" if is_one_hot(rows) else "bce"
         kind = kind or (guess if is_new or not model.classes else "cross-entropy")
         return kind, rows.shape[1] * steps, float(np.abs(rows).max(initial=0))
+    values = [quantities(table, name, schema) for table in tables_of(sources) for name in schema.target or ()]
+    is_wanted = kind in REGRESSIONS or not (kind or (model.classes or 1) > 1)
+    if is_wanted and len(found := [part for part in values if part is not None]) == len(sources) > 0:
+        return kind or "mse", steps, max(float(np.nanmax(np.abs(part))) for part in found)
     columns = [(examples, labels) for examples in sources if (labels := examples.labels(schema, ()))]
     names = {key_of(name) for _, labels in columns for name in labels.names if not is_missing(name)}
     numbers = [number for name in names if (number := number_of(name)) is not None]

@@ -15,29 +15,32 @@ from fedort.core.encodings import detect_encoding, is_garbled
 from fedort.core.errors import InputError
 from fedort.data.formats.tables import dialect
 from fedort.data.formats.tables.header import find_header
-from fedort.data.formats.tables.table import MAX_COLUMNS, FormatError, Table, key_named
-from fedort.data.formats.tables.text_table import Builder, Ragged
+from fedort.data.formats.tables.table import MAX_COLUMNS, FormatError, key_named
+from fedort.data.formats.tables.text_table import Builder, Ragged, TextTable
 from fedort.data.formats.unpacking import open_unpacked
 from fedort.data.numerals import SEPARATOR
 
 MAX_LINE = 2**24
 _SAMPLE_LINES = 100
-_CHUNK = 2**16  # characters. Their cells stay in the CPU's cache
+_CHUNK = 2**18  # characters at a time
 _LEAST_ROWS = 16  # in a chunk of a wide table, or each cell would be a string of its own
 _LARGE = 2**20  # bytes, beyond which only the start of a file is examined, if the rest bears that out
 
 Records = Callable[[Iterable[str], str], Iterator[list[str]]]
 
 
-def read_columns(path: Path, stated: TextFormat = DETECTED) -> Table:
-    """Read a text table. Whatever `stated` leaves unset is detected from the file."""
+def read_columns(path: Path, stated: TextFormat = DETECTED, as_text: bool = False) -> TextTable:
+    """Read a text table. Whatever `stated` leaves unset is detected from the file.
+
+    A long table's numbers are parsed as they come, unless it is read `as_text`.
+    """
     with open_unpacked(path) as content:
         try:
             encoding = stated.encoding or _encoding(content)
             text = io.TextIOWrapper(content, encoding, newline="")
             sample = _sample(path, text)
             separator = dialect.sniff(sample, stated.delimiter)
-            parse = partial(_parse, path, text, sample, separator, encoding, stated)
+            parse = partial(_parse, path, text, sample, separator, encoding, stated, as_text)
             if separator == "\t":  # TSV has no quoting, unless a cell holds a tab or a line break
                 with suppress(Ragged):
                     return parse(dialect.plain_records)
@@ -96,8 +99,9 @@ def _parse(
     separator: str,
     encoding: str,
     stated: TextFormat,
+    as_text: bool,
     records: Records,
-) -> Table:
+) -> TextTable:
     text.seek(0)
     lines = iter(partial(_line, path, text), "")
     rows = dialect.sample(sample, separator)
@@ -117,7 +121,9 @@ def _parse(
             chunk = (chunk + next(lines, "")).removesuffix("\x1a")
             if SEPARATOR in chunk:
                 raise FormatError(f"{path}: this is binary data, not a text table")
-            if split := dialect.split_columns(chunk, separator, builder.width):
+            numeric = None if as_text or separator == dialect.SPACE else builder.numeric(stated.decimal)
+            split = numeric and dialect.split_numbers(chunk, separator, *numeric)
+            if split := split or dialect.split_columns(chunk, separator, builder.width):
                 builder.add_blocks(*split)
             else:
                 builder.add_rows(
@@ -125,9 +131,8 @@ def _parse(
                 )
     except csv.Error as error:
         raise _malformed(path, builder.last_row + 1, error) from None
-    return builder.table(
-        f"text in {encoding}, separated by {dialect.SEPARATORS.get(separator, 'spaces')}", stated
-    )
+    form = f"text in {encoding}, separated by {dialect.SEPARATORS.get(separator, 'spaces')}"
+    return builder.table(form, stated, partial(read_columns, path, stated, as_text=True))
 
 
 def _rows_from(own: list[str], later: Iterator[str], records: Records, separator: str) -> Iterator[list[str]]:

@@ -8,10 +8,15 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import repeat
+from itertools import pairwise, repeat
 
+import numpy as np
+
+from fedort.core.arrays import Array
 from fedort.data.formats.tables.header import Rows, extent, first_spanning
-from fedort.data.numerals import SEPARATOR, is_number
+from fedort.data.numerals import SEPARATOR, as_json, is_number, parse_json
+
+Block = str | Array  # some of a column's cells: joined, or as numbers
 
 # A tie goes to the earlier, since commas also appear inside numbers and text.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
@@ -38,7 +43,7 @@ def plain_records(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
         ]
 
 
-def split_columns(text: str, separator: str, width: int) -> tuple[list[str], int] | None:
+def split_columns(text: str, separator: str, width: int) -> tuple[list[Block], int] | None:
     """The quick path: each column's cells joined, and the number of rows.
 
     None unless the lines are regular.
@@ -53,9 +58,57 @@ def split_columns(text: str, separator: str, width: int) -> tuple[list[str], int
     if not all(map(str.strip, cells[::width], repeat(' \t"'))):  # the whole row may be blank
         return None
     blocks = [SEPARATOR.join(cells[at::width]) for at in range(width)]
+    if (separator == SPACE and "" in cells) or (unquoted := _unquoted(blocks)) is None:
+        return None
+    return list(unquoted), len(lines)
+
+
+def split_numbers(text: str, separator: str, numeric: Array, mark: str) -> tuple[list[Block], int] | None:
+    """The quickest path: like `split_columns`, but it parses these columns without cutting them out."""
+    text = text.replace("\r\n", "\n") if "\r" in text else text
+    raw, width = text.encode(errors="replace"), len(numeric)
+    content = np.frombuffer(raw, np.uint8)
+    listed = np.frombuffer(json := as_json(raw, f"{separator}\n", mark), np.uint8)
+    ends = np.flatnonzero(listed == ord(","))
+    is_end, rows = content[ends] == ord("\n"), len(ends) // width
+    if "\r" in text or not (text.endswith("\n") and rows * width == len(ends)):
+        return None
+    if np.count_nonzero(is_end) != rows or not is_end[width - 1 :: width].all():
+        return None
+    # The other columns' cells are gathered, and blanked out together with their separators.
+    cells = (np.flatnonzero(~numeric)[:, None] + np.arange(0, len(ends), width)).ravel()
+    lasts = ends[cells]
+    sizes = lasts - np.where(cells, ends[cells - 1], -1)
+    edges = np.concatenate([[0], sizes.cumsum()])
+    places = np.repeat(lasts + 1 - edges[1:], sizes) + np.arange(edges[-1])
+    taken, listed[places] = content[places], ord(" ")
+    taken[edges[1:] - 1] = ord(SEPARATOR)
+    gathered = taken.tobytes()
+    others = _unquoted(
+        [gathered[start : end - 1].decode() for start, end in pairwise(edges[::rows].tolist())]
+    )
+    values = parse_json(json)
+    if others is None or values is None or sizes.max(initial=0) > csv.field_size_limit():
+        return None
+    texts, numbers = iter(others), iter(_compact(values.reshape(rows, -1).T))
+    return [next(numbers if flag else texts) for flag in numeric.tolist()], rows
+
+
+def _unquoted(blocks: list[str]) -> list[str] | None:
+    """The blocks without the quotes around their cells. None if a quote means more than that."""
     if not all(_SIMPLY_QUOTED.fullmatch(block + SEPARATOR) for block in blocks if '"' in block):
         return None
-    return None if separator == SPACE and "" in cells else ([b.replace('"', "") for b in blocks], len(lines))
+    return [block.replace('"', "") for block in blocks]
+
+
+def _compact(values: Array) -> Array:
+    """The values in no more memory than their text, which is short for small whole numbers."""
+    if not (values[:, 0] % 1).any():
+        with np.errstate(all="ignore"):
+            narrow = values.astype(np.int16, order="C")
+        if narrow.astype(float).tobytes() == values.tobytes():
+            return narrow
+    return values.copy()
 
 
 def sniff(lines: Sequence[str], stated: str | None) -> str:

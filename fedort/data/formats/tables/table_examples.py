@@ -25,7 +25,7 @@ from fedort.data.formats.tables.table import Table
 from fedort.data.formats.tables.text_table import escape
 from fedort.data.lazy import Lazy
 from fedort.data.names import quoted
-from fedort.data.schema.columns import categories_of, column_labels, one_hot_names
+from fedort.data.schema.columns import categories_of, column_labels, one_hot_names, quantities
 from fedort.data.schema.conform import conform, conform_array, first_fault
 from fedort.data.schema.labels import Labels, class_count, is_missing
 from fedort.data.schema.problems import all_problems
@@ -304,7 +304,9 @@ class TableExamples(Examples):
         for name in names:
             options, is_target = categories_of(self.table, name, schema), name in (schema.target or ())
             is_picture = any(map(has_picture_suffix, self.table.first(name, 8)))
-            if options or is_picture or (is_target and not self.table.holds_lists(name)):
+            if is_target and not options and (values := quantities(self.table, name, schema)) is not None:
+                complete &= ~np.isnan(values)
+            elif options or is_picture or (is_target and not self.table.holds_lists(name)):
                 words = self._target(name, schema) if is_target else column_labels(self.table, name)
                 complete &= ~words.missing(options or schema.classes or ())
             else:

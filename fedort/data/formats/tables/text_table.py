@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +14,15 @@ from fedort.config.settings import TextFormat
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.data import numerals
+from fedort.data.formats.tables.dialect import Block
 from fedort.data.formats.tables.header import Header, extent
 from fedort.data.formats.tables.table import FormatError, Table, key_named
 from fedort.data.names import quoted
 from fedort.data.numerals import SEPARATOR
 
 _BLOCK_ROWS, _BLOCK_CELLS = 256, 2**16  # larger blocks are slower: they leave the CPU's cache
+_FEW = 8
+_TEXT_ROWS = 4096  # the first rows, which stay text, and show which columns are numbers
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _ESCAPED = re.compile(r"'+[-=+@]")  # an apostrophe keeps a spreadsheet from running the cell as a formula
 _IN_APOSTROPHES = re.compile(r"'[^']*'")  # as ARFF and SQL quote text
@@ -45,14 +48,42 @@ class Builder:
     def __init__(self, source: str, header: Header, separator: str | None = None) -> None:
         self._source, self._header, self._separator = source, header, separator
         self.width, self.last_row = len(header.names), header.above
-        self._columns: list[list[str]] = [[] for _ in header.names]
+        self._columns: list[list[Block]] = [[] for _ in header.names]
+        self._numeric: tuple[Array, str] | None = None
         self._numbers = array("q")
 
-    def add_blocks(self, blocks: Sequence[str], rows: int) -> None:
+    def numeric(self, stated_mark: str | None) -> tuple[Array, str] | None:
+        """Which columns have held only plain numbers, and their decimal mark, if most have and that is sure.
+
+        A column of few values may hold labels, whose text will be wanted.
+        """
+        if len(self._numbers) < _TEXT_ROWS:
+            return None
+        if self._numeric is None:
+            heads = [SEPARATOR.join(_texts(column)) for column in self._columns]
+            marks = (
+                [stated_mark] if stated_mark else [m for m in ".," if numerals.proven_mark(heads, m)] or ["."]
+            )
+            flags = [len(marks) == 1 and len(set(head.split(SEPARATOR))) > _FEW for head in heads]
+            self._numeric = np.array(flags) & (marks[0] != self._separator), marks[0]
+            self._demote(heads)
+        else:
+            self._demote([column[-1] for column in self._columns])
+        return self._numeric if 2 * self._numeric[0].sum() > self.width else None
+
+    def _demote(self, blocks: Sequence[Block]) -> None:
+        """Keep as text, from here on, the columns whose block is not all numbers."""
+        assert self._numeric
+        flags, mark = self._numeric
+        for at in np.flatnonzero(flags):
+            if isinstance(block := blocks[at], str):
+                flags[at] = numerals.parse_block(block, mark) is not None
+
+    def add_blocks(self, blocks: Sequence[Block], rows: int) -> None:
         """Add rows that are given as each column's cells, joined."""
         for column, block in zip(self._columns, blocks, strict=True):
             column.append(block)
-        self._numbers.extend(range(self.last_row + 1, self.last_row + 1 + rows))
+        self._numbers.frombytes((np.arange(rows, dtype=np.int64) + self.last_row + 1).tobytes())
         self.last_row += rows
 
     def add_rows(self, rows: Iterable[Sequence[str]]) -> None:
@@ -61,7 +92,9 @@ class Builder:
             for column, cells in zip(self._columns, zip(*block, strict=False), strict=False):
                 column.append(SEPARATOR.join(cells))
 
-    def table(self, form: str, stated: TextFormat) -> Table:
+    def table(
+        self, form: str, stated: TextFormat, as_text: "Callable[[], TextTable] | None" = None
+    ) -> "TextTable":
         header, numbers = self._header, self._numbers
         if numbers and _is_total(self._columns[0]):
             raise InputError(
@@ -70,7 +103,15 @@ class Builder:
         form += f", with its header in row {header.row}" if header.row else ", with no header"
         names = [_unescape(name) for name in header.names]
         return TextTable(
-            self._source, names, form, self._columns, numbers, stated=stated, is_numbered=header.is_numbered
+            self._source,
+            names,
+            form,
+            self._columns,
+            numbers,
+            self._numeric and self._numeric[1],
+            as_text,
+            stated=stated,
+            is_numbered=header.is_numbered,
         )
 
     def _take(self, row: Sequence[str]) -> bool:
@@ -91,21 +132,29 @@ class Builder:
         return True
 
 
-def _is_total(first_column: list[str]) -> bool:
+def _texts(blocks: Iterable[Block]) -> Iterator[str]:
+    return (block for block in blocks if isinstance(block, str))
+
+
+def _is_total(first_column: list[Block]) -> bool:
     """Whether the last row is a spreadsheet's summary. Its numbers would otherwise pass for data."""
-    last = first_column[-1].rpartition(SEPARATOR)[2].strip()
-    return bool(_TOTAL.fullmatch(last)) and sum(block.count(last) for block in first_column) == 1
+    last = "".join(_texts(first_column[-1:])).rpartition(SEPARATOR)[2].strip()
+    return bool(_TOTAL.fullmatch(last)) and sum(block.count(last) for block in _texts(first_column)) == 1
 
 
 @dataclass(eq=False, repr=False)
 class TextTable(Table):
     """A table whose cells are text.
 
-    Cells are joined into a few long strings, so it takes about as much memory as its file.
+    Cells are joined into a few long strings, so it takes about as much memory as its file. A long
+    table's numbers may have been parsed already, with the decimal mark `_parsed_with`. If their text is
+    wanted after all, the file is read again.
     """
 
-    _columns: list[list[str]]
+    _columns: list[list[Block]]
     _row_numbers: "array[int]"
+    _parsed_with: str | None
+    _read_as_text: "Callable[[], TextTable] | None"
 
     def __len__(self) -> int:
         return len(self._row_numbers)
@@ -113,23 +162,36 @@ class TextTable(Table):
     def row_number(self, row: int) -> int:
         return self._row_numbers[row]
 
+    def _blocks(self, at: int) -> list[str]:
+        if self._read_as_text and len(list(_texts(self._columns[at]))) < len(self._columns[at]):
+            if (again := self._read_as_text())._row_numbers != self._row_numbers:
+                raise InputError(f"{self.source}: the file has changed while it was being read")
+            self._columns, self._parsed_with = again._columns, None
+            vars(self).pop("_marks", None)
+        return list(_texts(self._columns[at]))
+
     def _text(self, at: int) -> list[str]:
         cells: list[str] = []
-        for block in self._columns[at]:
+        for block in self._blocks(at):
             cells += map(_unescape if "'" in block else str.strip, block.split(SEPARATOR))
         return cells
 
     def _numbers(self, at: int) -> Array:
+        if self._parsed_with and not self.stated.decimal and {*self._marks} - {self._parsed_with}:
+            self._blocks(at)  # later rows have shown the other mark
         mark = self._decimal_mark(at)
         values, done = np.empty(len(self)), 0
         for block in self._columns[at]:
-            if (parsed := numerals.parse_plain(block, mark)) is None:
+            if not isinstance(block, str):
+                parsed: Array | None = block
+            elif (parsed := numerals.parse_plain(block, mark)) is None:
                 cells = block.split(SEPARATOR)
                 known = {cell: numerals.parse(cell, mark) for cell in set(cells)}
                 if None in known.values():
                     row = next(row for row, cell in enumerate(cells) if known[cell] is None)
                     raise self._not_a_number(done + row, cells[row], at, mark)
                 parsed = np.array([known[cell] for cell in cells])
+            assert parsed is not None
             values[done : done + len(parsed)] = parsed
             done += len(parsed)
         return values
@@ -141,7 +203,7 @@ class TextTable(Table):
         with suppress(InputError):  # then it is a column of text
             mark = self._decimal_mark(at)
             if (
-                not all(numerals.parse_plain(block, ".") is not None for block in self._columns[at])
+                not all(numerals.parse_plain(block, ".") is not None for block in self._blocks(at))
                 or mark == ","
             ):
                 self._numbers(at)
@@ -149,7 +211,8 @@ class TextTable(Table):
         return cells
 
     def _first(self, at: int, count: int) -> list[str]:
-        cells = (cell for block in self._columns[at] for cell in block.split(SEPARATOR))
+        blocks = _texts(self._columns[at]) if count <= _TEXT_ROWS else self._blocks(at)
+        cells = (cell for block in blocks for cell in block.split(SEPARATOR))
         return [_unescape(cell) for cell in islice(cells, count)]
 
     def _not_a_number(self, row: int, cell: str, at: int, mark: str) -> InputError:
@@ -161,7 +224,7 @@ class TextTable(Table):
         """The stated mark, or the one that the column's cells prove, or else the other columns' mark."""
         if self.stated.decimal:
             return self.stated.decimal
-        blocks = self._columns[at]
+        blocks = list(_texts(self._columns[at]))
         for mark in ".,":
             if numerals.proven_mark(blocks, mark):
                 return mark
@@ -182,7 +245,7 @@ class TextTable(Table):
 
     @cached_property
     def _marks(self) -> list[str]:
-        return [mark for mark in ".," if numerals.proven_mark(chain.from_iterable(self._columns), mark)]
+        return [m for m in ".," if numerals.proven_mark(_texts(chain.from_iterable(self._columns)), m)]
 
     def _hint(self, name: str) -> str:
         if self.is_numbered:

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fedort.config.settings import TextFormat
@@ -180,6 +180,9 @@ WORDS = st.text("ab ,;\t|\"'=-\né", min_size=1, max_size=6).map(lambda word: f"
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_what_a_csv_writer_saves_is_read_back(tmp_path_factory, rows, separator, quoting, encoding):
+    assume(
+        not any(separator == "\t" and "\n" in word and "\t" in word for _, word in rows)
+    )  # two rows of TSV
     text = io.StringIO()
     writer = csv.writer(text, delimiter=separator, quoting=quoting)
     writer.writerows([("x", "word"), *((x, escape(word)) for x, word in rows)])
@@ -200,3 +203,50 @@ def test_any_bytes_give_a_table_or_a_message(tmp_path_factory, content):
         assert all(len(table.numbers(name, allow_empty=True)) == len(table) for name in table.names)
     except InputError as error:
         assert str(error).startswith(str(path))
+
+
+ODD_CELLS = [
+    "-0",
+    "",
+    "NA",
+    "007",
+    "1e3",
+    "true",
+    "null",
+    "1.234",
+    "1,234",
+    "2,5",
+    '"4"',
+    "[1]",
+    " 5 ",
+    "é",
+    "9" * 25,
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_long_table_s_numbers_are_those_of_its_text(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("fedort.data.formats.tables.text_table._TEXT_ROWS", 40)
+    monkeypatch.setattr("fedort.data.formats.tables.delimited._CHUNK", 400)
+    random, (separator, mark) = np.random.default_rng(seed), [",.", ";,", "\t."][seed % 3]
+    cells = np.char.replace(random.normal(size=(400, 7)).round(seed % 2 * 4).astype(str), ".", mark).astype(
+        object
+    )
+    cells[:, :4] = random.integers(-50, 50, (400, 4)).astype(str) if seed % 2 == 0 else cells[:, :4]
+    cells[:, 4 + seed % 3] = random.choice(["ja", '"nü"'], 400)
+    for odd in random.choice([cell for cell in ODD_CELLS if separator not in cell], 3):
+        cells[random.integers(100, 400), random.integers(7)] = odd
+    lines = map(separator.join, [list("abcdefg"), *cells])
+    (path := tmp_path / "t.csv").write_text("\r\n".join(lines), encoding="utf-8", newline="")
+
+    def outcome(table, name):
+        try:
+            return table.numbers(name, allow_empty=True).tobytes()
+        except InputError as error:
+            return str(error)
+
+    quick, plain = read_columns(path), read_columns(path, as_text=True)
+    assert any(isinstance(block, np.ndarray) for block in quick._columns[0] + quick._columns[1])
+    for name in "abcdefg":
+        assert outcome(quick, name) == outcome(plain, name)
+    assert [quick.text(name) for name in "abcdefg"] == [plain.text(name) for name in "abcdefg"]
