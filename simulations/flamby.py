@@ -14,13 +14,29 @@ import fedort
 
 Split = tuple[np.ndarray, np.ndarray]
 
+
+class WeightedScaffold(fedort.Algorithm):
+    """SCAFFOLD as FLamby has it. Its corrections cancel in the mean by examples, not in the plain one."""
+
+    def begin(self, client):
+        drift = (client.received - client.kept["last"]) / (client.lr * client.total_steps)
+        client.kept["correction"] += drift * (client.round > 1)
+
+    def step(self, client, batch):
+        client.descend(client.gradient(client.weights, batch) - client.kept["correction"])
+
+    def finish(self, client):
+        client.kept["last"] = client.weights
+
+
 SEEDS = range(42, 47)
 ADAPTIVE = {"beta1": 0.9, "beta2": 0.999, "tau": 1e-8}
 # Each row's local rate and strategy, and then the published mean and deviation. Pooled has no strategy.
 HEART = {
     "Pooled": (0.001, None, 0.795, 0.003),
     "FedAvg": (0.001, {"name": "fedavg"}, 0.748, 0.027),
-    "SCAFFOLD": (0.001, {"name": "scaffold"}, 0.748, 0.027),
+    "SCAFFOLD, weighted by examples": (0.001, WeightedScaffold(), 0.748, 0.027),
+    "scaffold": (0.001, {"name": "scaffold"}, 0.748, 0.027),
     "FedAdam": (0.01, {"name": "fedadam", "server_lr": 0.01} | ADAPTIVE, 0.779, 0.015),
     "FedYogi": (0.003162, {"name": "fedyogi", "server_lr": 0.01} | ADAPTIVE, 0.779, 0.015),
 }
@@ -106,7 +122,7 @@ def main() -> None:
             "rounds": rounds if strategy else 1,
             "model": model,
             "local": local,
-            "strategy": strategy or {},
+            "strategy": strategy if isinstance(strategy, dict) else {},
         }
         scores = [
             fedort.simulate(
@@ -114,6 +130,7 @@ def main() -> None:
                 given.output / given.benchmark / name / f"seed-{seed}",
                 data=sites if strategy else [pooled],
                 test=test,
+                strategy=strategy if isinstance(strategy, fedort.Algorithm) else None,
                 workers=1,
             ).metrics[-1][f"test_{metric}"]
             for seed in SEEDS

@@ -49,7 +49,7 @@ def _averaged(ratio: Ratio, average: str | None, totals: Totals, kind: str) -> f
         return float(above.sum() / max(below.sum(), 1))
     each = above / np.maximum(below, 1)
     if average is None and (kind, len(each)) == ("classes", 2):
-        return float(each[1])
+        return float(each[1]) if hits[1] + false[1] + missed[1] else np.nan
     weights = hits + missed if average == "weighted" else (hits + false + missed > 0) | (kind == "labels")
     return float((each * weights).sum() / max(weights.sum(), 1))
 

@@ -184,3 +184,8 @@ def test_what_the_data_does_not_define_is_absent():
 def test_a_metric_of_another_task_is_refused_with_those_that_suit():
     with pytest.raises(fedort.InputError, match="auc does not suit a model whose loss is mse; it has mae"):
         Scorer(Prediction("values", 1, "mse", "", ""), {"auc": named.find("auc")})
+
+
+def test_a_site_that_has_and_predicts_no_positive_has_no_f1():
+    what, scores = Prediction("classes", 2, "cross-entropy", "", "", 1), np.array([[1.0, 0.0]] * 3)
+    assert not {"f1", "auc"} & figures(what, ["f1", "auc"], scores, np.zeros(3, np.int64)).keys()
