@@ -25,7 +25,8 @@ test: $(VENV)/dev
 test-slow: $(VENV)/dev
 	$(PYTEST) -m slow $(ARGS)
 
-# The tests of PyTorch modules as models. PyTorch gets an environment of its own, so that no other test has it.
+# The tests of PyTorch modules as models, and of `fedort import`.
+# PyTorch gets an environment of its own, so that no other test has it.
 .PHONY: test-torch
 test-torch: .venv-torch/ready
 	.venv-torch/bin/pytest tests/pytorch $(ARGS)
@@ -82,8 +83,9 @@ $(VENV)/dev: $(VENV)/pyvenv.cfg $(INSTALLED)
 
 .venv-torch/ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		hypothesis onnxscript psutil pytest torch==2.13.0
+	grep -v '^tokenizers' constraints.txt > .venv-torch/constraints.txt  # transformers needs one before 1.0
+	.venv-torch/bin/python -m pip install --quiet --constraint .venv-torch/constraints.txt --editable '.[import]' \
+		hypothesis peft==0.22.0 psutil pytest torch==2.13.0 transformers==5.27.1
 	touch $@
 
 # Stubs come from the oldest gRPC that we support, since they run only on that version and newer ones.

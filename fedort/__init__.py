@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedort.engine.predictor import Predictor
     from fedort.engine.trainer import Trainer
     from fedort.evaluating.evaluate import evaluate
+    from fedort.evaluating.generate import generate
     from fedort.evaluating.predict import predict
     from fedort.preparation.blocks import onnxblock as onnxblock
     from fedort.preparation.prepare import prepare
@@ -41,6 +42,7 @@ __all__ = [
     "Trainer",
     "algorithms",
     "evaluate",
+    "generate",
     "predict",
     "prepare",
     "report",
@@ -65,6 +67,7 @@ _HOMES = {
     "Server": "server.server",
     "Trainer": "engine.trainer",
     "evaluate": "evaluating.evaluate",
+    "generate": "evaluating.generate",
     "predict": "evaluating.predict",
     "onnxblock": "preparation.blocks",  # not in __all__, since only the training wheel has it
     "prepare": "preparation.prepare",

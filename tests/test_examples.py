@@ -23,6 +23,11 @@ NOT_RUN = {
     ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
     ("benchmarks.md", "flamby.py"): "needs data that is not in the project",
     ("engines.md", "pip "): "downloads CUDA wheels and needs a GPU; make test-gpu installs the same ones",
+    (
+        "language-models.md",
+        "fedort ",
+    ): "downloads a model; tests/pytorch/test_import.py does it with tiny ones",
+    ("benchmarks.md", "language_model.py"): "downloads a model, and needs PyTorch",
     ("models.md", "torch.onnx.export"): "needs PyTorch and Keras",
     ("notebooks.md", "import torch"): "needs PyTorch; make test-torch runs the whole page",
     ("three-hospitals.md", "fedort "): "tests/data/test_walk_through.py runs the page, and checks its output",

@@ -1,11 +1,12 @@
 """Federate all-MiniLM-L6-v2, with LoRA and a new head, to tell which package a docstring comes from.
 
-Usage: pip install huggingface_hub 'tokenizers>=1' && python examples/pretrained/minilm.py FOLDER
+Usage: pip install '.[text]' huggingface_hub && python examples/pretrained/minilm.py FOLDER
 
 The text is that of Python's own standard library, so there is no data set to download.
 """
 
 import ast
+import json
 import shutil
 import sys
 import sysconfig
@@ -14,11 +15,9 @@ from pathlib import Path
 import numpy as np
 from before_and_after import federate
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 PACKAGES = ("asyncio", "email", "importlib", "logging", "unittest", "xml")
-TOKENS = 32
 
 
 def docstrings() -> dict[str, int]:
@@ -36,19 +35,9 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(hf_hub_download(REPOSITORY, "onnx/model.onnx"), folder / "minilm.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    labelled = docstrings()
-    tokens = np.zeros((len(labelled), TOKENS), np.int64)  # 0 is the padding token
-    for row, text in zip(tokens, labelled, strict=True):
-        ids = list(tokenizer.encode(text, padding=None).ids)[:TOKENS]
-        row[: len(ids)] = ids
-    arrays = {
-        "input_ids": tokens,
-        "attention_mask": tokens > 0,
-        "token_type_ids": np.zeros_like(tokens),
-        "target": np.array(list(labelled.values())),
-    }
+    shutil.copyfile(hf_hub_download(REPOSITORY, "tokenizer.json"), folder / "tokenizer.json")
+    labelled = [json.dumps({"text": text, "label": label}) + "\n" for text, label in docstrings().items()]
     test, train = np.split(np.random.default_rng(0).permutation(len(labelled)), [len(labelled) // 5])
     for split, rows in (("train", train), ("test", test)):
-        np.savez(folder / f"{split}.npz", **{name: array[rows] for name, array in arrays.items()})
+        (folder / f"{split}.jsonl").write_text("".join(labelled[row] for row in rows))
     federate(Path(__file__).with_suffix(".toml"), folder)

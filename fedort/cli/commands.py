@@ -36,7 +36,7 @@ def demo(output: Path) -> None:
 @click.option(
     "--loss",
     metavar="KIND",
-    help="cross-entropy (the default), mse, l1, huber, bce, focal, dice, cox or LOSS.onnx.",
+    help="cross-entropy (the default), mse, l1, huber, bce, focal, dice, cox, next-token or LOSS.onnx.",
 )
 @click.option("--train", multiple=True, metavar="GLOB", help="Train only these initializers.")
 @click.option("--freeze", multiple=True, metavar="GLOB", help="Leave these initializers as they are.")
@@ -154,12 +154,14 @@ def client(server: str, data: Path, check: bool, **options: Any) -> None:
 
 @fedort.command()
 @click.argument("run", type=flags.PATH)
-@flags.output("MODEL.onnx", "The file to write.")
+@flags.output("PATH", "The .onnx file, or for the other formats the folder, to write.")
+@click.option("--format", type=click.Choice(["onnx", "safetensors", "peft"]), default="onnx",
+              help="Your own graph, a model for transformers, or a LoRA adapter.")  # fmt: skip
 @flags.round_choice
 @flags.client
-def export(run: Path, output: Path, round: Any, client: str | None) -> None:
-    """Write a run's weights into your own ONNX graph."""
-    say(api.Run(run).export(output, round, client=client))
+def export(run: Path, output: Path, round: Any, **options: Any) -> None:
+    """Write a run's weights into your own ONNX graph, or for Hugging Face's libraries."""
+    say(api.Run(run).export(output, round, **options))
 
 
 @fedort.command()

@@ -64,3 +64,19 @@ def evaluate(
 def predict(**options: Any) -> None:
     """Write a trained model's predictions to a CSV file."""
     say(api.predict(**options))
+
+
+@fedort.command()
+@click.argument("model", type=flags.PATH, metavar="MODEL.onnx|RUN")
+@click.argument("prompts", nargs=-1, required=True, metavar="PROMPT...")
+@click.option("--tokens", type=click.IntRange(min=1), default=40, metavar="N", help="At most. Default: 40.")
+@flags.round_choice
+@flags.client
+def generate(model: Path, prompts: tuple[str, ...], tokens: int, **options: Any) -> None:
+    """Show what a language model writes. For a run, also what it wrote before training."""
+    after = api.generate(model, prompts, tokens=tokens, **options)
+    before = api.generate(model, prompts, tokens=tokens, round=0) if model.is_dir() else None
+    for at, prompt in enumerate(prompts):
+        say(
+            prompt, *([f"  before: {before[at]}", f"  after:  {after[at]}"] if before else [f"  {after[at]}"])
+        )

@@ -175,7 +175,9 @@ class Client:
                         connection, description, self._compute, self._max_bytes, for_export=False
                     )
                     self._data.use_format(protocol.decode_format(description.format_json))
-                    return self._data.check(protocol.decode_schema(description.schema_json), bundle)
+                    return self._data.check(
+                        bundle.completed(protocol.decode_schema(description.schema_json)), bundle
+                    )
 
     def _connect(self, control: Control) -> Connection:
         return Connection(self._address, self.id, self._credential, self._wait, control)
@@ -205,7 +207,7 @@ class Client:
     def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
         description, keeps_model = connection.describe(), self._model is not None
         bundle = state.fetch_bundle(connection, description, self._compute, self._max_bytes, keeps_model)
-        schema = protocol.decode_schema(description.schema_json)
+        schema = bundle.completed(protocol.decode_schema(description.schema_json))
         self._data.use_format(protocol.decode_format(description.format_json))
         statistics = None
         if schema.awaits_statistics and not description.masks_statistics:

@@ -1,8 +1,10 @@
 """A device's own data, converted to what the server's model and schema expect."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,11 @@ import numpy as np
 from fedort.client.control import Unavailable
 from fedort.config.settings import Schema, TextFormat
 from fedort.config.user_code import users_code
+from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
+from fedort.data.formats.folders import may_be_prose
 from fedort.data.formats.tables.table import FormatError
 from fedort.data.loading import DEVICE_BYTES, gather
 from fedort.data.schema.preprocessing import preprocess
@@ -50,10 +54,19 @@ class LocalData:
         if not self._is_function:  # so that a bad file is refused before any call to the server
             try:
                 self._examples.append(self._take_examples())
-            except FormatError as error:
+            except InputError as error:
+                if not (
+                    isinstance(error, FormatError)
+                    or (isinstance(source, str | os.PathLike) and may_be_prose(Path(source)))
+                ):
+                    raise
                 log.info("note: unless the server's experiment says how to read it: %s", error)
         if test is not None:
-            with suppress(FormatError):
+            with suppress(
+                InputError
+                if isinstance(test, str | os.PathLike) and may_be_prose(Path(test))
+                else FormatError
+            ):
                 read(test, "test", text_format=text_format)
 
     def use_format(self, stated: TextFormat) -> None:

@@ -180,4 +180,5 @@ def _locate_data(data: DataSettings, locate: Callable[[str], str]) -> DataSettin
         test=source(test),
         site_test=data.site_test and locate(data.site_test),
         root=data.root and locate(data.root),
+        tokenizer=data.tokenizer and locate(data.tokenizer),
     )

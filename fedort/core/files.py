@@ -3,14 +3,16 @@
 import fcntl
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from fedort.core.errors import InputError
 
 PARTIAL = ".partial"  # the suffix of anything still being written
+_LINKED_FROM_BYTES = 2**24
 
 
 def cache_folder() -> Path:
@@ -77,3 +79,12 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def share_file(source: Path, target: Path) -> None:
+    """Copy a file that is never changed. A large one gets a hard link instead, where that is possible."""
+    if source.stat().st_size >= _LINKED_FROM_BYTES:
+        with suppress(OSError):
+            target.hardlink_to(source)
+            return
+    shutil.copyfile(source, target)

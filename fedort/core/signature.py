@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 _LONGEST_AXIS = 2**16
+IGNORED = -100  # the label of a token that has no loss, as in PyTorch
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,6 +20,12 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     high: int | None = None
     ignored: int | None = None  # a label that may lie outside that range
     survival: bool = False  # whether it is a time, and then 1 if the event happened or 0 if that is censored
+    shifted: bool = False  # whether each position is judged by the next one's label, as in a language model
+
+    @property
+    def per_token(self) -> bool:
+        """Whether it is a row of class labels."""
+        return self.target and self.dtype == "int64" and len(self.shape) == 1 and self.shape != (1,)
 
     @property
     def most_values(self) -> int:
@@ -32,11 +39,11 @@ Signature = tuple[Field, ...]
 class Prediction(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a model predicts, as the loss's main term reads it.
 
-    That is one of `count` classes, any of `count` labels, `count` values, or a risk. Two classes may have
-    one score.
+    That is one of `count` classes, any of `count` labels, `count` values, a risk, or each next token. Two
+    classes may have one score.
     """
 
-    kind: Literal["classes", "labels", "values", "risk"]
+    kind: Literal["classes", "labels", "values", "risk", "tokens"]
     count: int
     loss: str
     output: str

@@ -45,7 +45,10 @@ def read_unlabelled(source: Source, schema: Schema, saved: TextFormat) -> Exampl
 def read_query(value: Any, schema: Schema, inputs: Signature, saved: TextFormat = DETECTED) -> Dataset | None:
     """The model's inputs for a table, for pictures or for opened examples, and None for anything else."""
     items = value if isinstance(value, list | tuple) and value else [value]
-    if isinstance(value, PictureExamples):
+    if schema.tokenizer and isinstance(value, list | tuple) and all(isinstance(item, str) for item in items):
+        as_text = replace(schema, text=("text",), prompt=None, response=None, messages=None)
+        data = _table(TableExamples(from_columns({"text": list(items)}, IN_MEMORY)), as_text, inputs)
+    elif isinstance(value, PictureExamples):
         data = _pictures(value.paths, schema, inputs)
     elif isinstance(value, Examples):
         data = (
@@ -98,7 +101,7 @@ def _pictures(items: Any, schema: Schema, inputs: Signature) -> Dataset:
 
 
 def _table(examples: TableExamples, schema: Schema, inputs: Signature) -> Dataset:
-    if not schema.features:
+    if not (schema.features or schema.tokenizer):
         raise InputError(f"{examples.source}: the model records no feature names, so give it an array")
     return examples.gather(for_every_row(schema), inputs)
 

@@ -26,6 +26,7 @@ from fedort.data.formats.tables.records import as_table, read_json
 from fedort.data.formats.tables.table_examples import TableExamples
 from fedort.data.formats.tables.workbook import SIGNATURES, read_workbook
 from fedort.data.formats.unpacking import open_unpacked
+from fedort.data.text.prose import ProseExamples
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +88,10 @@ def read_sites(folder: Path, text_format: TextFormat, split: Split = "train") ->
 
     A file such as notes.txt is left out, unless it is a table with most of the other clients' columns.
     """
-    files, others = folders.client_files(folder)
-    sure = {c: path for c, path in files.items() if not folders.may_be_notes(path)} or files
+    files, others = folders.client_files(folder, bool(text_format.plain_text))
+    sure = {
+        c: p for c, p in files.items() if not (folders.may_be_notes(p) or folders.may_be_prose(p))
+    } or files
     sites = {client: read(path, split, text_format=text_format) for client, path in sure.items()}
     first = next(iter(sites.values()))
     columns = first.table.headings if isinstance(first, TableExamples) else []
@@ -109,6 +112,8 @@ def _read_file(path: Path, split: Split, text_format: TextFormat = DETECTED) -> 
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return ArrayExamples(SplitArrays.of(Npz(path), split), str(path), "an .npz archive")
+    if text_format.plain_text and folders.may_be_prose(path):
+        return ProseExamples(path, text_format)
     with open_unpacked(path) as file:
         start = file.read(8)
     if suffix == ".npy" or start.startswith(b"\x93NUMPY"):

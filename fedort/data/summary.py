@@ -7,19 +7,24 @@ import numpy as np
 
 from fedort.config.settings import Schema
 from fedort.core.errors import shape_text
-from fedort.core.signature import Field, Signature
+from fedort.core.signature import IGNORED, Field, Signature
 from fedort.core.text import aligned, escaped
 from fedort.data.dataset import Dataset
 from fedort.data.examples import Examples
 from fedort.data.schema.columns import one_hot_names
 from fedort.data.schema.labels import class_count
 from fedort.data.schema.statistics import MIN_VALUES
+from fedort.data.text.padding import token_input, trimmed
+from fedort.data.text.tokenizer import load_tokenizer
 
 _MOST_LINES = 50
+_MOST_SHOWN = 400  # characters of a text
 
 
 def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signature) -> str:
     """Summarise data that is not yet preprocessed. It reads every example, so any bad one raises an error."""
+    if schema.tokenizer:
+        return _describe_text(examples, data, schema, signature)
     names = {field.name: _column_names(field, schema, signature) for field in signature}
     ranges: dict[str, list[np.ndarray]] = {field.name: [] for field in signature}
     tally: Counter[tuple[str, int]] = Counter()
@@ -47,6 +52,22 @@ def describe(examples: Examples, data: Dataset, schema: Schema, signature: Signa
     lines += [note[0].upper() + note[1:] for note in examples.notes(schema, signature)]
     if schema.awaits_statistics and len(data) >= MIN_VALUES:
         lines.append("Joining sends each feature's count, sum and sum of squares, for standardizing")
+    return "\n".join(map(escaped, lines))
+
+
+def _describe_text(examples: Examples, data: Dataset, schema: Schema, signature: Signature) -> str:
+    """The first example as the model gets it, and the part of it that has a loss."""
+    assert schema.tokenizer
+    tokenizer, first = (
+        load_tokenizer(schema.tokenizer),
+        trimmed(data.take(slice(1)), schema, signature).arrays,
+    )
+    lines = [f"{data.source}: {len(data):,} examples, from {examples.form}"]
+    for field in token_input(signature), *(field for field in signature if field.shifted):
+        ids = [token for token in first[field.name][0].tolist() if token != IGNORED]
+        what = "It learns to write" if field.target else "The first is"
+        lines.append(f"{what} {len(ids):,} tokens: {tokenizer.decode(ids, special=True)[:_MOST_SHOWN]!r}")
+    lines += [note[0].upper() + note[1:] for note in examples.notes(schema, signature)]
     return "\n".join(map(escaped, lines))
 
 

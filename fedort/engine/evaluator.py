@@ -14,6 +14,7 @@ import numpy as np
 from fedort.core.arrays import Array, Weights
 from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
+from fedort.data.text.padding import trimmed
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.faults import run_error, trying_to
@@ -53,14 +54,14 @@ class Evaluator:
 
     def __init__(self, bundle: Bundle, compute: Compute, lanes: int = 1) -> None:
         self._lanes = lanes
-        self._manifest = bundle.manifest
+        self._manifest, self._signature = bundle.manifest, bundle.signature
         self._gpu = compute.gpu
         self._coupled, self._warned = bundle.index.couples_examples, False
         # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
         self._places_weights = compute.gpu is not None
         with trying_to("load the model"):
             self._front = cut_front(model := read_graph(bundle, EVAL_GRAPH, compute), bundle, compute)
-            self._session = graph_session(model, bundle, compute)
+            self._session = graph_session(model, bundle, compute, is_occasional=True)
         self._per_batch = {x.name for x in self._session.get_inputs()} - {
             p.name for p in self._manifest.parameters
         }
@@ -84,7 +85,10 @@ class Evaluator:
             except Exception as error:  # ORT's errors share no narrower base
                 raise run_error(data.source, error) from None
 
-        batches = ((at, data.take(slice(at, at + size))) for at in range(0, len(data), size))
+        batches = (
+            (at, trimmed(data.take(slice(at, at + size)), data.schema, self._signature))
+            for at in range(0, len(data), size)
+        )
         results = []
         for batch, outputs in (
             starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes)

@@ -21,6 +21,7 @@ _ENTRY_BYTES = 256  # Python's own, for each array
 _PRODUCTS = ("Conv", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "QLinearConv", "QLinearMatMul")  # as prefixes
 # Remembering an example costs about as much as these multiplications: in all, and for each value.
 _OVERHEAD, _PER_VALUE = 100_000, 20
+_LEAST_SHARE = 0.01  # of the products, below which a front saves too little
 # These give an example the same bits wherever it stands in a batch of two or more.
 _ROW_BY_ROW = {
     "Add", "BatchNormalization", "Cast", "Clip", "Concat", "Div", "Flatten", "Gather", "Gemm", "Identity",
@@ -77,7 +78,7 @@ def cut_front(
     varying = dependents(graph, {value.name for value in graph.input} - fields)
     frozen = dependents(graph, fields) - varying
     products = [n for n in graph.node if n.op_type.startswith(_PRODUCTS) and not frozen.isdisjoint(n.output)]
-    if not products:
+    if _LEAST_SHARE * sum(node.op_type.startswith(_PRODUCTS) for node in graph.node) >= len(products):
         return None
     kept = [*spared, *(value.name for value in graph.output)]
     read = [

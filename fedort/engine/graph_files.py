@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx import helper
 
 from fedort.engine.compute import Compute
 from fedort.engine.cuda_graphs import use_oldest_opset
 from fedort.engine.runtime import open_session, ort, session_options
-from fedort.store.bundle import CONSTANTS, Bundle
+from fedort.store.bundle import CONSTANTS, INDEX, Bundle
+from fedort.store.onnx_files import external_array
 
 # From this version on, ORT can be told where the constants are. Later ones refuse a link to them.
 _TAKES_A_FOLDER = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
@@ -34,11 +36,44 @@ def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
         yield path
 
 
-def graph_session(model: onnx.ModelProto, bundle: Bundle, compute: Compute, optimize: bool = True) -> Any:
+def sharing_constants(
+    model: onnx.ModelProto, bundle: Bundle, compute: Compute, options: Any
+) -> tuple[onnx.ModelProto, list[Any]]:
+    """The model to load with these options, and values that must live as long as its session.
+
+    ORT would repack each frozen matrix into memory of its own, for the forward pass and again for the
+    backward pass. A large model's are declared as inputs too, which stops that, and share one mapping.
+    """
+    if compute.gpu is not None or not bundle.is_large:
+        return model, []
+    (copy := onnx.ModelProto()).CopyFrom(model)
+    values = []
+    for tensor in copy.graph.initializer:
+        if tensor.external_data and len(tensor.dims) == 2:
+            copy.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            if tensor.data_type != onnx.TensorProto.BFLOAT16:  # which ORT 1.19 cannot take from NumPy
+                values.append(ort.OrtValue.ortvalue_from_numpy(external_array(tensor, bundle.folder / INDEX)))
+                options.add_initializer(tensor.name, values[-1])
+    return copy, values
+
+
+def graph_session(
+    model: onnx.ModelProto,
+    bundle: Bundle,
+    compute: Compute,
+    optimize: bool = True,
+    is_occasional: bool = False,
+) -> Any:
+    """A session for a graph of the bundle. A large model's occasional one keeps no memory between runs."""
     options = session_options(compute.threads, optimize and bundle.index.optimize, with_kernels=True)
+    options.enable_cpu_mem_arena = not (is_occasional and bundle.is_large)
+    model, shared = sharing_constants(model, bundle, compute, options)
     if _TAKES_A_FOLDER:
         folder = str(bundle.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        return open_session(model.SerializeToString(), options, compute.gpu)
-    with beside_constants(model, bundle) as path:
-        return open_session(str(path), options, compute.gpu)
+        session = open_session(model.SerializeToString(), options, compute.gpu)
+    else:
+        with beside_constants(model, bundle) as path:
+            session = open_session(str(path), options, compute.gpu)
+    session.shared_constants = shared
+    return session

@@ -1,5 +1,7 @@
 """Load a bundle into the engine that was chosen."""
 
+import gc
+
 from fedort.engine.compute import Compute
 from fedort.engine.faults import trying_to
 from fedort.engine.module import TrainingModule
@@ -16,4 +18,7 @@ def load_module(bundle: Bundle, program: Program, compute: Compute) -> TrainingM
     bundle.check_engine(compute.engine)
     kind = OrtModule if compute.engine == "training" else PortableModule
     with trying_to("load the model"):
-        return kind(bundle, program, compute)
+        module = kind(bundle, program, compute)
+    if bundle.is_large:
+        gc.collect()  # the graphs that were linked, which a deep model has tens of megabytes of
+    return module

@@ -14,7 +14,9 @@ from fedort.core.errors import DivergedError
 from fedort.core.randomness import derive, permutation
 from fedort.data.augmentation.augmenter import augmented
 from fedort.data.dataset import Dataset
+from fedort.data.text.padding import trimmed
 from fedort.engine.module import Learner
+from fedort.engine.pieces import cuts
 from fedort.store.bundle import Bundle
 
 _GATHERED_BYTES = 2**18
@@ -56,7 +58,7 @@ def fit(
         if on_step and on_step(Progress(step, examples, total / examples, loss)):
             break
     module.set_scalars(steps=step)
-    module.run("finish", partial(_in_order, module, data, local.batch_size, seed))
+    module.run("finish", partial(_in_order, module, data, local.micro_batch_size or local.batch_size, seed))
     return Progress(step, examples, total / examples, loss)
 
 
@@ -65,7 +67,7 @@ def begin(module: Learner, data: Dataset, local: LocalSettings, seed: int) -> No
     module.set_scalars(
         lr=local.lr, examples=len(data), total_steps=local.step_count(len(data)), steps=0, epoch=0
     )
-    module.run("begin", partial(_in_order, module, data, local.batch_size, seed))
+    module.run("begin", partial(_in_order, module, data, local.micro_batch_size or local.batch_size, seed))
 
 
 def plan_steps(
@@ -86,17 +88,20 @@ def plan_batches(
         data, local.batch_size, local.step_count(len(data)), seed, model.bundle.index.smallest_batch
     )
     for step, batch in enumerate(augmented(batches, data.schema, model.bundle.signature, seed), 1):
-        yield batch, derive(seed, "step", step) if model.is_random else 0
+        yield (
+            trimmed(batch, data.schema, model.bundle.signature),
+            derive(seed, "step", step) if model.is_random else 0,
+        )
 
 
 def _in_order(module: Learner, data: Dataset, size: int, seed: int) -> Iterator[tuple[Dataset, int]]:
     """All the data once, for `client.average`. The scalar `share` is each batch's part of the whole."""
-    starts = list(range(0, len(data), size))
-    if len(starts) > 1 and len(data) - starts[-1] < module.bundle.index.smallest_batch:
-        del starts[-1]  # the batch before takes it in
-    for start, end in itertools.pairwise([*starts, len(data)]):
-        module.set_scalars(share=(end - start) / len(data))
-        yield data.take(slice(start, end)), derive(seed, "average", start)
+    for rows in cuts(len(data), size, module.bundle):
+        module.set_scalars(share=(rows.stop - rows.start) / len(data))
+        yield (
+            trimmed(data.take(rows), data.schema, module.bundle.signature),
+            derive(seed, "average", rows.start),
+        )
 
 
 def _batches(data: Dataset, size: int, steps: int, seed: int, smallest: int) -> Iterator[Dataset]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from fedort.core.arrays import Array, Weights
+from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
@@ -16,6 +17,7 @@ from fedort.engine.faults import run_error, trying_to
 from fedort.engine.frozen_front import FrozenFront, cut_front
 from fedort.engine.linking import Linked, link
 from fedort.engine.parts import PartGraphs
+from fedort.engine.pieces import pieces
 from fedort.engine.tensors import Bank, Tensor
 from fedort.rounds.program import SCALAR, STEP_SIZE, Method, Program, Variable
 from fedort.store.bundle import RANDOM_KEY, Bundle
@@ -28,6 +30,7 @@ Runner = Callable[[Mapping[str, Array]], float]  # runs one stage on a batch's a
 class _Stage(NamedTuple):
     run: Runner
     over_data: bool
+    piece_size: int
     front: FrozenFront | None
 
 
@@ -90,7 +93,9 @@ class TrainingModule(ABC):
             written.update(linked.results)
             if compute.gpu is not None:
                 use_oldest_opset(linked.model)
-            self._stages[stage.method].append(_Stage(self._load(linked, is_main), stage.over_data, front))
+            self._stages[stage.method].append(
+                _Stage(self._load(linked, is_main), stage.over_data, stage.piece_size, front)
+            )
         self._unset |= self._shapes.keys() - written
         self._needing_values = [v for v in program.variables if not self._unset.isdisjoint(v.tensors)]
         self._read_only = {v.identity for v in program.variables if written.isdisjoint(v.tensors)}
@@ -155,15 +160,15 @@ class TrainingModule(ABC):
 
     def step(self, batch: Dataset, key: int) -> float:
         loss = self.backward(batch, key)
-        if len(self._stages["step"]) > 1:
-            self.update()
+        for stage in self._stages["step"][1:]:
+            self._in_step(stage, batch, key)
         return loss
 
     def backward(self, batch: Dataset, key: int) -> float:
-        """Run a step's first stage. Only a Trainer's program has a second, which `update` runs."""
+        """Run a step's first stage. A Trainer's program has a second, which `update` runs."""
         if self.bundle.index.smallest_batch > 1:
             self.bundle.check_batch(len(batch), f"{batch.source}: the batch size")
-        return self._on_batch(self._stages["step"][0], batch, key)
+        return self._in_step(self._stages["step"][0], batch, key)
 
     @trying_to("update the weights")
     def update(self) -> None:
@@ -195,6 +200,15 @@ class TrainingModule(ABC):
             if name.startswith(SCALAR):
                 self._tensors[name] = tensors.zeros((), self._compute.gpu)
                 self._scalars[name.removeprefix(SCALAR)] = 0.0
+
+    def _in_step(self, stage: _Stage, batch: Dataset, key: int) -> float:
+        if not stage.piece_size:
+            return self._on_batch(stage, batch, key)
+        loss = 0.0
+        for at, (piece, share) in enumerate(pieces(batch, stage.piece_size, self.bundle)):
+            self.set_scalars(share=share, carry=min(at, 1))
+            loss += share * self._on_batch(stage, piece, derive(key, "piece", at))
+        return loss
 
     def _on_batch(self, stage: _Stage, batch: Dataset, key: int) -> float:
         try:

@@ -1,6 +1,5 @@
 """Run a trained model."""
 
-import copy
 import os
 import re
 import sys
@@ -11,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from fedort.core.arguments import checked
@@ -21,12 +19,14 @@ from fedort.core.signature import Field
 from fedort.data.dataset import Dataset
 from fedort.data.queries import as_trained, read_query
 from fedort.data.schema.conform import conform_array
+from fedort.data.text.padding import trimmed
 from fedort.engine import cuda
 from fedort.engine.compute import GPU_NAME, Compute
 from fedort.engine.faults import machine_error, run_error
 from fedort.engine.runtime import gist, open_session, ort, session_on, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
+from fedort.store.onnx_files import SplitModel, read_onnx
 from fedort.store.pins import recorded_pins
 from fedort.store.run import BUNDLE, RoundChoice, Run, read_layout, read_schema
 from fedort.store.schemas import read_record
@@ -58,7 +58,7 @@ class Predictor:
             source = Run(source)
         if isinstance(source, Run):
             bundle, self._name = Bundle.open(source.folder / BUNDLE), str(source.folder)
-            model = trained_model(
+            split = trained_model(
                 bundle,
                 bundle.manifest.join(source.weights(round)),
                 read_schema(source.folder),
@@ -68,7 +68,10 @@ class Predictor:
             self._name = "the model" if isinstance(source, onnx.ModelProto) else os.fspath(source)
             if round is not None:
                 raise InputError(f"{self._name}: round applies to a run, not to an ONNX file")
-            model = copy.copy(source) if isinstance(source, onnx.ModelProto) else read_model(Path(source))
+            split = (
+                SplitModel.of(source) if isinstance(source, onnx.ModelProto) else read_onnx(Path(source))[0]
+            )
+        model, self._weights = (split.whole(), {}) if split.fits_a_message else split.with_inputs()
         model.ir_version = min(model.ir_version, _NEWEST_IR)
         open_on_provider, options = _opener(provider), session_options(threads)
         try:
@@ -80,7 +83,9 @@ class Predictor:
             raise machine_error(error) or InputError(message) from None
 
         self._pins = {pin.name: pin for pin in recorded_pins(model, self._name)}
-        self.input_names: list[str] = [v.name for v in self._session.get_inputs() if v.name not in self._pins]
+        self.input_names: list[str] = [
+            v.name for v in self._session.get_inputs() if v.name not in self._pins | self._weights
+        ]
         self.output_names: list[str] = [value.name for value in self._session.get_outputs()]
         self._types = {value.name: value.type.tensor_type for value in model.graph.input}
         first = self._types[self.input_names[0]].shape.dim
@@ -97,7 +102,7 @@ class Predictor:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         ordered = list(inputs)
         if len(ordered) == 1 and not named and (data := self._query(ordered[0])):
-            return self._named(self._run(data.take(slice(None)).arrays, {}))
+            return self._named(self._run(self._batch(data, slice(None)), {}))
         if len(ordered) == 1 and isinstance(ordered[0], Mapping):
             named |= ordered.pop()
         unpinned = {name: np.asarray(named.pop(name)) for name in self._pins.keys() & named.keys()}
@@ -114,8 +119,11 @@ class Predictor:
             raise InputError(f"{self._name}: give a table or pictures; for arrays, call the Predictor itself")
         for at in range(0, len(inputs), size):
             yield dict(
-                zip(self.output_names, self._run(inputs.take(slice(at, at + size)).arrays, {}), strict=True)
+                zip(self.output_names, self._run(self._batch(inputs, slice(at, at + size)), {}), strict=True)
             )
+
+    def _batch(self, data: Dataset, rows: slice) -> Mapping[str, Array]:
+        return trimmed(data.take(rows), data.schema, self._inputs).arrays
 
     def _named(self, results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else dict(zip(self.output_names, results, strict=True))
@@ -128,7 +136,8 @@ class Predictor:
 
     def _query(self, value: Any) -> Dataset | None:
         by_input = isinstance(value, Mapping) and (
-            set(value) - self._pins.keys() == set(self.input_names) or not self._schema.features
+            set(value) - self._pins.keys() == set(self.input_names)
+            or not (self._schema.features or self._schema.tokenizer)
         )
         if by_input or self._inputs[0].dtype == "object":  # a model of text takes strings as they are
             return None
@@ -166,18 +175,9 @@ class Predictor:
 
     def _run_once(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
         try:
-            return list(self._session.run(None, feeds))
+            return list(self._session.run(None, {**feeds, **self._weights}))
         except Exception as error:
             raise run_error(self._name, error) from None
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    try:
-        return onnx.load_model(path, format="protobuf")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        raise InputError(f"{path}: not an ONNX model, or a damaged one: {gist(error)}") from None
 
 
 def _opener(name: str) -> Callable[[bytes, Any], Any]:

@@ -201,7 +201,7 @@ class Trainer:
         """The outputs with the current weights, in inference mode. It takes what a Predictor takes."""
         weights, schema, last = self.get_vector(), self._loader.schema, self._predicting
         if last is None or last[1] != schema or not np.array_equal(last[0], weights):
-            model, compute = trained_model(self._bundle, weights, schema), self._compute
+            model, compute = trained_model(self._bundle, weights, schema).whole(), self._compute
             predictor = Predictor(model, provider=compute.device, threads=compute.threads)
             self._predicting = last = weights, schema, predictor
         return last[2](*inputs, **named)

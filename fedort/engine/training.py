@@ -9,7 +9,7 @@ import onnx
 from fedort.core.arrays import Array, Weights
 from fedort.engine.binding import BoundGraph
 from fedort.engine.cuda_graphs import shield
-from fedort.engine.graph_files import beside_constants, graph_session
+from fedort.engine.graph_files import beside_constants, graph_session, sharing_constants
 from fedort.engine.in_place import add_gradient_buffers, nominal_checkpoint, write_results
 from fedort.engine.linking import Linked, add_outputs
 from fedort.engine.module import Runner, TrainingModule
@@ -63,6 +63,7 @@ class OrtModule(TrainingModule):
         options = session_options(
             self._compute.threads, self._optimize and bundle.index.optimize, with_kernels=True
         )
+        model, self._constants = sharing_constants(model, bundle, self._compute, options)
         with beside_constants(model, bundle) as path:  # a Module loads only from paths
             path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(self.manifest))
             self._state = api.CheckpointState.load_checkpoint(path.with_name(CHECKPOINT))

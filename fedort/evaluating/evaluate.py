@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedort.config import validation
 from fedort.config.experiment import locate_model
@@ -63,7 +64,7 @@ def evaluate(
         is_as_trained = not any(key.startswith("model.") for key in keys)
         if run and bundle and is_as_trained and (bundle.index.prediction or not bundle.has_built_in_loss):
             weights = bundle.manifest.join(run.weights(round, client=client))
-            schema, saved = read_schema(run.folder), format_of(run)
+            schema, saved = bundle.completed(read_schema(run.folder)), format_of(run)
         else:
             bundle, weights, schema, saved = _prepared(model, round, client, keys, Path(scratch))
         compute = Compute(device=device).resolved()
@@ -94,17 +95,17 @@ def _prepared(
     """The model made into a bundle, since that is where its loss and its scores come from."""
     model, record = exported(source, round, client)
     if as_run(source, round, client):
-        (path := scratch / "model.onnx").write_bytes(model.SerializeToString())
+        model.save(path := scratch / "model.onnx")
     else:
         path = Path(str(source))
-    pins = {pin.name: pin.values for pin in recorded_pins(model, str(source))}
+    pins = {pin.name: pin.values for pin in recorded_pins(model.proto, str(source))}
     table: dict[str, Any] = {
         "path": os.fspath(path),
         "loss": record.loss,
         "class_axis": record.class_axis,
         "inputs": pins or None,
     }
-    if record.shape and None not in record.shape and len(model.graph.input) == 1:
+    if record.shape and None not in record.shape and len(model.proto.graph.input) == 1:
         table["input_shape"] = record.shape
     stated = overridden(
         {"model": table}, {key: value for key, value in keys.items() if key.startswith("model.")}
@@ -118,11 +119,12 @@ def _read(
     data: Source, schema: Schema, saved: TextFormat, bundle: Bundle
 ) -> tuple[Schema, dict[str, Dataset]]:
     sites: dict[str, Examples]
+    saved = replace(saved, plain_text=True) if schema.tokenizer and saved.plain_text is None else saved
     if isinstance(data, str | os.PathLike) and holds_clients(Path(data)):
         sites = read_sites(Path(data), saved, "test")
     else:
         sites = {"": read(data, "test", text_format=saved)}
-    if not schema.features:  # the model has not been trained on a table
+    if not (schema.features or schema.tokenizer):  # the model has not been trained on a table
         schema = infer(schema, bundle.signature, list(sites.values()), None)
     return schema, {
         site: preprocess(gather(examples, schema, bundle.signature, HOST_BYTES), schema, bundle.signature)

@@ -61,12 +61,12 @@ def predict(
         raise InputError(f"{target}: that is the data itself; name another file")
     graph, record = exported(model, round, client)
     schema, saved = with_keys(record.schema, record.layout, overrides or {})
-    write_record(graph, replace(record, schema=schema))
+    write_record(graph.proto, replace(record, schema=schema))
     if (what := record.prediction) and what.is_dense:
         raise InputError(
             "the model predicts a whole sequence or picture, which no row can hold; use fedort.Predictor"
         )
-    predictor, parts = Predictor(graph, provider=device), list[Columns]()
+    predictor, parts = Predictor(graph.whole(), provider=device), list[Columns]()
     is_sites = isinstance(data, str | os.PathLike) and holds_clients(Path(data))
     for site, examples in (
         read_sites(Path(str(data)), saved, "test") if is_sites else {"": read_unlabelled(data, schema, saved)}

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import onnx
 
 from fedort.config import validation
 from fedort.config.overrides import overridden
 from fedort.config.settings import Schema, TextFormat
 from fedort.core.errors import InputError
-from fedort.engine.predictor import read_model
 from fedort.store.export import trained_model
+from fedort.store.onnx_files import SplitModel, read_onnx
 from fedort.store.run import RoundChoice, Run, read_bundle, read_schema
 from fedort.store.schemas import SchemaRecord, read_record
 
@@ -29,7 +28,7 @@ def as_run(source: Trained, round: RoundChoice, client: str | None) -> Run | Non
     return None
 
 
-def exported(source: Trained, round: RoundChoice, client: str | None) -> tuple[onnx.ModelProto, SchemaRecord]:
+def exported(source: Trained, round: RoundChoice, client: str | None) -> tuple[SplitModel, SchemaRecord]:
     """The model with its weights, and what it records about its data."""
     if run := as_run(source, round, client):
         bundle, saved = read_bundle(run.folder), format_of(run)
@@ -37,8 +36,8 @@ def exported(source: Trained, round: RoundChoice, client: str | None) -> tuple[o
             bundle, bundle.manifest.join(run.weights(round, client=client)), read_schema(run.folder), saved
         )
     else:
-        model = read_model(Path(str(source)))
-    return model, read_record(model, str(source))
+        model = read_onnx(Path(str(source)))[0]
+    return model, read_record(model.proto, str(source))
 
 
 def format_of(run: Run) -> TextFormat:

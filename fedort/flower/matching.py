@@ -12,8 +12,10 @@ from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text, suggestion
 from fedort.flower.origins import Origin, find_origins, whole
 from fedort.flower.records import Arrays
+from fedort.preparation.loading import load_model
 from fedort.rounds.personal import ParameterSplit
 from fedort.store.bundle import TEMPLATE, Bundle, Copy
+from fedort.store.export import trained_model
 
 # An array's name, to its initializer's with or without ".T". A glob to None leaves arrays alone.
 Names = Mapping[str, str | None]
@@ -129,7 +131,9 @@ class Matcher:
 
     @cached_property
     def _graph(self) -> ir.Graph:
-        return ir.load(self._bundle.folder / TEMPLATE).graph
+        if (bundle := self._bundle).index.narrowed:
+            return ir.from_proto(trained_model(bundle, bundle.initial_weights()).whole()).graph
+        return load_model(bundle.folder / TEMPLATE)[0].graph
 
     @cached_property
     def _renamed(self) -> dict[str, list[Origin]]:

@@ -103,7 +103,7 @@ _NAMED = {
     "balanced_accuracy": Metric(CLASSIFIERS, ("outcomes",), _balanced_accuracy),
     "confusion": Metric(CLASSIFIERS, ("confusion",), lambda *given: confusion_of(*given).tolist()),
     "perplexity": Metric(
-        ("classes",), ("surprise",), lambda t, _: np.exp(t["surprise"][1] / t["surprise"][0])
+        ("classes", "tokens"), ("surprise",), lambda t, _: np.exp(t["surprise"][1] / t["surprise"][0])
     ),
     "mae": Metric(("values",), ("errors",), lambda t, _: np.mean(t["errors"][1] / t["errors"][0])),
     "mse": Metric(("values",), ("errors",), lambda t, _: np.mean(t["errors"][2] / t["errors"][0])),

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedort.config.settings import Schema
 from fedort.core.arrays import Array
-from fedort.core.signature import Prediction
+from fedort.core.signature import IGNORED, Prediction
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Predictions:
     """`scores` has a column for each class, label or value: logits, or quantities in the target's own units.
 
     `targets` has a class number for each row, or else the scores' shape. A risk's has the time and the event.
+    A language model's scores are only its tokens' losses.
     """
 
     kind: str
@@ -26,6 +27,8 @@ class Predictions:
     @classmethod
     def of(cls, what: Prediction, scores: Array, targets: Array, schema: Schema) -> Self:
         """From a batch, as the model gave and took it. Ignored labels are left out."""
+        if what.kind == "tokens":
+            return cls(what.kind, scores, targets[:, 1:][targets[:, 1:] != IGNORED])
         rows = as_rows(what, scores)
         if what.kind == "classes":
             labels = targets.ravel() if what.axis else (targets.ravel() > 0.5).astype(np.int64)

@@ -119,6 +119,10 @@ class Scorer:
             if isinstance(value, list) or math.isfinite(value):
                 figures[name] = value if isinstance(value, list) else float(value)
                 figures |= {f"{name}_bound": float(error) for error in bound}
+        if self.what.kind == "tokens" and not self.is_central and "perplexity" in figures:
+            figures["loss"] = math.log(
+                figures["perplexity"]
+            )  # sites count by their tokens, and not their rows
         return figures | ({BASELINE: _baseline(shares)} if is_rare and shares is not None else {})
 
     def doubt(self, totals: Totals) -> str | None:
@@ -149,6 +153,8 @@ class Scorer:
         what, names = self.what, list[str]()
         if what and what.kind == "values" and not what.is_dense:
             names = ["mae", "rmse", *["r2"] * self.is_central] * (not self.stated)
+        elif what and what.kind == "tokens":
+            names = ["perplexity"]
         elif what and what.kind == "risk":
             names = ["c_index"] * (self.is_central and not self.stated)
         elif what and what.is_dense and what.kind in named.CLASSIFIERS and what.count <= _MOST_WATCHED:

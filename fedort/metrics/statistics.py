@@ -70,6 +70,8 @@ def _survival(p: Predictions, shape: tuple[int, ...]) -> Array:
 
 
 def _surprise(p: Predictions, shape: tuple[int, ...]) -> Array:
+    if p.kind == "tokens":
+        return np.array([len(p.targets), p.scores.sum(dtype=float)])
     return np.array([len(p.targets), -np.take_along_axis(p.log_probabilities, p.targets[:, None], 1).sum()])
 
 

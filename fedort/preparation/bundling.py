@@ -6,19 +6,22 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from fedort.engine.runtime import has_training
-from fedort.preparation.artifacts import GraphWriter, finished, save_training_artifacts
+from fedort.preparation.artifacts import GraphWriter, save_training_artifacts
 from fedort.preparation.checks.derived import Comparison
 from fedort.preparation.checks.gradient import check_gradients, sample_batches
 from fedort.preparation.forms import forms_of
 from fedort.preparation.gradient_graph import differentiate
 from fedort.preparation.refusal import Refusal
+from fedort.preparation.tracing.trace import forget
 from fedort.store.bundle import EVAL_GRAPH, PORTABLE_GRAPH, Bundle, Index, form_file
 
 
-def write_graphs(training: ir.Model, evaluation: ir.Model, index: Index, folder: Path) -> Index:
+def write_graphs(
+    training: ir.Model, evaluation: ir.Model, index: Index, folder: Path, writer: GraphWriter
+) -> Index:
     """Differentiate, check and write the two models, whose parameters are inputs. Returns the next index."""
-    writer, forms = GraphWriter(folder), forms_of(training, index.manifest)
-    loss_graph = finished(training, training.graph.outputs[:1]).SerializeToString()
+    forms = forms_of(training, index.manifest)
+    loss_graph = writer.proto(training, training.graph.outputs[:1])
     steps = differentiate(training.graph, index.manifest)
     writer.save(training, PORTABLE_GRAPH)
     writer.save(evaluation, EVAL_GRAPH)
@@ -26,6 +29,8 @@ def write_graphs(training: ir.Model, evaluation: ir.Model, index: Index, folder:
     batches = sample_batches(Bundle(folder, index), training.graph.inputs)
     checked = check_gradients(Bundle(folder, index), loss_graph, steps, batches)
     index, comparison = checked.bundle.index, Comparison(checked, batches)
+    del steps
+    forget(training.graph)  # the samples of all its values, which for a deep model are many
     evaluations, engines = forms and forms_of(evaluation, index.manifest), ["portable", "training"]
     for form, rewritten in forms.items():
         differentiate(rewritten.model.graph, index.manifest)

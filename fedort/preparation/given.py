@@ -19,8 +19,8 @@ from fedort.core.arguments import refusal
 from fedort.core.errors import ArgumentError, InputError
 from fedort.preparation.identity import model_identity
 from fedort.rounds.personal import personal_names
-from fedort.store.bundle import TEMPLATE, Bundle
-from fedort.store.export import trained_values
+from fedort.store.bundle import Bundle
+from fedort.store.export import read_template, trained_values
 from fedort.store.journal import Journal
 from fedort.store.modules import Module, as_array, tensors_of, unwrapped
 from fedort.store.run import Run, read_bundle, read_checkpoint
@@ -135,9 +135,8 @@ class TorchModel(OnnxModel):
     def _holds_a_round(self, run: Run, kept: list[int]) -> bool:
         """Whether the module has the weights of a round, with any client's personal parameters."""
         bundle, tensors = read_bundle(run.folder), tensors_of(self._module)
-        graph = onnx.load_model(bundle.folder / TEMPLATE).graph
-        initializers = {tensor.name: tensor for tensor in graph.initializer}
-        initial = {name: onnx.numpy_helper.to_array(t) for name, t in initializers.items() if name in tensors}
+        initializers = read_template(bundle)[1]
+        initial = {name: values() for name, values in initializers.items() if name in tensors}
         held = {name: as_array(tensors[name]) for name in initial}
         personal = personal_names(bundle.manifest, run.experiment["strategy"]["personal"])
 
@@ -148,9 +147,9 @@ class TorchModel(OnnxModel):
                 return False
             for name in personal:  # NaN marks whatever is made from them
                 bundle.manifest.split(weights)[name][...] = np.nan
-            values = initial | trained_values(bundle, weights, initializers)
+            values = trained_values(bundle, weights, initializers)
             return all(
-                np.all(np.isnan(value := values[name].astype(initial[name].dtype)) | (value == held[name]))
+                np.all(np.isnan(value := values[name]().astype(initial[name].dtype)) | (value == held[name]))
                 for name in held
             )
 

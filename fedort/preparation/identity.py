@@ -24,6 +24,8 @@ def portable_settings(settings: ModelSettings) -> dict[str, Any]:
 
     table = validation.plain(locate_model(settings, digest))
     table["loss"] = table["loss"] or [validation.plain(Loss())]
+    if table["lora"]:  # nor has its LoRA these
+        table["lora"] = {k: v for k, v in table["lora"].items() if v or k not in ("dropout", "freeze_a")}
     for term in table["loss"]:
         for key in _LATER_KEYS:
             if term[key] is None:

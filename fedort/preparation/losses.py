@@ -10,14 +10,15 @@ import numpy as np
 from fedort.config.settings import Loss
 from fedort.config.settings.model import REGRESSIONS
 from fedort.core.arrays import Array
-from fedort.core.signature import Field, Prediction
+from fedort.core.signature import IGNORED, Field, Prediction
 from fedort.graph.builder import Value, as_value, op
 from fedort.graph.nodes import INT64
 from fedort.preparation.gradients.guards import UNGUARDED
 from fedort.preparation.outputs import binary_logits, class_logits
 from fedort.preparation.refusal import Refusal
-from fedort.preparation.tracing.shapes import along, as_float, count_of
-from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes
+from fedort.preparation.rows import rows_of
+from fedort.preparation.tracing.shapes import along, as_float, count_of, counting
+from fedort.preparation.tracing.trace import fixed_sizes, rank, seen_sizes, shapes
 from fedort.store.bundle import SHAPE_CHECK
 
 Feed = Callable[[Field], Value]  # makes a graph input for a field of the data
@@ -39,6 +40,8 @@ class Term:
 def builtin_term(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
     if loss.kind == "cox":
         return _cox(loss, output, name, feed)
+    if loss.kind == "next-token":
+        return _next_token(loss, output, name, feed)
     if loss.kind in REGRESSIONS:
         return _regression(loss, output, name, feed)
     is_binary = (
@@ -186,6 +189,31 @@ def _by_softmax(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
         "classes", classes, loss.kind, name, loss.target, axis, any(size != 1 for size in shape), note
     )
     return Term(total, count, prediction, (logits, given), correct, judged, note)
+
+
+def _next_token(loss: Loss, output: Value, name: str, feed: Feed) -> Term:
+    """The cross-entropy of each position's scores with the next position's label, as a mean over tokens."""
+    tokens, sizes = output.graph.inputs[0], seen_sizes(output)
+    if len(sizes) != 3 or not sizes[2] or shapes(tokens) != [shape[:2] for shape in shapes(output)]:
+        raise Refusal(
+            "the next-token loss needs a first input of tokens, shaped (batch, length), and output "
+            f"{name} shaped (batch, length, vocabulary)"
+        )
+    given = feed(Field(loss.target, "int64", (sizes[1],), True, 0, sizes[2] - 1, IGNORED, shifted=True))
+    later = op.Slice(_same_shape(given, tokens, loss.target), [1], [2**31], [1])
+    following = op.Reshape(op.Pad(later, [0, 0, 0, 1], IGNORED), [-1])
+    # The first position is always among them, so that no product is over nothing.
+    is_first = op.Equal(counting(op.Shape(following)), 0)
+    places = op.Reshape(op.NonZero(op.Or(op.Not(op.Equal(following, IGNORED)), is_first)), [-1])
+    labels = op.Unsqueeze(op.Gather(following, places), [1])
+    counted, logits = as_float(op.Not(op.Equal(labels, IGNORED))), rows_of(output, places)
+
+    log_p = op.LogSoftmax(logits, axis=1)
+    log_p.producer().meta[UNGUARDED] = True
+    surprises = -op.GatherElements(log_p, op.Max(labels, 0), axis=1) * counted
+    correct, count = _sum(as_float(op.Equal(op.ArgMax(logits, axis=1), labels))), _sum(counted)
+    prediction = Prediction("tokens", sizes[2], loss.kind, name, loss.target, is_dense=True)
+    return Term(_sum(surprises), count, prediction, (surprises, given), correct, count)
 
 
 def _focused(loss: Loss, cross_entropy: Value, doubt: Value) -> Value:

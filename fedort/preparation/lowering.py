@@ -9,6 +9,7 @@ from fedort.data.samples import Sizes, example_size
 from fedort.graph.builder import IR_VERSION, OPSET, Value
 from fedort.graph.nodes import BOOL, INT64
 from fedort.graph.rewrite import Rewrite
+from fedort.graph.serialization import is_large
 from fedort.graph.structure import data_inputs, prune, subgraphs
 from fedort.preparation.gradients import flow
 from fedort.preparation.inputs import Inputs
@@ -25,6 +26,7 @@ from fedort.preparation.passes import (
 from fedort.preparation.passes.functions import expand_operators
 from fedort.preparation.passes.opset import convert_opset
 from fedort.preparation.passes.per_example import loop_over_examples
+from fedort.preparation.passes.transposed_linear import transposed_linear
 from fedort.preparation.sizes import feed_samples, find_sizes
 from fedort.preparation.tracing.trace import forget, is_float, trace
 
@@ -78,13 +80,16 @@ def make_traceable(
     graph: ir.Graph, inputs: Inputs, weights: Collection[Value], log: Log, looped: bool
 ) -> list[Sizes]:
     """Give the graph samples of two sizes, and free its batch size if that is fixed. Returns the sizes."""
+    if is_large(graph):
+        apply([transposed_linear], graph, log)
+        prune(graph)
     first, second = find_sizes(graph, inputs)
     if (size := inputs.fixed_batch) and not looped:
         forget(graph)
         feed_samples(graph.inputs, inputs.fields, [(size, first), (2 * size + 1, first)])
         log[f"batch size freed from {size}"] += batch.free_batch(graph, size, weights)
     forget(graph)
-    large = example_size(inputs.fields, second) > _LARGE_SAMPLE
+    large = example_size(inputs.fields, second) > _LARGE_SAMPLE or is_large(graph)
     sizes = [(3, first), (2, second)] if large else [(3, first), (5, second)]
     feed_samples(graph.inputs, inputs.fields, sizes)
     for value, field in zip(graph.inputs, inputs.fields, strict=True):

@@ -18,11 +18,12 @@ from fedort.graph.builder import Value, op
 from fedort.graph.nodes import FLOAT, avoid_names, building
 from fedort.graph.structure import inline, prune
 from fedort.preparation import lowering
-from fedort.preparation.artifacts import GraphWriter, finished
+from fedort.preparation.artifacts import GraphWriter
 from fedort.preparation.checks.derived import Comparison
 from fedort.preparation.checks.gradient import check_gradients, sample_batches
 from fedort.preparation.forms import forms_of
 from fedort.preparation.gradient_graph import differentiate
+from fedort.preparation.loading import load_model
 from fedort.preparation.parts import LOSS_FILE, PART_FILE
 from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.trace import Trace, assume, trace
@@ -50,8 +51,7 @@ def main(bundle_folder: str, scratch: str, shapes: SampleShapes, place: str) -> 
 
 def _with_loss(bundle: Bundle, body: ir.Graph, shapes: SampleShapes, place: str) -> ir.Model:
     """The bundle's forward pass, ending in this loss."""
-    model = ir.load(bundle.folder / PORTABLE_GRAPH)
-    ir.external_data.load_to_model(model)
+    model, _ = load_model(bundle.folder / PORTABLE_GRAPH)
     graph = model.graph
     avoid_names(graph)
     for node in graph.all_nodes():
@@ -93,7 +93,7 @@ def _feed_samples(graph: ir.Graph, bundle: Bundle, shapes: SampleShapes) -> None
 def _checked_part(model: ir.Model, writer: GraphWriter, trial: Bundle) -> Part:
     """Differentiate and check the model, in a folder that stands in for a bundle."""
     graph, forms = model.graph, forms_of(model, trial.manifest)
-    loss_graph = finished(model, graph.outputs[:1]).SerializeToString()
+    loss_graph = writer.proto(model, graph.outputs[:1])
     steps = differentiate(graph, trial.manifest)
     writer.save(model, PORTABLE_GRAPH)
 

@@ -21,7 +21,7 @@ from fedort.preparation.tracing.trace import trace
 from fedort.preparation.weights import lora, masks, merged, repeats, selection, ties
 from fedort.preparation.weights.initialization import fresh_array
 from fedort.preparation.weights.roles import Initializer, Inventory
-from fedort.store.bundle import Recipe, Tensor
+from fedort.store.bundle import Copy, LowRank, Recipe, Tensor
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Parameters:
     seed: int
     template: Template
     recipes: list[Recipe] = field(default_factory=list)
-    free_places: dict[str, Array] = field(default_factory=dict)
+    stored: dict[str, Array] = field(default_factory=dict)  # what the recipes need beside the weights
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -88,9 +88,13 @@ class Parameters:
         scattered = masks.apply_masks(graph, inventory, self._masks)
         for recipe, places in (scattered | repeats.apply_repeats(graph, inventory, self._repeats)).items():
             self.recipes.append(recipe)
-            self.free_places[recipe.parameter] = places
+            self.stored[recipe.parameter] = places
         if self.settings.lora:
             self.recipes += lora.apply_lora(graph, inventory, self._adapted, self.settings.lora, self.seed)
+            factors = (
+                inventory[n] for r in self.recipes if isinstance(r, LowRank) for n in (r.left, r.right)
+            )
+            self.stored |= {factor.name: factor.array for factor in factors if factor.role == "frozen"}
         self.recipes += self._ties
         prune(graph)
 
@@ -112,7 +116,10 @@ class Parameters:
             raise Refusal(self._why_nothing_trains(graph))
         alive = {entry.name for entry in self._with_role("weight")}
         self.recipes = [
-            r for r in self.recipes if getattr(r, "parameter", getattr(r, "left", None)) in (None, *alive)
+            recipe
+            for recipe in self.recipes
+            if isinstance(recipe, Copy)
+            or alive & ({recipe.left, recipe.right} if isinstance(recipe, LowRank) else {recipe.parameter})
         ]
 
         roles: tuple[Role, ...] = ("weight", "statistic")

@@ -14,9 +14,10 @@ from fedort.config.settings import Loss, ModelSettings
 from fedort.core.errors import InputError, listing
 from fedort.engine.runtime import ort
 from fedort.graph.nodes import describe
-from fedort.graph.serialization import to_proto
+from fedort.graph.serialization import is_large
 from fedort.graph.structure import cloned, data_inputs, keeping, prune
 from fedort.preparation import lowering
+from fedort.preparation.artifacts import GraphWriter
 from fedort.preparation.bundling import write_graphs
 from fedort.preparation.checks.additivity import couples_examples
 from fedort.preparation.checks.forward import check_forward
@@ -39,6 +40,7 @@ from fedort.preparation.refusal import Refusal
 from fedort.preparation.sizes import NoSizeFits
 from fedort.preparation.template import make_template
 from fedort.preparation.tracing.trace import announce
+from fedort.preparation.weights.narrowing import Narrower
 from fedort.preparation.weights.roles import take_inventory
 from fedort.store import bundle as files
 from fedort.store.bundle import Bundle, Index
@@ -199,10 +201,7 @@ class _Pipeline:
         )
         prune(graph)
 
-        (folder / files.TENSORS).write_bytes(
-            safetensors.numpy.save({"weights": vector} | parameters.free_places)
-        )
-        (folder / files.TEMPLATE).write_bytes(to_proto(self.template.model).SerializeToString())
+        (folder / files.TENSORS).write_bytes(safetensors.numpy.save({"weights": vector} | parameters.stored))
         index = Index(
             manifest=manifest,
             signature=tuple(self.fields.values()),
@@ -220,7 +219,24 @@ class _Pipeline:
         )
         if self.loss_graphs or any(loss.function or loss.kind in ("cox", "dice") for loss in self.losses):
             index = replace(index, couples_examples=couples_examples(unseeded, Bundle(folder, index)))
-        return Bundle.seal(folder, write_graphs(model, evaluation, index, folder))
+        writer = GraphWriter(folder, self._narrower())
+        index = write_graphs(model, evaluation, index, folder, writer)
+        narrowed, lora = writer.save_template(self.template.model), self.settings.lora
+        version = files.FORMAT if narrowed or (lora and lora.freeze_a) else 1
+        return Bundle.seal(folder, replace(index, narrowed=narrowed, format=version))
+
+    def _narrower(self) -> Narrower | None:
+        if (kind := self.settings.frozen_dtype) in (None, "float32"):
+            return None
+        originals = self.template.model.graph.initializers
+        frozen = (
+            e for e in self.inventory.values() if e.role in ("frozen", "adapted") and e.name in originals
+        )
+        if not (names := {entry.name for entry in frozen if entry.array.ndim > 1}):
+            raise Refusal(
+                "model.frozen_dtype: no matrix or kernel is frozen; see model.lora and model.freeze"
+            )
+        return Narrower(str(kind), names, just_in_time=is_large(self.graph))
 
     def _for_evaluation(self, unseeded: ir.Model) -> ir.Model:
         """The model to evaluate with. The export gets the same treatment of its random operators."""

@@ -9,6 +9,7 @@ from fedort.core.errors import listing, shape_text
 from fedort.core.signature import Field
 from fedort.data.samples import Sizes, example_size, sample
 from fedort.graph.builder import Value
+from fedort.graph.serialization import is_large
 from fedort.preparation.inputs import Inputs
 from fedort.preparation.refusal import Refusal
 from fedort.preparation.tracing.trace import Misfit, Trace, assume, forget, trace
@@ -16,6 +17,7 @@ from fedort.preparation.tracing.trace import Misfit, Trace, assume, forget, trac
 # Small ones first: each trial tells what the larger ones would cost.
 _LIKELY_SIZES = (32, 64, 12, 6, 48, 28, 128, 96, 160, 224, 256, 299, 384, 512, 784, 1024)
 _SIZES_TO_TRY = tuple(dict.fromkeys((*_LIKELY_SIZES, *range(64, 0, -1))))
+_FOR_LARGE_MODELS = (6, 10)  # every value of every layer is kept while a model is prepared
 _LARGEST_EXAMPLE = 2**23  # values
 _TRIAL_BYTES = 2**29  # of all the values in one trial
 _SEARCH_BYTES = (
@@ -41,7 +43,7 @@ def find_sizes(graph: ir.Graph, inputs: Inputs) -> list[int]:
     working: list[int] = []
     failures: list[str] = []
     spent, largest, rate = 0, 0, 0.0  # the rate is the largest trial's bytes for each input value
-    for size in _SIZES_TO_TRY:
+    for size in dict.fromkeys(_FOR_LARGE_MODELS * is_large(graph) + _SIZES_TO_TRY):
         values = example_size(inputs.fields, size)
         if values > _LARGEST_EXAMPLE or values * rate > _TRIAL_BYTES:
             continue

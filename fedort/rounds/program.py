@@ -60,6 +60,7 @@ class Stage(msgspec.Struct, frozen=True):
     method: Method
     graph: bytes
     over_data: bool = False  # it runs on each batch of the client's data, and not just once
+    piece_size: int = 0  # in a step, it then runs on each piece of the batch
 
 
 class Part(msgspec.Struct, frozen=True):

@@ -35,8 +35,20 @@ _FREE = (
     "privacy.max_dropout",
     "privacy.max_colluding",
 )
-_FREE_DATA = ("data.root", "data.train", "data.test", "data.clients", "round.clients")
-INFERRED = ("data.target", "data.features", "data.classes", "data.categories", "data.window", "data.layout")
+_FREE_DATA = ("data.tokenizer", "data.root", "data.train", "data.test", "data.clients", "round.clients")
+_FOUND = (
+    "target",
+    "features",
+    "classes",
+    "categories",
+    "window",
+    "layout",
+    "text",
+    "prompt",
+    "response",
+    "messages",
+)
+INFERRED = tuple(f"data.{key}" for key in _FOUND)
 
 
 def resolve_defaults(experiment: Experiment, journal: Journal) -> Experiment:
@@ -65,7 +77,8 @@ def as_first_started(experiment: Experiment, header: RunHeader) -> Experiment:
     """The experiment with what its first start took from the data, so that nothing is guessed again."""
     first, keys = header.experiment, SIZED_KEYS if experiment.model.name in SIZED_MODELS else {}
     known = {f"{table}.{key}": first[table].get(key) for table in keys for key in keys[table]}
-    known["data.target"] = header.schema.target
+    found = ("target", *("classes", "text", "prompt", "response", "messages") * bool(header.schema.tokenizer))
+    known |= {f"data.{key}": getattr(header.schema, key) for key in found}
     unset = {key: value for key, value in known.items() if attrgetter(key)(experiment) is None}
     return experiment.override({key: value for key, value in unset.items() if value is not None})
 

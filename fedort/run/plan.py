@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from fedort.aggregation.schedules import Schedule
 from fedort.algorithms.algorithm import Algorithm, is_built_in
 from fedort.config.experiment import Experiment
-from fedort.config.settings import ModelSettings, Schema, StrategySettings
+from fedort.config.settings import DataSettings, ModelSettings, Schema, StrategySettings
 from fedort.config.validation import flatten, plain
 from fedort.coordinator.tasks import make_task
 from fedort.core.errors import InputError
@@ -20,6 +22,7 @@ from fedort.data.partition.training_data import TrainingData, sized
 from fedort.data.schema.infer_schema import infer
 from fedort.data.schema.sizing import from_columns
 from fedort.data.sources import read_test
+from fedort.data.text.tokenizer import load_tokenizer, packed
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.preparation.given import GivenModel
 from fedort.preparation.prepare import build_bundle
@@ -114,6 +117,8 @@ def make_plan(
     `load_clients` is called with the prepared model and the test examples, once the quick checks have passed.
     A simulator gives its `training` data, to which a built-in model may be sized.
     """
+    if hooks.eager and experiment.local.micro_batch_size:
+        raise InputError("--eager takes each batch whole; unset local.micro_batch_size to debug")
     if hooks.strategy is not None:
         _check_not_overruled(experiment.strategy)
     experiment = resolve_defaults(experiment, journal)
@@ -153,7 +158,7 @@ def make_plan(
     judging = plan_judging(experiment, bundle.index.prediction, has_callbacks)
     bundle.check_schema(data.schema)
     clients = load_clients(experiment, bundle, examples)
-    schema = clients.schema or infer(data.schema, bundle.signature, [], examples)
+    schema = clients.schema or infer(data.schema, bundle.signature, _text_here(data, examples), examples)
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None
     sizes = _sizes(experiment, clients)
     experiment = resolve_noise(experiment.override(sizes), journal)
@@ -164,7 +169,7 @@ def make_plan(
     header = journal.header
     # A run from before some key existed has another identity, and must keep its statistics all the same.
     if header and (journal.settled or header.identity == identity):
-        schema = header.schema
+        schema = structs.replace(header.schema, tokenizer=schema.tokenizer)
     plan = Plan(
         run_id=header.id if header else secrets.token_hex(16),
         driver=driver,
@@ -188,9 +193,27 @@ def _prepare(experiment: Experiment, model: ModelSettings, journal: Journal, com
         bundle = read_bundle(journal.folder).verify()
     else:
         bundle = build_bundle(model, experiment.seed, journal.staged_bundle)
+        if experiment.data.tokenizer:
+            bundle = bundle.with_tokenizer(packed(experiment.data.tokenizer))
     bundle.check_engine(compute.engine)
     bundle.check_batch(experiment.local.batch_size, "local.batch_size")
+    if piece_size := experiment.local.micro_batch_size:
+        bundle.check_batch(piece_size, "local.micro_batch_size")
+        if bundle.index.couples_examples:
+            raise InputError(
+                "local.micro_batch_size would change this loss, which compares a batch's examples"
+            )
     return bundle
+
+
+def _text_here(data: DataSettings, test: Examples | None) -> list[Examples]:
+    """A server without test data finds the text's columns in `data.train`, if that is on its machine."""
+    training = TrainingData(data)
+    return (
+        training.examples()
+        if data.tokenizer and not test and training.is_here and not training.is_function
+        else []
+    )
 
 
 def _sizes(experiment: Experiment, clients: Clients) -> dict[str, int | None]:
@@ -219,6 +242,11 @@ def _data_identity(
     keys = flatten({"data": plain(schema)})
     return {
         **{key: value for key, value in keys.items() if ".".join(key.split(".")[:2]) in INFERRED},
+        **(
+            {"data.tokenizer": f"sha256:{load_tokenizer(schema.tokenizer).digest}"}
+            if schema.tokenizer
+            else {}
+        ),
         "data.test": test and f"sha256:{test.digest()}",
         "privacy.noise_multiplier": experiment.privacy.noise_multiplier,
         **{key: digest and f"sha256:{digest}" for key, digest in clients.digests.items()},

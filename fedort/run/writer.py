@@ -147,5 +147,5 @@ class Writer:
             versions={"python": platform.python_version()}
             | installed
             | plan.driver.versions(plan.hooks.compute),
-            schema=schema,
+            schema=schema.portable(),
         )

@@ -76,5 +76,5 @@ class FeatureStatistics:
         return bool((squares_fit & (abs(moments.sums) <= counts * _LARGEST)).all())
 
     def _publish(self) -> None:
-        text = msgspec.json.encode(self._writer.schema).decode()
+        text = msgspec.json.encode(self._writer.schema.portable()).decode()
         self.published = text, schema_digest(text)

@@ -1,7 +1,6 @@
 """A bundle: a model made ready to train. docs/formats.md describes its files."""
 
 import hashlib
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,13 @@ import safetensors.numpy
 from fedort.config.settings import LOSS_KINDS, Schema
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
-from fedort.core.files import file_digest
+from fedort.core.files import file_digest, share_file
 from fedort.core.manifest import Manifest
+from fedort.core.mapping import LARGE_MODEL
 from fedort.core.signature import Prediction, Signature
 from fedort.store.documents import read_document, write_document
 
-FORMAT = 1
+FORMAT = 2  # which a bundle has only if release 1 would export it wrongly
 
 INDEX = "bundle.json"
 PORTABLE_GRAPH = "portable_model.onnx"  # the loss and its gradients, from which each engine derives its graph
@@ -26,6 +26,7 @@ EVAL_GRAPH = "eval_model.onnx"
 CONSTANTS = "constants.bin"  # frozen weights, shared by the graphs
 TENSORS = "tensors.safetensors"  # the initial weights, and the places of `Scatter` recipes
 TEMPLATE = "model.onnx"  # the user's graph, into which trained weights are exported
+TOKENIZER = "text.json"  # for a run on text: the tokenizer, and how a chat is written out
 TRAINING_GRAPH = "training_model.onnx"  # this and the next two are what ORT's training API loads
 CHECKPOINT = "checkpoint"
 OPTIMIZER_GRAPH = "optimizer_model.onnx"
@@ -53,6 +54,7 @@ GRADIENT = "fedort/gradient/"  # with a weight's name: an output of the portable
 NEXT_VALUE = "fedort/next/"  # and with a statistic's, another
 EXPOSED = "fedort/exposed/"  # with a name from model.expose: an output that keeps that value in the graph
 IN_THE_LOSS = "the loss"  # how the doc string starts in the nodes that fedort adds to compute it
+SCALES = "/fedort.scales"  # after a narrowed weight's name: what each of its rows is multiplied by
 CONV_GRAD = "fedort.conv_grad"  # in a node's metadata: how ORT's ConvGrad operator would give its output
 GRADIENT_BUFFER = "_grad.accumulation.buffer"  # ORT finds a weight's gradient by this suffix,
 HIDDEN_OUTPUT = "_grad.accumulation.out"  # and leaves outputs with this one unfetched
@@ -98,7 +100,7 @@ class Tensor(msgspec.Struct, frozen=True):
 class Index(msgspec.Struct, frozen=True, kw_only=True):
     """The content of bundle.json. Release 1's devices read it too, so it may only gain optional keys."""
 
-    format: int = FORMAT
+    format: int = 1
     manifest: Manifest
     signature: Signature
     settings: dict[str, Any]  # the [model] table, with digests in place of paths
@@ -113,6 +115,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     # The batch size and the size of every other free axis, in two batches that the model is known to take.
     sample_sizes: tuple[tuple[int, int], ...] = ((3, 32), (5, 64))
     prediction: Prediction | None = None  # not with loss graphs alone, nor from release 1
+    narrowed: dict[str, int] = {}  # the template's initializers in 16 or 8 bits, with the types that they had
     runtime: str = ""  # the version of ORT that checked it. Release 1 did not record that
     not_portable: str = ""  # why a bundle from release 1 has no portable graph
     files: dict[str, str] = {}  # digests
@@ -151,6 +154,10 @@ class Bundle:
         )
 
     @property
+    def is_large(self) -> bool:
+        return (self.folder / CONSTANTS).stat().st_size >= LARGE_MODEL
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256((self.folder / INDEX).read_bytes()).hexdigest()
 
@@ -167,8 +174,25 @@ class Bundle:
         """Copy it into a new folder."""
         folder.mkdir()
         for name in (*self.index.files, INDEX):
-            shutil.copyfile(self.folder / name, folder / name)
+            share_file(self.folder / name, folder / name)
         return self.open(folder)
+
+    def with_tokenizer(self, content: str) -> Self:
+        """Add a tokenizer to a bundle that no run has yet."""
+        (path := self.folder / TOKENIZER).unlink(missing_ok=True)  # it may be linked with another bundle's
+        path.write_text(content, encoding="utf-8")
+        files = self.index.files | {TOKENIZER: file_digest(path)}
+        write_document(self.folder / INDEX, msgspec.structs.replace(self.index, files=files))
+        return self.open(self.folder)
+
+    def completed(self, schema: Schema) -> Schema:
+        """A schema from a run's header or from a server, with the tokenizer that it stands for."""
+        if not schema.tokenizer:
+            return schema
+        content = (self.verify(TOKENIZER).folder / TOKENIZER).read_text(encoding="utf-8")
+        if not content.startswith("{"):  # or it would be taken for a path
+            raise InputError(f"{self.folder / TOKENIZER}: this is no tokenizer")
+        return msgspec.structs.replace(schema, tokenizer=content)
 
     def check_engine(self, engine: str) -> None:
         if engine == "portable" and self.index.not_portable:
@@ -189,7 +213,7 @@ class Bundle:
         """What a device that can use these forms needs beside the index, to train and evaluate."""
         graphs = self.gradient_graph(engine), EVAL_GRAPH
         others = {self.graph_file(name, [form]) for name in graphs for form in forms}
-        return [*sorted(others.union(graphs)), CONSTANTS]
+        return [*sorted(others.union(graphs)), CONSTANTS, *self.index.files.keys() & {TOKENIZER}]
 
     def check_batch(self, size: int, what: str) -> None:
         if size < self.index.smallest_batch:

@@ -1,7 +1,10 @@
 """Put trained weights back into the user's own graph."""
 
+import copy
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,28 +14,63 @@ from onnx import numpy_helper
 from fedort.config.settings import DETECTED, PLAIN, Schema, TextFormat
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError
-from fedort.core.files import replacing
-from fedort.store.bundle import TEMPLATE, TENSORS, Bundle, Copy, LowRank, Scatter
+from fedort.store.bundle import (
+    CONSTANTS,
+    SCALES,
+    TEMPLATE,
+    TENSORS,
+    TOKENIZER,
+    Bundle,
+    Copy,
+    LowRank,
+    Scatter,
+)
+from fedort.store.onnx_files import Lazy, SplitModel, read_onnx
 from fedort.store.schemas import SchemaRecord, write_record
 
 
 def trained_model(
     bundle: Bundle, weights: Weights, schema: Schema = PLAIN, layout: TextFormat = DETECTED
-) -> onnx.ModelProto:
-    model = onnx.load_model(bundle.verify(TEMPLATE, TENSORS).folder / TEMPLATE)
-    initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-    for name, value in trained_values(bundle, weights, initializers).items():
-        if name in initializers:
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(initializers[name].data_type)
-            initializers[name].CopyFrom(numpy_helper.from_array(value.astype(dtype, copy=False), name))
+) -> SplitModel:
+    model, values = read_template(bundle)
+    values = trained_values(bundle, weights, values)
+    changed = {
+        *bundle.manifest.split(weights),
+        *(r.initializer for r in bundle.index.recipes),
+        *bundle.index.narrowed,
+    }
+    # All are computed before any is replaced, since one may be made from another.
+    small = {
+        t.name: values[t.name]()
+        for t in model.proto.graph.initializer
+        if t.name in changed - model.large.keys()
+    }
+    for at, tensor in reversed(list(enumerate(model.proto.graph.initializer))):
+        tensor.data_type = bundle.index.narrowed.get(tensor.name, tensor.data_type)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if tensor.name.endswith(SCALES):
+            model.large.pop(model.proto.graph.initializer.pop(at).name, None)
+        elif tensor.name in small:
+            tensor.CopyFrom(
+                numpy_helper.from_array(small[tensor.name].astype(dtype, copy=False), tensor.name)
+            )
+        elif tensor.name in changed:
+            model.large[tensor.name] = partial(_as_type, values[tensor.name], dtype)
+    for at, value in reversed(list(enumerate(model.proto.graph.value_info))):
+        if value.name.endswith(SCALES):
+            del model.proto.graph.value_info[at]
+    for value in (*model.proto.graph.value_info, *model.proto.graph.input):
+        if value.name in bundle.index.narrowed:
+            value.type.tensor_type.elem_type = bundle.index.narrowed[value.name]
     what, terms = bundle.index.prediction, bundle.index.settings["loss"]
     bundle.check_schema(schema)
     if schema.scales_target and what:
-        _in_own_units(model.graph, what.output, schema)
+        _in_own_units(model.proto.graph, what.output, schema)
     is_built_in = bundle.has_built_in_loss
+    schema = bundle.completed(schema) if TOKENIZER in bundle.index.files else schema
     plain = replace(schema, augment=(), standardize_target=False, target_mean=None, target_std=None)
     write_record(
-        model,
+        model.proto,
         SchemaRecord(
             schema=plain,
             shape=bundle.signature[0].shape,
@@ -66,30 +104,60 @@ def export(
     if path.exists() and not path.is_file():
         what = "a folder" if path.is_dir() else "not an ordinary file"
         raise InputError(f"{path}: this is {what}; name the .onnx file to write")
-    content = trained_model(bundle, weights, schema, layout).SerializeToString()
+    model = trained_model(bundle, weights, schema, layout)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(content)
+    model.save(path)
     return path
 
 
-def trained_values(
-    bundle: Bundle, weights: Weights, initializers: Mapping[str, onnx.TensorProto]
-) -> dict[str, Array]:
-    """The parameters by name, and the initializers that are made from them."""
-    values = bundle.manifest.split(weights)
-    free_places = bundle.tensors() if any(isinstance(r, Scatter) for r in bundle.index.recipes) else {}
+def read_template(bundle: Bundle) -> tuple[SplitModel, dict[str, Lazy]]:
+    """The user's graph, and the values that its initializers had before training."""
+    model, shared = read_onnx(bundle.verify(TEMPLATE, TENSORS).folder / TEMPLATE)
+    if shared:
+        bundle.verify(CONSTANTS)
+    # Later edits of the graph must not show through.
+    stored = (
+        SplitModel(copy.copy(model.proto), model.large).arrays() if bundle.index.narrowed else model.arrays()
+    )
+    widened = {
+        name: partial(_widened, stored[name], stored.get(name + SCALES)) for name in bundle.index.narrowed
+    }
+    return model, stored | widened
 
-    def current(name: str) -> Array:
-        return values[name] if name in values else numpy_helper.to_array(initializers[name])
 
+def trained_values(bundle: Bundle, weights: Weights, initial: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    """The initializers after training, the parameters, and LoRA's frozen factors."""
+    stored = bundle.tensors() if any(not isinstance(r, Copy) for r in bundle.index.recipes) else {}
+    values: dict[str, Lazy] = {name: array.view for name, array in stored.items() if name != "weights"}
+    values |= initial
+    values |= {name: array.view for name, array in bundle.manifest.split(weights).items()}
     for recipe in bundle.index.recipes:
         match recipe:
             case Scatter(name, parameter):
-                values[name] = current(name).copy()
-                np.put(values[name], free_places[parameter], values[parameter])
+                values[name] = partial(_scattered, values[name], stored[parameter], values[parameter]())
             case LowRank(name, left, right, scale):
-                values[name] = current(name) + scale * (values[left] @ values[right])
+                values[name] = partial(_adapted, values[name], values[left](), values[right](), scale)
             case Copy(name, source, transposed):
-                values[name] = current(source).T if transposed else current(source)
+                values[name] = partial(_transposed, values[source]) if transposed else values[source]
     return values
+
+
+def _as_type(values: Lazy, dtype: Any) -> Array:
+    return values().astype(dtype, copy=False)
+
+
+def _widened(narrow: Lazy, scales: Lazy | None) -> Array:
+    return narrow().astype(np.float32) * (scales() if scales else np.float32(1))
+
+
+def _scattered(base: Lazy, places: Array, free: Array) -> Array:
+    np.put(array := base().copy(), places, free)
+    return array
+
+
+def _adapted(base: Lazy, left: Array, right: Array, scale: float) -> Array:
+    return np.asarray(base() + scale * (left @ right))
+
+
+def _transposed(source: Lazy) -> Array:
+    return source().T

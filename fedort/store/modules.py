@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
+from fedort.store.onnx_files import SplitModel
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ def load_into(module: Module, bundle: Bundle, weights: Weights) -> None:
     tensors, name = tensors_of(module), type(module).__name__
     import torch
 
-    values = _values(trained_model(bundle, weights).graph, bundle, tensors)
+    values = _values(trained_model(bundle, weights), bundle, tensors)
     if missing := [key for key in values if key not in tensors]:
         raise InputError(
             f"{name} has no {listing(missing, 3)}; it has {listing(tensors, 3)}. Pass a module like the one "
@@ -79,11 +78,7 @@ def load_into(module: Module, bundle: Bundle, weights: Weights) -> None:
         log.warning("%s: %s is not in the trained graph, and stays as it was", name, listing(others, 3))
 
 
-def _values(graph: onnx.GraphProto, bundle: Bundle, tensors: Mapping[str, Any]) -> dict[str, Array]:
+def _values(model: SplitModel, bundle: Bundle, tensors: Mapping[str, Any]) -> dict[str, Array]:
     """The graph's weights and statistics, and those of its constants that the module has too."""
     learned = {tensor.name for tensor in bundle.index.tensors if tensor.role != "constant"}
-    return {
-        tensor.name: numpy_helper.to_array(tensor)
-        for tensor in graph.initializer
-        if tensor.name in learned or tensor.name in tensors
-    }
+    return {name: values() for name, values in model.arrays().items() if name in learned or name in tensors}

@@ -23,6 +23,7 @@ from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document
 from fedort.store.export import export
 from fedort.store.history import History
+from fedort.store.hub_formats import export_peft, export_safetensors
 from fedort.store.modules import Module, load_into
 
 log = logging.getLogger(__name__)
@@ -126,9 +127,17 @@ class Run:
         return read_bundle(self.folder).manifest.split(self._weights(self._checkpoint(round), client))
 
     def export(
-        self, path: str | os.PathLike[str], round: RoundChoice = None, *, client: str | None = None
+        self,
+        path: str | os.PathLike[str],
+        round: RoundChoice = None,
+        *,
+        client: str | None = None,
+        format: Literal["onnx", "safetensors", "peft"] = "onnx",
     ) -> Path:
-        """Write the user's own graph with the same values that `weights` gives."""
+        """Write the user's own graph with the same values that `weights` gives.
+
+        "safetensors" and "peft" write folders, which transformers and PEFT load with `from_pretrained`.
+        """
         target = Path(path)
         for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, BASELINES, OLD_FIXED_COHORT):
             if target.resolve().is_relative_to((self.folder / name).resolve()):
@@ -141,9 +150,12 @@ class Run:
             log.info("round %d has no line in %s yet%s", checkpoint.round, self.folder / METRICS, spent)
         if client is None:
             self._warn_of_personal("the export", "--client ID")
-        return export(
-            read_bundle(self.folder), weights, target, read_schema(self.folder), read_layout(self.folder)
-        )
+        bundle, schema = read_bundle(self.folder), read_schema(self.folder)
+        if format == "onnx":
+            return export(bundle, weights, target, schema, read_layout(self.folder))
+        if schema.scales_target:
+            log.warning("its outputs are standardized targets; fedort inspect shows their mean and deviation")
+        return (export_peft if format == "peft" else export_safetensors)(bundle, weights, schema, target)
 
     def load_into(self, module: Module, round: RoundChoice = None, *, client: str | None = None) -> None:
         """Put the values that `export` would write into a PyTorch module's parameters and buffers."""

@@ -21,7 +21,7 @@ def open_start(
         run = source if isinstance(source, Run) else Run(source)
         bundle = read_bundle(run.folder).verify()
         weights = bundle.manifest.join(run.weights(round, client=client))
-        schema = validation.plain(read_schema(run.folder)) | dict(schema)
+        schema = validation.plain(bundle.completed(read_schema(run.folder))) | dict(schema)
     else:
         bundle = Bundle.open(Path(source)).verify()
         if round is not None or client is not None:

@@ -29,6 +29,7 @@ class Tracing:
     statistics: list[str]  # BatchNorm's, by name
     values: Values | None  # None where the model's values are never read
     shows_values: bool
+    piece_size: int = 0  # of the pieces over which a step's gradients are accumulated, if they are
     stages: list[tuple[Method, onnx.ModelProto, bool]] = field(default_factory=list)
     losses: dict[str, TracedLoss] = field(default_factory=dict)
 
@@ -66,7 +67,28 @@ class TracedMethod:
         if self._first_gradient is None:
             self._first_gradient = len(self._calls)
         read = self._call(part, weights, given)
-        return Vector(weights.shapes, {name: read(GRADIENT + name) for name in weights})
+        gradient = Vector(weights.shapes, {name: read(GRADIENT + name) for name in weights})
+        return self._accumulated(gradient) if self._is_in_pieces else gradient
+
+    @property
+    def _is_in_pieces(self) -> bool:
+        return self.method == "step" and bool(self._tracing.piece_size)
+
+    def _accumulated(self, gradient: Vector) -> Any:
+        """Add a stage that sums the last call's gradient over the batch's pieces, and return the sum."""
+        key: VariableKey = ("scratch", f"{OURS}accumulated/{len(self._calls)}")
+        so_far = self.variables.read(key) * self.scalar("carry")  # which is 0 for the first piece
+        self.variables.write(key, so_far + gradient * self.scalar("share"))
+        is_first = self._first_gradient == len(self._calls) - 1
+        self._add_stage(self._leaves(key) | (self._outcome() if is_first else {}), over_data=True)
+        del self.variables.values[key]
+        return self.variables.read(key)
+
+    def _outcome(self) -> dict[str, Any]:
+        """The step's loss and BatchNorm's statistics, which are those of its first gradient."""
+        node, loss = self._calls[self._first_gradient or 0]
+        statistics = (NEXT_VALUE + name for name in self._tracing.statistics)
+        return {LOSS: self._result(node, loss)} | {name: self._result(node, name) for name in statistics}
 
     def average(self, function: Callable[[Batch], Any]) -> Any:
         """Add a stage that sums over the batches into a variable, and return that variable."""
@@ -87,13 +109,10 @@ class TracedMethod:
     def close(self) -> None:
         """Add the method's last stage, which stores whatever has been assigned."""
         results = {NEXT_VALUE + name: value for name, value in self._changes().items()}
-        if self.method == "step":
+        if self.method == "step" and not (self._is_in_pieces and self._first_gradient is not None):
             if not self._calls:
                 self.forward(self.weights, self.batch())
-            # The step's loss and BatchNorm's statistics are those of its first gradient.
-            node, loss = self._calls[self._first_gradient or 0]
-            results[LOSS] = self._result(node, loss)
-            results |= {NEXT_VALUE + s: self._result(node, NEXT_VALUE + s) for s in self._tracing.statistics}
+            results |= self._outcome()
         if results:
             self._add_stage(results, over_data=False)
         self._recording.is_open = False

@@ -67,7 +67,10 @@ def trace(
     is_ours, subject = is_built_in(algorithm), type(algorithm).__name__
 
     def once() -> AlgorithmTrace | None:
-        before, tracing = copy.deepcopy(layouts), Tracing(layouts, statistics, values, debugging)
+        before, tracing = (
+            copy.deepcopy(layouts),
+            Tracing(layouts, statistics, values, debugging, local.micro_batch_size or 0),
+        )
         needs, errors = _trace_methods(algorithm, local, tracing)
         # The surest news comes first, since a layout that has been guessed stays.
         if layouts == before and (not needs or any(role == "server" for role, _ in needs)):
@@ -131,8 +134,14 @@ def _assemble(algorithm: Algorithm, tracing: Tracing) -> AlgorithmTrace:
             f"own_weights is {own[1]!r}, so a vector must be assigned to client.kept[{own[1]!r}]"
         )
 
-    stages = tuple(Stage(method, model.SerializeToString(), over) for method, model, over in tracing.stages)
-    facts = [(stage.method, stage.over_data, fingerprint(g)) for stage, g in zip(stages, graphs, strict=True)]
+    stages = tuple(
+        Stage(method, model.SerializeToString(), over, tracing.piece_size * (over and method == "step"))
+        for method, model, over in tracing.stages
+    )
+    facts = [
+        (stage.method, stage.piece_size or stage.over_data, fingerprint(g))
+        for stage, g in zip(stages, graphs, strict=True)
+    ]
     channels = [(variable.key, variable.shape, variable.accumulates) for variable in variables]
     program = Program(fingerprint(onnx.GraphProto(), facts, channels), tuple(variables), stages)
     called = {

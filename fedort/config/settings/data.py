@@ -47,6 +47,7 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
     sheet: str | Count | None = None
     header: bool | Count | None = None
     columns: Names | None = None
+    plain_text: bool | None = None
     # Unset, these two depend on the model.
     standardize: Literal["site"] | bool | None = None
     standardize_target: bool | None = None
@@ -69,7 +70,10 @@ class DataSettings(Schema, frozen=True, kw_only=True, omit_defaults=False):
 
     @property
     def text_format(self) -> TextFormat:
-        return TextFormat(**{key: getattr(self, key) for key in TextFormat.__struct_fields__})
+        keys = {key: getattr(self, key) for key in TextFormat.__struct_fields__}
+        if self.tokenizer and self.plain_text is None:
+            keys["plain_text"] = True
+        return TextFormat(**keys)
 
     @property
     def schema(self) -> Schema:

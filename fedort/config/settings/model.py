@@ -5,7 +5,7 @@ from typing import Any, Literal
 from fedort.config.settings.base import Amount, Count, Fraction, Names, Positive, Proportion, Section
 from fedort.config.user_code import is_reference
 
-LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce", "focal", "dice", "cox")
+LOSS_KINDS = ("cross-entropy", "mse", "l1", "huber", "bce", "focal", "dice", "cox", "next-token")
 REGRESSIONS = ("mse", "l1", "huber")
 _OWNERS = {
     "class_axis": ("cross-entropy", "focal", "dice"),
@@ -52,6 +52,8 @@ class Loss(Section, frozen=True, kw_only=True):
             raise ValueError("class_weights and pos_weight or alpha both weigh the classes; give one")
         if self.function and not (is_reference(self.function) and self.kind in LOSS_KINDS):
             raise ValueError("function is file.py:name or module:name, beside a built-in kind")
+        if self.function and self.kind == "next-token":
+            raise ValueError("function does not go with next-token, which never has all the logits")
         if self.function and (
             self.class_weights or self.pos_weight or self.label_smoothing or self.ignore_index is not None
         ):
@@ -83,6 +85,8 @@ class Lora(Section, frozen=True, kw_only=True):
     rank: Count = 8
     alpha: Positive | None = None
     targets: Names = ("*",)
+    dropout: Fraction = 0.0
+    freeze_a: bool = False
 
 
 class ModelSettings(Section, frozen=True, kw_only=True):
@@ -109,6 +113,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     head: Head | None = None
     reinitialize: Names | None = None
     lora: Lora | None = None
+    frozen_dtype: Literal["float32", "bfloat16", "float16", "int8"] | None = None
     expose: Names | None = None
 
     def __post_init__(self) -> None:

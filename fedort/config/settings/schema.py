@@ -1,7 +1,8 @@
 """The schema: the part of [data] that devices are sent."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from fedort.config.settings.augmentation import Augmentation
@@ -51,6 +52,12 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     channels: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["channels-first", "channels-last"] | None = None
     augment: tuple[Augmentation, ...] = ()
+    tokenizer: str | None = None  # a path. Where a bundle or an export supplies it, its JSON itself
+    max_length: Annotated[int, Meta(ge=2, le=2**20)] | None = None
+    text: Names | None = None
+    prompt: Names | None = None
+    response: str | None = None
+    messages: str | None = None
 
     def __post_init__(self) -> None:
         for key in (
@@ -62,11 +69,18 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
             "target_mean",
             "target_std",
             "image_size",
+            "text",
+            "prompt",
         ):
             if getattr(self, key) == ():
                 raise ValueError(f"{key} is an empty list; leave it out instead")
         if len(self.image_size or ()) > 2:
             raise ValueError("image_size is [height, width], or one number for a square")
+        forms = [self.text, self.prompt or self.response, self.messages]
+        if not self.tokenizer and (any(forms) or self.max_length):
+            raise ValueError("text needs data.tokenizer: a tokenizer.json, or a folder with one")
+        if sum(map(bool, forms)) > 1 or bool(self.prompt) != bool(self.response) or len(self.text or ()) > 2:
+            raise ValueError("give text (a column, or two for pairs), or prompt and response, or messages")
         if self.missing == "mean" and self.standardize is False and not self.mean:
             raise ValueError('missing = "mean" needs standardize = true, or the means in mean')
 
@@ -90,6 +104,10 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def scales_target(self) -> bool:
         return bool(self.target_mean or self.target_std or self.standardize_target)
+
+    def portable(self) -> Self:
+        """A copy to store or send. It says only that there is a tokenizer, which the bundle holds."""
+        return replace(self, tokenizer="bundle") if self.tokenizer else self
 
     def unmeasured(self) -> Self:
         """A copy without the measured means and deviations."""

@@ -22,6 +22,7 @@ class TextFormat(Section, frozen=True, kw_only=True, omit_defaults=True):
     sheet: str | Count | None = None
     header: bool | Count | None = None  # whether there is one, or its row
     columns: Names | None = None
+    plain_text: bool | None = None  # whether a .txt or .md file is prose, and not a table
 
     def __post_init__(self) -> None:
         try:

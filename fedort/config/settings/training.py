@@ -121,6 +121,7 @@ class LocalSettings(Section, frozen=True, kw_only=True, omit_defaults=True):
     clip_norm: Positive | None = None
     groups: tuple[ParameterGroup, ...] = ()
     clients: dict[str, Length] | None = None  # by id, for those that train longer or shorter
+    micro_batch_size: Count | None = None  # a batch's gradient is accumulated over pieces of this size
 
     def __post_init__(self) -> None:
         Length(epochs=self.epochs, steps=self.steps)  # which checks them

@@ -10,6 +10,7 @@ from fedort.data.formats.pictures import has_picture_suffix, is_hidden
 _ONE_FILE = re.compile(r"\.(npz|parquet|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)
 _WORKBOOK_OR_LINES = re.compile(r"\.(xls[xmb]?|ods|(jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
 _ANY_TEXT = re.compile(r"\.(data|dat|txt|json)(\.gz)?$", re.IGNORECASE)  # which may hold notes instead
+_PROSE = re.compile(r"\.(txt|md)(\.gz)?$", re.IGNORECASE)
 _JSON = re.compile(r"\.(jsonl?|ndjson)(\.gz)?$", re.IGNORECASE)
 _NOTES = re.compile(
     r"(read.?me|licen[sc]e|sources?|notes?|requirements|citation|index|metadata)\.", re.IGNORECASE
@@ -37,6 +38,10 @@ def is_json(path: Path) -> bool:
 
 def may_be_notes(path: Path) -> bool:
     return bool(_ANY_TEXT.search(path.name)) and path.is_file()
+
+
+def may_be_prose(path: Path) -> bool:
+    return bool(_PROSE.search(path.name)) and path.is_file()
 
 
 def leaf_files(folder: Path) -> list[Path]:
@@ -67,7 +72,7 @@ def holds_clients(path: Path) -> bool:
     return not (classes or npy_files(path) or idx_files(path))
 
 
-def client_files(folder: Path) -> tuple[dict[str, Path], list[str]]:
+def client_files(folder: Path, with_prose: bool = False) -> tuple[dict[str, Path], list[str]]:
     """Each client's file or folder by its id, and the names of the other entries."""
     files: dict[str, Path] = {}
     others = []
@@ -77,9 +82,8 @@ def client_files(folder: Path) -> tuple[dict[str, Path], list[str]]:
             if path.is_dir()
             else _ONE_FILE.search(path.name) or _WORKBOOK_OR_LINES.search(path.name)
         )
-        if not (
-            is_data or (may_be_notes(path) and not _NOTES.match(path.name) and client_id(path) not in files)
-        ):
+        is_unsure = may_be_notes(path) or (with_prose and may_be_prose(path))
+        if not (is_data or (is_unsure and not _NOTES.match(path.name) and client_id(path) not in files)):
             others.append(path.name)
         elif (first := files.setdefault(client_id(path), path)) != path:
             raise InputError(f"{folder}: {first.name} and {path.name} name the same client")

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, listing, shape_text
-from fedort.core.signature import Field, Signature
+from fedort.core.signature import IGNORED, Field, Signature
 from fedort.data.dataset import Dataset, Stream
 from fedort.data.lazy import Lazy, to_numpy
 
@@ -68,7 +68,7 @@ def array_key(field: Field, signature: Signature, names: Collection[str], source
 
 def names_for(field: Field, signature: Signature) -> list[str]:
     """The names that a field's array may have: its own, and x, y or target where that is unambiguous."""
-    aliases = ("target", "y") if field.target else ("x",)
+    aliases = ("target", "y", *["labels"] * (field.ignored == IGNORED)) if field.target else ("x",)
     alone = sum(other.target == field.target for other in signature) == 1
     taken = {other.name for other in signature}
     return [field.name, *(alias for alias in aliases if alone and alias not in taken)]

@@ -20,8 +20,13 @@ from fedort.data.schema.infer_columns import infer_columns, with_window
 from fedort.data.schema.labels import Labels, class_count, in_order, is_ignored, is_missing, key_of, number_of
 from fedort.data.schema.problems import all_problems, toml
 from fedort.data.schema.statistics import feature_count, quantity
+from fedort.data.text.columns import with_text_columns
+from fedort.data.text.prose import ProseExamples
+from fedort.data.text.tokenizer import packed
 
 log = logging.getLogger(__name__)
+
+_TEXT_KEYS = ("text", "prompt", "response", "messages")
 
 
 def infer(
@@ -39,14 +44,20 @@ def infer(
     The column `owner` names each row's client.
     """
     given, sources = schema, [test, *train] if test else list(train)
-    if tables := tables_of(sources):
+    if schema.tokenizer:
+        schema = replace(schema, tokenizer=packed(schema.tokenizer))
+        if sources and all(isinstance(examples, ProseExamples) for examples in sources):
+            given = schema = replace(schema, text=("text",), prompt=None, response=None, messages=None)
+    if (tables := tables_of(sources)) and schema.tokenizer:
+        schema = with_text_columns(schema, signature, tables[0], owner)
+    elif tables:
         deciding = tables[:1] if isinstance(test, TableExamples) else tables
         schema = infer_columns(schema, signature, deciding, owner, tables, is_open)
     inputs = [field for field in signature if not field.target]
     schema = with_window(schema, inputs[0]) if len(inputs) == 1 else schema
     _check(schema, signature)
     targets = [field for field in signature if field.target]
-    if schema.classes is None and len(targets) == 1 and (count := class_count(targets[0])):
+    if schema.classes is None and len(targets) == 1 and (count := _named_count(targets[0], schema)):
         if tables and len(schema.target or ()) == count:  # one-hot columns
             schema = replace(schema, classes=schema.target)
         else:
@@ -54,10 +65,12 @@ def infer(
                 classes = _classes(schema, signature, targets[0], sources, complete=bool(train))
             schema = replace(schema, classes=classes and tuple(classes))
     for key in (
-        ("target", "features", "categories", "classes") if signature or is_open else ("target", "classes")
+        (*_TEXT_KEYS, "target", "features", "categories", "classes")
+        if signature or is_open
+        else ("target", "classes")
     ):
         if (names := getattr(schema, key)) != getattr(given, key) and names:
-            shown = toml(names) if key == "categories" else f"[{listing(map(toml, names), 40)}]"
+            shown = toml(names) if isinstance(names, str | dict) else f"[{listing(map(toml, names), 40)}]"
             order = ", of which the second is positive" * (key == "classes" and len(names) == 2)
             log.info("note: taking data.%s = %s%s", key, shown, order)
     return schema
@@ -79,7 +92,7 @@ def _classes(
     schema: Schema, signature: Signature, field: Field, sources: Sequence[Examples], complete: bool
 ) -> tuple[str, ...] | None:
     """The class names in order, or None if the labels are class numbers already."""
-    count = class_count(field) or 0
+    count = _named_count(field, schema)
     columns = [(examples, examples.labels(schema, signature)) for examples in sources]
     # A number in an array that is no class number is a mistake, and not a name.
     named = [
@@ -107,6 +120,12 @@ def _classes(
             "classes; name them all, in order, in data.classes"
         )
     return tuple(in_order(classes))
+
+
+def _named_count(field: Field, schema: Schema) -> int:
+    """How many classes a target has, if the data may give them by name: for examples, or for words."""
+    is_for_words = schema.tokenizer and field.per_token and not field.shifted
+    return (field.high or 0) + 1 if is_for_words else class_count(field) or 0
 
 
 def _tally(columns: Sequence[Labels], spelling: Callable[[str], str]) -> Counter[str]:

@@ -120,7 +120,7 @@ class Labels:
 
     def numbered(self, classes: Sequence[object] | None, field: Field) -> Array:
         """Each row's class number. Without `classes`, the labels must be those numbers already."""
-        count = class_count(field) or 0
+        count = 0 if field.high is None else field.high + 1
         found = self.find(range(count) if classes is None else classes)
         for code, name in enumerate(self.names):
             if found[code] is None and is_ignored(name, field):

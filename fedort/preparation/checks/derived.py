@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fedort.algorithms import plain
 from fedort.core.arrays import Array
+from fedort.core.mapping import release
 from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.evaluator import Evaluator
@@ -36,6 +37,7 @@ class Comparison:
     def fault(self, bundle: Bundle, engine: str) -> str | None:
         """What the engine gets wrong on this bundle. A difference counts only if every batch shows it."""
         announce(f"running the {engine} engine")
+        release()  # of the model's own file, which making a form may have read again
         suspects: list[str] | None = None
         loaded = cache(lambda: self._load(bundle, engine))
         for attempt in range(len(self._batches)):

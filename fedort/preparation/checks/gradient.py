@@ -7,19 +7,22 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import onnx
 from msgspec.structs import replace
 
 from fedort.algorithms import plain
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
+from fedort.core.mapping import release
 from fedort.core.signature import Field
 from fedort.data.dataset import Dataset
 from fedort.data.samples import Style, sample
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
+from fedort.engine.graph_files import graph_session
 from fedort.engine.module import random_key
 from fedort.engine.portable import PortableModule
-from fedort.engine.runtime import cpu_session, gist, run_session
+from fedort.engine.runtime import gist, run_session
 from fedort.graph.builder import Value
 from fedort.preparation.checks.differences import agrees, all_agree, noise, norm, typical_size
 from fedort.preparation.checks.nodes import first_nan, suspect_step, wrong_linear_step
@@ -38,11 +41,12 @@ _JITTER = 0.02  # moves weights off special points, such as LoRA's zero factor, 
 
 
 def check_gradients(
-    bundle: Bundle, loss_graph: bytes, steps: Sequence[Step], batches: Sequence[Dataset]
+    bundle: Bundle, loss_graph: onnx.ModelProto, steps: Sequence[Step], batches: Sequence[Dataset]
 ) -> PortableModule:
     """Raise unless the gradients are right. Returns the module, optimized by ORT unless that spoils them."""
     if step := wrong_linear_step(steps):
         raise no_gradient(step.node, "its gradient disagrees with finite differences")
+    release()  # the model's own file, which has served its purpose
     announce("running the portable graph")
     for optimize in (True, False) if bundle.index.optimize else (False,):
         try:
@@ -115,14 +119,16 @@ def _unconfirmed(
     }
 
 
-def _disagreeing(module: PortableModule, loss_graph: bytes, batches: Sequence[Dataset]) -> list[str]:
+def _disagreeing(
+    module: PortableModule, loss_graph: onnx.ModelProto, batches: Sequence[Dataset]
+) -> list[str]:
     """The weights whose gradients disagree with finite differences on every batch.
 
     A weight that fails on one batch, perhaps at a kink, is tried again on the next.
     """
     bundle = module.bundle
     gradients = plain.gradient_tensors(module.program, bundle.manifest)
-    session = cpu_session(loss_graph, threads=0, optimize=bundle.index.optimize)
+    session = graph_session(loss_graph, bundle, ALL_CORES)
     suspects = [weight.name for weight in bundle.manifest.trainable]
     for attempt, batch in enumerate(batches):
         random = np.random.default_rng(attempt)

@@ -14,7 +14,7 @@ from fedort.data.samples import Feeds
 from fedort.engine.runtime import cpu_session, gist
 from fedort.graph.builder import IR_VERSION
 from fedort.graph.nodes import attribute
-from fedort.graph.serialization import to_proto
+from fedort.graph.serialization import with_inputs
 from fedort.graph.structure import cloned, data_inputs
 from fedort.preparation.lowering import make_runnable
 from fedort.preparation.passes.precision import use_float32
@@ -59,10 +59,10 @@ class Original:
 
 
 def runner(model: ir.Model, optimize: bool = False) -> Evaluate:
-    proto = to_proto(model)
+    proto, weights = with_inputs(model)
     proto.ir_version = min(proto.ir_version, IR_VERSION)
     session = cpu_session(proto.SerializeToString(), threads=0, optimize=optimize)
-    return lambda feeds: list(session.run(None, _typed(model, feeds)))
+    return lambda feeds: list(session.run(None, _typed(model, feeds) | weights))
 
 
 def _mended(model: ir.Model) -> Evaluate:
@@ -74,11 +74,12 @@ def _mended(model: ir.Model) -> Evaluate:
 
 
 def _reference(model: ir.Model) -> Evaluate:
-    evaluator = ReferenceEvaluator(to_proto(model))
+    proto, weights = with_inputs(model)
+    evaluator = ReferenceEvaluator(proto)
 
     def evaluate(feeds: Feeds) -> Sequence[Array]:
         with warnings.catch_warnings(action="ignore"):
-            return evaluator.run(None, _typed(model, feeds))  # type: ignore[return-value]
+            return evaluator.run(None, _typed(model, feeds) | weights)  # type: ignore[return-value]
 
     return evaluate
 

@@ -17,6 +17,8 @@ def _pow(s: Step, base: Value, exponent: Value) -> list[Value]:
     if s.needed[1] or (fixed := known(exponent)) is None or (fixed < 1).any():
         # As for Sqrt, the slope at zero must not be infinite.
         slope = op.Where(op.And(op.Equal(base, 0.0), op.Less(power, 1.0)), 0.0, slope)
+    elif (fixed == 2).all():  # as in RMSNorm. ORT's Pow is slow for an exponent of 1
+        slope = power * base
     return [s.g * slope, s.g * s.y * logarithm]
 
 

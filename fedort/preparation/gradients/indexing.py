@@ -101,6 +101,11 @@ def slice_(s: Step) -> Value:
         if step == 1 and size and kept and first is not None:
             before = slice(int(first[at]), None).indices(size)[0]
             gradient = padded(gradient, [before, size - before - kept], axis, rank(x) - axis - 1)
+        elif step == 1:
+            start, length = op.Cast(op.Gather(starts, [at]), to=INT64), size_of(x, axis)
+            ahead = op.Min(op.Max(op.Where(op.Less(start, 0), start + length, start), 0), length)
+            behind = length - ahead - op.Shape(s.y, start=axis, end=axis + 1)
+            gradient = padded(gradient, join(ahead, behind), axis, rank(x) - axis - 1)
         else:
             bounds = [op.Cast(op.Gather(bound, [at]), to=INT64) for bound in (starts, ends)]
             places = op.Slice(counting(size_of(x, axis)), *bounds, [0], [step])

@@ -81,7 +81,13 @@ def _by_dynamo(
             output_names=outputs,
             dynamic_shapes=(tuple({0: "batch"} for _ in inputs),) if free_batch else None,
         )
-    graph = program.model.graph
+    mark_training_norms(program.model.graph, module)
+    model: onnx.ModelProto = program.model_proto
+    return model
+
+
+def mark_training_norms(graph: ir.Graph, module: nn.Module) -> None:
+    """Correct a graph from the dynamo exporter, which marks every BatchNorm as being in inference."""
     training = {
         f"{name}.running_mean".lstrip(".")
         for name, layer in module.named_modules(remove_duplicate=False)
@@ -89,7 +95,5 @@ def _by_dynamo(
     }
     for node in graph.all_nodes():
         node.metadata_props.clear()  # it has the source's path, which a notebook changes with each start
-        if node.op_type == "BatchNormalization" and node.inputs[3].name in training:  # marked as inference
+        if node.op_type == "BatchNormalization" and (mean := node.inputs[3]) and mean.name in training:
             node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
-    model: onnx.ModelProto = program.model_proto
-    return model

@@ -92,7 +92,7 @@ def take_inventory(model: ir.Model) -> Inventory:
 def _formula(found: Initializer) -> str | None:
     """What the values are, if a formula gave them."""
     kinds = {use.kind for use in found.uses}
-    if not np.isfinite(found.array).all():
+    if recorded_role(found.value) == "weight" or not np.isfinite(found.array).all():
         return None
     if kinds and kinds <= {"embedding", "elementwise"} and is_position_table(found.array):
         return "a table of sines and cosines"

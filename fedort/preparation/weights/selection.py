@@ -15,6 +15,7 @@ def matching(inventory: Inventory, globs: Iterable[str], key: str) -> list[Initi
     chosen: dict[str, Initializer] = {}
     for glob in globs:
         found = [entry for entry in inventory.values() if _matches(entry, glob)]
+        found = found or [entry for entry in inventory.values() if _is_in_module(entry, glob)]
         if not found:
             raise Refusal(f"model.{key}: {glob} matches no float initializer; {suggestion(glob, inventory)}")
         chosen |= {entry.name: entry for entry in [e for e in found if e.role != "constant"] or found}
@@ -28,6 +29,13 @@ def _matches(entry: Initializer, glob: str) -> bool:
     """
     names = [entry.name, *(use.node.name or "" for use in entry.uses if glob.startswith("/"))]
     return any(name == glob or fnmatchcase(name, glob) for name in names)
+
+
+def _is_in_module(entry: Initializer, module: str) -> bool:
+    """Whether it belongs to a module of this name, such as q_proj, by its own name or by its node's."""
+    return f".{module}." in f".{entry.name}" or any(
+        f"/{module}/" in (use.node.name or "") for use in entry.uses
+    )
 
 
 def select(inventory: Inventory, settings: ModelSettings, new: Collection[str]) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -39,7 +40,9 @@ def read_columns(path: Path, stated: TextFormat = DETECTED, as_text: bool = Fals
             encoding = stated.encoding or _encoding(content)
             text = io.TextIOWrapper(content, encoding, newline="")
             sample = _sample(path, text)
-            separator = dialect.sniff(sample, stated.delimiter)
+            is_one_column = stated.plain_text and re.fullmatch(r'"?\w+"?\s*', sample[0])  # of any text at all
+            usual = "\t" if ".tsv" in path.name.lower() else ","
+            separator = dialect.sniff(sample, stated.delimiter or (usual if is_one_column else None))
             parse = partial(_parse, path, text, sample, separator, encoding, stated, as_text)
             if separator == "\t":  # TSV has no quoting, unless a cell holds a tab or a line break
                 with suppress(Ragged):

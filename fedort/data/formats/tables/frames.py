@@ -33,6 +33,9 @@ class Frame(Table):
     def row_number(self, row: int) -> int:
         return self._row_numbers[row] if self._row_numbers else row
 
+    def objects(self, name: str) -> list[Any]:
+        return list(self._fetch(self._position(name)).tolist())
+
     def holds_lists(self, name: str) -> bool:
         return any(
             isinstance(cell, list | tuple | np.ndarray) for cell in self._fetch(self._position(name))[:1]

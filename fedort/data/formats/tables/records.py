@@ -52,7 +52,13 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 def as_table(path: Path, values: list[tuple[int, Any]]) -> Frame:
     """The table in a file's values: a row each, or one list of rows, or one object of columns."""
     only = values[0][1] if len(values) == 1 else None
-    if isinstance(only, dict) and only and all(isinstance(column, list) for column in only.values()):
+    is_lines = not path.name.lower().removesuffix(".gz").endswith(".json")
+    if (
+        isinstance(only, dict)
+        and only
+        and not is_lines
+        and all(isinstance(column, list) for column in only.values())
+    ):
         return from_columns(only, str(path), "JSON columns")
     rows = list(enumerate(only, 1)) if isinstance(only, list) else values
     if not rows:

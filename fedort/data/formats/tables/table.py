@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -80,6 +81,10 @@ class Table(ABC):
     def first(self, name: str, count: int) -> list[str]:
         """A column's first few cells."""
         return self._first(self._position(name), count)
+
+    def objects(self, name: str) -> list[Any]:
+        """A column's cells as they are stored: as text, unless the format has lists and records."""
+        return list(self.text(name))
 
     def holds_lists(self, name: str) -> bool:
         """Whether each of a column's cells is an array."""

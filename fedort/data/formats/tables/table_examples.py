@@ -1,10 +1,13 @@
 """Examples that are the rows of a table, or windows over them."""
 
 import csv
+import dataclasses
+import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -29,6 +32,8 @@ from fedort.data.schema.columns import categories_of, column_labels, one_hot_nam
 from fedort.data.schema.conform import conform, conform_array, first_fault
 from fedort.data.schema.labels import Labels, class_count, is_missing
 from fedort.data.schema.problems import all_problems
+from fedort.data.text.columns import with_text_columns
+from fedort.data.text.rows import Tokenized, has_text, word_labels
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +56,12 @@ class TableExamples(Examples):
         self._targets: dict[str, Labels] = {}
         self._filled = 0
         self._unseen: dict[str, str] = {}
+        self._text_notes: list[str] = []
 
     def gather(self, schema: Schema, signature: Signature) -> Dataset:
         schema = self._own(schema)
+        if schema.tokenizer:
+            return self._gather_text(with_text_columns(schema, signature, self.table), signature)
         for key, wanted in (("target", any(field.target for field in signature)), ("features", True)):
             if wanted and not getattr(schema, key):
                 raise InputError(
@@ -76,6 +84,10 @@ class TableExamples(Examples):
         schema = self._own(schema)
         if not schema.target or len(schema.target) > 1:
             return None
+        if schema.tokenizer and (
+            self.table.holds_lists(schema.target[0]) or any(f.per_token for f in signature)
+        ):
+            return word_labels(self.table, schema.target[0])[0].relabelled(schema.relabel)
         return self._target(schema.target[0], schema).select(self.rows(schema))
 
     def count(self, schema: Schema) -> int:
@@ -93,6 +105,14 @@ class TableExamples(Examples):
         kept = self.rows(schema)
         if "Parquet" in self.form:
             split_parquet(Path(self.source), {path: kept[rows] for path, rows in shares.items()})
+            return
+        if schema.tokenizer and "JSON" in self.form:
+            objects = {name: self.table.objects(name) for name in self.table.headings}
+            for path, rows in shares.items():
+                records = (
+                    {name: cells[row] for name, cells in objects.items()} for row in kept[rows].tolist()
+                )
+                Path(f"{path}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
             return
         if listed := [
             name for name in self.table.headings if "JSON" in self.form and self.table.holds_lists(name)
@@ -115,6 +135,8 @@ class TableExamples(Examples):
 
     def notes(self, schema: Schema, signature: Signature) -> list[str]:
         schema = self._own(schema)
+        if schema.tokenizer and signature:
+            schema = with_text_columns(schema, signature, self.table)
         placing = (schema.window.time, schema.window.series) if schema.window else ()
         used = {
             self.table.heading(name)
@@ -131,7 +153,19 @@ class TableExamples(Examples):
             f"{what} dropped for a missing value: {dropped:,} of {kept + dropped:,}": dropped,
             f"missing values filled in: {self._filled:,}": self._filled,
         }
-        return [note for note, applies in notes.items() if applies] + list(self._unseen.values())
+        return [note for note, applies in notes.items() if applies] + [
+            *self._unseen.values(),
+            *self._text_notes,
+        ]
+
+    def _gather_text(self, schema: Schema, signature: Signature) -> Dataset:
+        tokenized = Tokenized(self.table, self.rows(schema), schema, signature)
+        self._text_notes, whole = tokenized.notes, tuple(f for f in signature if f.target and not f.per_token)
+        labels = {
+            f.name: self._array(f, names, schema, False) for f, names in _share_out(schema, whole, "target")
+        }
+        data = tokenized.dataset
+        return dataclasses.replace(data, arrays={**data.arrays, **cast(dict[str, Array], labels)})
 
     def _own(self, schema: Schema) -> Schema:
         """The schema with this table's target column, if the targets were passed separately."""
@@ -278,6 +312,7 @@ class TableExamples(Examples):
             schema.classes,
             schema.categories,
             schema.window,
+            self._used(schema),
         )
         if self._kept[0] != key:
             if not len(self.table):
@@ -287,6 +322,8 @@ class TableExamples(Examples):
                 windows.cut(self.table, schema.window, bool(schema.target)) if schema.window else (each, each)
             )
             before = len(inputs)
+            if schema.text or schema.prompt or schema.messages:
+                inputs = targets = each[has_text(self.table, schema)]
             if schema.missing != "refuse":
                 needed = schema.features if schema.missing == "drop" else None
                 kept = self._complete(needed or (), schema)[inputs].all(1) & self._complete(
@@ -304,6 +341,8 @@ class TableExamples(Examples):
         for name in names:
             options, is_target = categories_of(self.table, name, schema), name in (schema.target or ())
             is_picture = any(map(has_picture_suffix, self.table.first(name, 8)))
+            if schema.tokenizer and self.table.holds_lists(name):
+                continue
             if is_target and not options and (values := quantities(self.table, name, schema)) is not None:
                 complete &= ~np.isnan(values)
             elif options or is_picture or (is_target and not self.table.holds_lists(name)):
@@ -315,7 +354,13 @@ class TableExamples(Examples):
         return complete
 
     def _used(self, schema: Schema) -> tuple[str, ...]:
-        return (*(schema.features or ()), *(schema.target or ()))
+        single = filter(None, (schema.response, schema.messages))
+        return (
+            *(schema.features or ()),
+            *(schema.target or ()),
+            *(schema.text or schema.prompt or ()),
+            *single,
+        )
 
     def _target(self, name: str, schema: Schema) -> Labels:
         if name not in self._targets:

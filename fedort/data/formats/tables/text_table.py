@@ -75,7 +75,7 @@ class Builder:
         """Keep as text, from here on, the columns whose block is not all numbers."""
         assert self._numeric
         flags, mark = self._numeric
-        for at in np.flatnonzero(flags):
+        for at in np.flatnonzero(flags).tolist():
             if isinstance(block := blocks[at], str):
                 flags[at] = numerals.parse_block(block, mark) is not None
 
