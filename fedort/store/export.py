@@ -25,7 +25,7 @@ from fedort.store.bundle import (
     LowRank,
     Scatter,
 )
-from fedort.store.onnx_files import Lazy, SplitModel, read_onnx
+from fedort.store.onnx_files import Lazy, SplitModel, is_large, read_onnx
 from fedort.store.schemas import SchemaRecord, write_record
 
 
@@ -39,23 +39,22 @@ def trained_model(
         *(r.initializer for r in bundle.index.recipes),
         *bundle.index.narrowed,
     }
+    stored = model.proto.graph.initializer
+    # A base that was small enough to read whole may be too large once it is widened.
+    large = {*model.large, *(t.name for t in stored if t.name in bundle.index.narrowed and is_large(t))}
     # All are computed before any is replaced, since one may be made from another.
-    small = {
-        t.name: values[t.name]()
-        for t in model.proto.graph.initializer
-        if t.name in changed - model.large.keys()
-    }
-    for at, tensor in reversed(list(enumerate(model.proto.graph.initializer))):
+    small = {t.name: values[t.name]() for t in stored if t.name in changed - large}
+    for at, tensor in reversed(list(enumerate(stored))):
         tensor.data_type = bundle.index.narrowed.get(tensor.name, tensor.data_type)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if tensor.name.endswith(SCALES):
-            model.large.pop(model.proto.graph.initializer.pop(at).name, None)
+            model.large.pop(stored.pop(at).name, None)
         elif tensor.name in small:
             tensor.CopyFrom(
                 numpy_helper.from_array(small[tensor.name].astype(dtype, copy=False), tensor.name)
             )
         elif tensor.name in changed:
-            model.large[tensor.name] = partial(_as_type, values[tensor.name], dtype)
+            model.set_aside(tensor, partial(_as_type, values[tensor.name], dtype))
     for at, value in reversed(list(enumerate(model.proto.graph.value_info))):
         if value.name.endswith(SCALES):
             del model.proto.graph.value_info[at]

@@ -45,7 +45,7 @@ class SplitModel:
         (proto := onnx.ModelProto()).CopyFrom(whole)
         if sum(map(byte_count, proto.graph.initializer)) <= MAX_MESSAGE:
             return cls(proto)
-        large = {t.name: t for t in whole.graph.initializer if _is_large(t)}
+        large = {t.name: t for t in whole.graph.initializer if is_large(t)}
         for tensor in proto.graph.initializer:
             if tensor.name in large:
                 _empty(tensor)
@@ -55,6 +55,11 @@ class SplitModel:
     def fits_a_message(self) -> bool:
         large = (tensor for tensor in self.proto.graph.initializer if tensor.name in self.large)
         return not self.large or self.proto.ByteSize() + sum(map(byte_count, large)) <= MAX_MESSAGE
+
+    def set_aside(self, tensor: TensorProto, values: Lazy) -> None:
+        """Make one of the initializers a large one, with these values."""
+        _empty(tensor)
+        self.large[tensor.name] = values
 
     def arrays(self) -> dict[str, Lazy]:
         """What gives each initializer's values."""
@@ -177,7 +182,7 @@ def _hint(path: Path) -> str:
     return "; it looks like a framework's own file, so export it to ONNX first" * is_a_framework_s
 
 
-def _is_large(tensor: TensorProto) -> bool:
+def is_large(tensor: TensorProto) -> bool:
     is_plain = tensor.data_type in helper.get_all_tensor_dtypes() - {TensorProto.STRING, *_BITS}
     return is_plain and byte_count(tensor) >= LARGE_TENSOR
 
@@ -188,7 +193,7 @@ def _mapped_initializers(proto: onnx.ModelProto, path: Path) -> dict[str, Array]
     tensors = [
         t
         for t in proto.graph.initializer
-        if _is_large(t) and (uses_external_data(t) or t.HasField("raw_data"))
+        if is_large(t) and (uses_external_data(t) or t.HasField("raw_data"))
     ]
     with tempfile.TemporaryFile() as scratch:
         for tensor in tensors:
