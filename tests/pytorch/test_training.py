@@ -200,6 +200,7 @@ def test_it_trains_as_in_pytorch(case, tmp_path, caplog):
     for tensor in onnx.load(tmp_path / "trained.onnx").graph.initializer:
         np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), net.state_dict()[tensor.name])
     ours = [record for record in caplog.records if record.name.startswith("fedort")]
+    ours = [record for record in ours if record.name != "fedort.run.recorder"]  # random labels teach nothing
     assert [record.message for record in ours if record.levelno >= logging.WARNING] == []
 
 
