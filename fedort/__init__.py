@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from fedort.simulation.simulate import simulate
     from fedort.store.run import Run
     from fedort.sweeping.sweep import sweep
+    from fedort.wire.job import Job
 
 __all__ = [
     "Activity",
@@ -35,6 +36,7 @@ __all__ = [
     "Experiment",
     "FedortError",
     "InputError",
+    "Job",
     "Predictor",
     "Round",
     "Run",
@@ -61,6 +63,7 @@ _HOMES = {
     "Experiment": "config.experiment",
     "FedortError": "core.errors",
     "InputError": "core.errors",
+    "Job": "wire.job",
     "Predictor": "engine.predictor",
     "Round": "run.callbacks",
     "Run": "store.run",

@@ -49,6 +49,7 @@ class Participant:
         self.load_learner: Callable[[Program], Learner] = lambda program: load_module(
             bundle, program, compute
         )
+        self.on_batch: Callable[[], object] = lambda: None  # called as it evaluates
         self._on_step = on_step
         self._bundle = bundle
         self._compute = compute
@@ -99,7 +100,7 @@ class Participant:
     def score(self, weights: Weights, data: Dataset, tally: Tally | None = None) -> Score:
         """Evaluate the weights on the data. Raises DivergedError if the loss is not finite."""
         self._evaluator = self._evaluator or Evaluator(self._bundle, self._compute)
-        score = self._evaluator.score(weights, data, tally)
+        score = self._evaluator.score(weights, data, tally, self.on_batch)
         if not np.isfinite(score.loss):
             raise DivergedError("the loss on the held-out data is NaN or infinite")
         return score

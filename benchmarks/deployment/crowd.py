@@ -6,16 +6,25 @@ Usage: python benchmarks/deployment/crowd.py [CLIENTS] [ROUNDS]
 """
 
 import asyncio
+import itertools
+import random
 import resource
 import statistics
+import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any
 
 import grpc
 import numpy as np
 import xxhash
-from harness import Trial, resident_megabytes, trial
+from harness import Trial, peak_megabytes, trial
 
+import fedort
+from fedort.store.operations import read_operations
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.federation_pb2_grpc import FederationStub
 
@@ -27,6 +36,7 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 CALLERS_AT_ONCE, PROBE_SECONDS = 50, 4
+ANSWERS = defaultdict[str, list[float]](list)  # how long each took, by method
 
 
 class Device:
@@ -35,31 +45,42 @@ class Device:
         self.stub = FederationStub(self.channel)
         self.caller = pb.Caller(protocol_version=1, client_id=f"device-{number}", instance="only")
 
+    async def call(self, method: str, request: object) -> Any:
+        """Repeat a call until it is answered: when the server says, or else backing off."""
+        for failures in itertools.count():
+            try:
+                began, call = time.perf_counter(), getattr(self.stub, method)(request, wait_for_ready=True)
+                reply = b"".join([chunk.data async for chunk in call]) if method == "Download" else await call
+                ANSWERS[method].append(time.perf_counter() - began)
+                return reply
+            except grpc.aio.AioRpcError as error:
+                if error.code().name not in ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "CANCELLED"):
+                    raise
+                asked = int(error.trailing_metadata().get("retry-after-ms", 0)) / 1000
+                await asyncio.sleep((asked or min(0.5 * 2**failures, 8)) * random.uniform(1, 1.5))
+        raise AssertionError
+
     async def join(self) -> None:
-        files = (await self.stub.Describe(self.caller, wait_for_ready=True)).files
+        files = (await self.call("Describe", self.caller)).files
         self.request = pb.CheckInRequest(caller=self.caller, bundle_sha256=files["bundle.json"].digest)
 
     async def next_lease(self) -> pb.Lease | None:
-        while (reply := await self.stub.CheckIn(self.request)).HasField("wait"):
+        while (reply := await self.call("CheckIn", self.request)).HasField("wait"):
             await asyncio.sleep(reply.wait.seconds)
         return reply.lease if reply.HasField("lease") else None
 
     async def take_part(self) -> None:
         while lease := await self.next_lease():
-            try:
-                await self.serve(lease)
-            except grpc.aio.AioRpcError as error:  # the next check-in returns the same lease
-                await asyncio.sleep(int(error.trailing_metadata()["retry-after-ms"]) / 1000)
-        await self.stub.Leave(self.caller)
+            await self.serve(lease)
+        await self.call("Leave", self.caller)
         await self.channel.close()
 
     async def serve(self, lease: pb.Lease) -> None:
-        stream = self.stub.Download(pb.DownloadRequest(caller=self.caller, digest=lease.weights.digest))
-        assert (
-            xxhash.xxh3_128(b"".join([chunk.data async for chunk in stream])).hexdigest()
-            == lease.weights.digest
+        weights = await self.call(
+            "Download", pb.DownloadRequest(caller=self.caller, digest=lease.weights.digest)
         )
-        await self.stub.Upload([pb.UploadChunk(caller=self.caller, lease_id=lease.id, data=CHANGE)])
+        assert xxhash.xxh3_128(weights).hexdigest() == lease.weights.digest
+        await self.call("Upload", [pb.UploadChunk(caller=self.caller, lease_id=lease.id, data=CHANGE)])
         result = pb.Result(
             scalars={"examples": 1, "loss": 0},
             vectors=["delta"],
@@ -67,7 +88,7 @@ class Device:
             manifest_sha256=lease.manifest_sha256,
         )
         report = pb.ReportRequest(caller=self.caller, lease_id=lease.id, result=result)
-        assert not (await self.stub.Report(report)).refusal
+        assert not (await self.call("Report", report)).refusal
 
 
 async def gather(t: Trial, count: int) -> list[Device]:
@@ -77,45 +98,57 @@ async def gather(t: Trial, count: int) -> list[Device]:
     return [first, *others]
 
 
+def slowest(*methods: str) -> str:
+    seconds = [answer for method in methods for answer in ANSWERS[method]]
+    ANSWERS.clear()
+    return (
+        f"p99 {1000 * statistics.quantiles(seconds, n=100)[-1]:.0f} ms, slowest {1000 * max(seconds):.0f} ms"
+    )
+
+
+async def summary(t: Trial, server: subprocess.Popen[bytes], run: str, crowd: Awaitable[object]) -> str:
+    """Wait for a run's end, and give its times and the server's memory."""
+    crowd, peak = asyncio.ensure_future(crowd), 0.0
+    while not crowd.done():
+        with suppress(TypeError, OSError):  # it has just ended
+            peak = peak_megabytes(server)
+        await asyncio.wait([crowd], timeout=0.2)
+    await crowd
+    t.finish(server)
+    seconds = statistics.median(line["seconds"] for line in fedort.Run(t.folder / run).metrics)
+    return f"{seconds:.1f} s each, {slowest('Download', 'Upload', 'Report')}; {peak:.0f} MB at the peak"
+
+
 async def all_at_once(t: Trial, count: int) -> None:
     """Time check-ins while every client has a lease. Without one, the server would hold the call open."""
     server = t.server("rounds=2", f"round.clients={count}", run="all")
-    devices, latencies = await gather(t, count), []
+    devices = await gather(t, count)
     await asyncio.gather(*(device.next_lease() for device in devices))
+    ANSWERS.clear()
     start = time.perf_counter()
 
     async def probe(share: list[Device]) -> None:
-        while (began := time.perf_counter()) < start + PROBE_SECONDS:
+        while time.perf_counter() < start + PROBE_SECONDS:
             share.append(device := share.pop(0))
-            await device.stub.CheckIn(device.request)
-            latencies.append(time.perf_counter() - began)
+            await device.call("CheckIn", device.request)
 
     callers = min(CALLERS_AT_ONCE, count // 10)
     await asyncio.gather(*(probe(devices[at::callers]) for at in range(callers)))
-    rate, p99 = len(latencies) / (time.perf_counter() - start), statistics.quantiles(latencies, n=100)[-1]
-    print(
-        f"{rate:.0f} check-ins a second from {callers} callers at once, p99 {1000 * p99:.0f} ms", flush=True
-    )
-    await asyncio.gather(*(device.take_part() for device in devices))
-    t.finish(server)
-    print(f"{t.rounds_done('all')} rounds of all {count} clients")
+    rate = len(ANSWERS["CheckIn"]) / (time.perf_counter() - start)
+    print(f"{rate:.0f} check-ins a second from {callers} callers at once, {slowest('CheckIn')}", flush=True)
+    crowd = asyncio.gather(*(device.take_part() for device in devices))
+    print(f"2 rounds of all {count} clients: {await summary(t, server, 'all', crowd)}", flush=True)
 
 
 async def many_rounds(t: Trial, count: int, rounds: int) -> None:
-    server, memory = t.server(f"rounds={rounds}", f"round.clients={count // 20}"), {}
-    crowd = asyncio.gather(*(device.take_part() for device in await gather(t, count)))
-    while not crowd.done() and (done := t.rounds_done()) < rounds:
-        memory[done] = resident_megabytes(server)
-        await asyncio.sleep(0.05)
-    await crowd
-    t.finish(server)
-    marks = [min(memory, key=lambda done: abs(done - share * rounds)) for share in (0.25, 0.5, 1)]
-    print(
-        f"{rounds} rounds of {count // 20}:", ", ".join(f"{memory[at]:.0f} MB at round {at}" for at in marks)
-    )
+    server = t.server(f"rounds={rounds}", f"round.clients={count // 20}", f"data.clients={count}")
+    devices = await gather(t, count)
+    crowd = asyncio.gather(*(device.take_part() for device in devices))
+    print(f"{rounds} rounds of {count // 20}: {await summary(t, server, 'run', crowd)}")
+    print(f"{len(read_operations(t.folder / 'run').sites)} clients had been connected")
 
 
-async def main(count: int = 2000, rounds: int = 200) -> None:
+async def main(count: int = 10_000, rounds: int = 8) -> None:
     with trial() as t:
         t.lay_out_vector(VALUES)
         await all_at_once(t, count)

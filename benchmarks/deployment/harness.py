@@ -1,5 +1,6 @@
 """Helpers for the deployment trials: they start servers and clients on loopback, and kill them at the end."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -119,6 +120,10 @@ def until(condition: Callable[[], object]) -> None:
         if time.monotonic() > deadline:
             raise SystemExit("the trial has stopped making progress")
         time.sleep(0.01)
+
+
+def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def resident_megabytes(process: subprocess.Popen[bytes]) -> float:

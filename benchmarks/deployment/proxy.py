@@ -14,6 +14,7 @@ class Proxy:
     """Forwards to `target`, and cuts each connection after at most `lifetime` bytes or `idle` idle seconds.
 
     One in `stall_every` hangs for `stall` seconds before it is cut, forwarding nothing meanwhile.
+    While it `is_cut`, all that it gets is lost.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Proxy:
         self._closed = threading.Event()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.counts: Counter[str] = Counter()
+        self.is_cut = False
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._accept, daemon=True).start()
@@ -61,6 +63,8 @@ class Proxy:
                 for source in ready:
                     if not (data := source.recv(int(min(2**16, max(1, budget))))):
                         return
+                    if self.is_cut:
+                        continue
                     time.sleep(self._delay)
                     (server if source is device else device).sendall(data)
                     self.counts["bytes"] += len(data)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from fedort.cli import doctor, enroll, evaluation, importing, partition, sweeps, terminal  # noqa: F401  (commands)
+from fedort.cli import doctor, enroll, evaluation, importing, operating, partition, sweeps, terminal  # noqa: F401  (commands)
 from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
 from fedort.core import open_files
@@ -65,10 +65,12 @@ def _report(error: Exception) -> NoReturn:
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
         _fail(f"error: {place}{error.strerror or error}", 2 if error.errno in _BAD_PATH else 1)
-    terminal.tell(*"".join(traceback.format_exception(error)).rstrip().split("\n"))  # a bug in fedort
+    terminal.tell(
+        *"".join(traceback.format_exception(error)).rstrip().split("\n"), level="fatal"
+    )  # a bug in fedort
     sys.exit(1)
 
 
 def _fail(message: str, status: int, *details: str) -> NoReturn:
-    terminal.tell(f"fedort: {message}", *details)
+    terminal.tell(f"fedort: {message}", *details, level="fatal")
     sys.exit(status)

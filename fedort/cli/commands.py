@@ -8,7 +8,7 @@ import click
 
 import fedort as api
 from fedort.cli import flags
-from fedort.cli.progress import round_progress, summary, watching
+from fedort.cli.progress import round_line, round_progress, summary, watching
 from fedort.cli.scores import baseline_table, client_tables
 from fedort.cli.terminal import say, tell
 
@@ -74,8 +74,9 @@ def simulate(
 
 
 @fedort.command()
-@click.argument("experiment", type=flags.PATH, metavar="EXPERIMENT.toml")
+@click.argument("experiment", type=flags.PATH, metavar="EXPERIMENT.toml", required=False)
 @flags.output("RUN", "The run's folder. If it holds a run, that is resumed.")
+@click.option("--queue", is_flag=True, help="In place of one experiment, run the jobs in -o. See fedort job.")
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Port 0 takes a free one.")
 @click.option("--status", metavar="[HOST:]PORT|off", default="0",
               help="The status page and metrics. Default: a free port on loopback.")  # fmt: skip
@@ -85,14 +86,42 @@ def simulate(
 @flags.tensorboard
 @click.option("--engine", type=flags.ENGINES, default="auto",
               help="Refuse a model that devices with this engine could not train.")  # fmt: skip
+@flags.log_format
 def server(
-    experiment: Path, output: Path, overrides: dict[str, Any], tensorboard: Path | None, **options: Any
+    experiment: Path | None,
+    output: Path,
+    queue: bool,
+    overrides: dict[str, Any],
+    tensorboard: Path | None,
+    **options: Any,
 ) -> None:
-    """Run an experiment with real clients."""
+    """Run an experiment with real clients, or a queue of them."""
+    if queue:
+        if experiment or overrides or tensorboard or options.pop("engine") != "auto":
+            raise click.UsageError(
+                "--queue takes no experiment, --set, --engine or --tensorboard; see fedort job submit"
+            )
+        _serve_queue(output, **options)
+        return
+    if experiment is None:
+        raise click.UsageError("Missing argument 'EXPERIMENT.toml'. For a queue of them, pass --queue.")
     settings = api.Experiment.load(experiment, overrides)
     with watching(settings.rounds, tensorboard) as on_round:
         run = api.Server(settings, output, on_round=on_round, **options).run()
     _conclude(run)
+
+
+def _serve_queue(folder: Path, **options: Any) -> None:
+    from fedort.server.host import Host
+    from fedort.server.queue_server import QueueServer
+    from fedort.store.queue import Queue
+
+    host = Host(**options)
+    QueueServer(
+        Queue(folder, create=True),
+        host,
+        lambda job, line: tell(f"{job.name}: {round_line(line, job.rounds)}"),
+    ).run()
 
 
 def _conclude(run: "api.Run") -> None:
@@ -133,12 +162,20 @@ def _conclude(run: "api.Run") -> None:
 )
 @click.option("--model", type=flags.PATH, metavar="FILE.onnx", help="Keep the newest global model there.")
 @click.option("--wait", type=click.FloatRange(min=0), metavar="SECONDS",
-              help="How long to keep trying the server. Default: 300 at first, then a day.")  # fmt: skip
+              help="To keep trying the server. Default: 300, then a day; no limit with --stay.")  # fmt: skip
 @click.option("--max-bytes", type=click.IntRange(min=1), metavar="N", default=2**32,
               help="The largest model to accept. Default: 4 GiB.")  # fmt: skip
 @click.option("--secure-only", is_flag=True, help="Refuse to send anything without secure aggregation.")
 @click.option("--min-cohort", type=click.IntRange(min=2), metavar="N",
               help="Join no secure sum of fewer clients. Implies --secure-only.")  # fmt: skip
+@click.option("--stay", is_flag=True, help="Take part in one run after another, until stopped.")
+@click.option("--approve", is_flag=True, help="Read no data for a job until fedort approve allows it.")
+@click.option("--max-epsilon", type=float, metavar="EPSILON",
+              help="Decline a run without differential privacy, or with more ε than this.")  # fmt: skip
+@click.option("--max-delta", type=float, metavar="DELTA", default=1e-5, help="Its δ. Default: 1e-5.")
+@click.option("--local-noise", is_flag=True, help="Require that this device adds the noise, and counts ε.")
+@click.option("--proxy", metavar="http://HOST:PORT", help="An HTTP proxy. Default: $https_proxy.")
+@flags.log_format
 @flags.credential
 @flags.insecure
 @flags.engine
@@ -165,10 +202,10 @@ def export(run: Path, output: Path, round: Any, **options: Any) -> None:
 
 
 @fedort.command()
-@click.argument("folder", type=flags.PATH, metavar="BUNDLE|RUN")
+@click.argument("folder", type=flags.PATH, metavar="BUNDLE|RUN|STATE")
 @click.option("--json", "as_json", is_flag=True, help="Print everything, for programs.")
 def inspect(folder: Path, as_json: bool) -> None:
-    """Show what a bundle or a run holds."""
+    """Show what a bundle or a run holds, or what a client has taken part in."""
     from fedort.cli.inspection import facts_of, show
 
     facts = facts_of(folder)

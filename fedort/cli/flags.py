@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from fedort.cli.terminal import keep_a_log
 from fedort.core.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,6 +63,10 @@ insecure = click.option(
 credential = click.option(
     "--credential", type=PATH, metavar="FILE.pem", help="From fedort enroll. It turns TLS on."
 )
+log_format = click.option(
+    "--log-format", type=click.Choice(["text", "json", "plain"]), default="text", expose_value=False,
+    callback=lambda _, __, form: keep_a_log(form), help="Default: text. plain leaves out the time.",
+)  # fmt: skip
 tensorboard = click.option(
     "--tensorboard", type=PATH, metavar="DIR", help="Also log the metrics there, for TensorBoard."
 )

@@ -7,20 +7,24 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
+from fedort.cli import records
 from fedort.cli.progress import scores
 from fedort.cli.terminal import say
 from fedort.config.validation import flatten
 from fedort.core.errors import InputError, listing, shape_text
-from fedort.core.text import escaped
+from fedort.core.text import escaped, moment
 from fedort.privacy.noise import SEEDED_NOISE
 from fedort.reporting.text import setting_text
 from fedort.store.bundle import Bundle, is_bundle
+from fedort.store.operations import read_operations
 from fedort.store.run import BUNDLE, Run, is_run, read_header
+from fedort.wire.job import Job
 
 Facts = dict[str, Any]
 
 # The keys that --json promises to programs. The files' other keys are internal.
-_OF_A_RUN = ("format", "id", "driver", "experiment", "schema", "versions")
+_OF_A_RUN = ("format", "id", "driver", "experiment", "schema", "versions", "steered")
+_OF_A_SERVER = ("sites", "incidents", "restarts", "traffic")
 _OF_A_BUNDLE = (
     "format",
     "manifest",
@@ -35,9 +39,11 @@ _OF_A_BUNDLE = (
 
 
 def facts_of(folder: Path) -> Facts:
-    """Everything that `fedort inspect --json` prints about a bundle or a run."""
+    """Everything that `fedort inspect --json` prints about a bundle, a run or a client's state."""
     if is_bundle(folder):
         return {"kind": "bundle", "folder": str(folder)} | _bundle_facts(Bundle.open(folder).verify())
+    if records.is_client_state(folder):
+        return records.client_facts(folder)
     if not is_run(folder):
         lacks = "neither a bundle nor a run, since it has no bundle.json or run.json"
         cause = lacks if folder.exists() else "No such file or directory"
@@ -50,6 +56,7 @@ def facts_of(folder: Path) -> Facts:
         "kind": "run",
         "folder": str(folder),
         **_chosen(read_header(folder), _OF_A_RUN),
+        **_chosen(read_operations(folder), _OF_A_SERVER),
         "kept_rounds": run.kept_rounds,
         "metrics": run.metrics,
         "bundle": _bundle_facts(Bundle.open(folder / BUNDLE)),
@@ -66,6 +73,11 @@ def show(facts: Facts) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # never fold a line that a program may search
+    if facts["kind"] == "client":
+        say(f"{facts['folder']}: a client's state, with a record of {len(facts['runs'])} runs")
+        for run in facts["runs"]:
+            _table(console, escaped(str(msgspec.convert(run["job"], Job))), records.client_rows(run))
+        return
     if facts["kind"] == "run":
         metrics, experiment = facts["metrics"], flatten(facts["experiment"])
         say(
@@ -77,6 +89,9 @@ def show(facts: Facts) -> None:
         _table(
             console, "Last rounds", [(m["round"], f"{m['clients']} clients", scores(m)) for m in metrics[-5:]]
         )
+        steered = [(moment(e["time"]), setting_text(c)) for e in facts["steered"] for c in e["changes"]]
+        _table(console, "Steered", steered)
+        _table(console, "Sites", records.site_rows(facts["sites"]))
         _table(console, "Schema", [(key, _brief(value)) for key, value in facts["schema"].items()])
         _table(console, "Versions", list(facts["versions"].items()))
         say()

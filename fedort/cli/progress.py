@@ -1,6 +1,5 @@
 """Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import fedort as api
 from fedort.cli.scores import figure
-from fedort.cli.terminal import tell
+from fedort.cli.terminal import has_room_for_a_bar, tell
 from fedort.rounds.scores import SOURCES, is_score
 
 Metrics = dict[str, Any]
@@ -23,6 +22,10 @@ def scores(metrics: Metrics) -> str:
     return "  ".join(
         f"{key} {figure(float(metrics[key]))}" for key in keys if isinstance(metrics.get(key), int | float)
     )
+
+
+def round_line(metrics: Metrics, rounds: int) -> str:
+    return f"round {metrics['round']}/{rounds}  {scores(metrics)}  {metrics['seconds']:.2f} s"
 
 
 def summary(folder: Path, metrics: list[Metrics]) -> str:
@@ -43,8 +46,8 @@ def watching(rounds: int, tensorboard: Path | None) -> Iterator[Callable[[Metric
 @contextmanager
 def round_progress(rounds: int) -> Iterator[Callable[[Metrics], None]]:
     """Yield an `on_round` function that shows progress."""
-    if not sys.stderr.isatty():
-        yield lambda m: tell(f"round {m['round']}/{rounds}  {scores(m)}  {m['seconds']:.2f} s")
+    if not has_room_for_a_bar():
+        yield lambda metrics: tell(round_line(metrics, rounds))
         return
 
     from rich import progress

@@ -1,34 +1,41 @@
 """`Client`, the device SDK."""
 
+import hashlib
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from fedort.client.attendance import Attendance, Setup
 from fedort.client.connection import Connection, Outdated
-from fedort.client.control import Activity, Control, Stopped, Unavailable
+from fedort.client.control import Activity, Control, Stopped
+from fedort.client.demands import Demands
 from fedort.client.local_data import LocalData
+from fedort.client.membership import Membership
+from fedort.client.route import Route
 from fedort.client.secure import Terms
-from fedort.client.session import Session
 from fedort.client.state import CacheLost, StateFolder
 from fedort.config.settings import TextFormat
 from fedort.config.validation import convert
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
+from fedort.core.files import state_folder
 from fedort.data.formats.folders import client_id
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
-from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.address import Address
+from fedort.wire.job import Job
 
 if TYPE_CHECKING:
     from fedort.engine.predictor import Predictor
-    from fedort.wire.credentials import Credential
+    from fedort.wire.renewal import Renewing
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +76,15 @@ class Client:
         header: bool | int | None = None,
         columns: Iterable[str] | None = None,
         test: Source | None = None,
+        stay: bool = False,
+        approve: bool | Callable[[Job], bool] = False,
+        max_epsilon: float | None = None,
+        max_delta: float = 1e-5,
+        local_noise: bool = False,
+        proxy: str | None = None,
     ) -> None:
-        self._address = Address.parse(server, anywhere=insecure or credential is not None)
-        self._credential = None if credential is None else _load(Path(credential))
+        address = Address.parse(server, anywhere=insecure or credential is not None)
+        self._route = Route(address, None if credential is None else _load(Path(credential)), proxy)
         stated = {
             "encoding": encoding,
             "separator": separator,
@@ -80,28 +93,34 @@ class Client:
             "header": header,
             "columns": columns and list(columns),
         }
-        self._data = LocalData(data, convert(stated, TextFormat), test)
-        if self._credential:
-            if id not in (None, self._credential.name):
-                log.warning("the id is %s, as in the credential, and not %s", self._credential.name, id)
-            id = self._credential.name
+        self._read = partial(LocalData, data, convert(stated, TextFormat), test)
+        self._stay, self._approve = stay, approve
+        self._data = None if approve else self._read()  # a bad file is refused now, if it may be read yet
+        if enrolled := self._route.credential():
+            if id not in (None, enrolled.name):
+                log.warning("the id is %s, as in the credential, and not %s", enrolled.name, id)
+            id = enrolled.name
         elif id is None and isinstance(data, str | os.PathLike):
             id = client_id(Path(data))
         if id is None:
             raise InputError("a client whose data is not a file needs an id")
         self._compute = Compute(engine, device, threads).resolved()
         self._terms = Terms(secure_only, min_cohort)
+        self._demands = Demands(max_epsilon, max_delta, local_noise)
         self.id = protocol.check_id(id)
         self._state_dir = None if state_dir is None else Path(state_dir)
         self._model = None if model is None else Path(model)
-        self._wait, self._max_bytes = wait, max_bytes
+        self._wait, self._max_bytes = math.inf if stay and wait is None else wait, max_bytes
         self._control = Control(eligible, on_progress)
         self._connection: Connection | None = None
         self._background: tuple[threading.Thread, Future[bool]] | None = None
         self._loaded: tuple[object, Predictor] | None = None
 
     def run(self) -> bool:
-        """Take part until the run is complete (True), or until `stop` is called (False)."""
+        """Take part until the run is complete (True), or until `stop` is called (False).
+
+        A client that stays goes on to the next run, so only `stop` ends it.
+        """
         try:
             return self._take_part()
         finally:
@@ -170,76 +189,45 @@ class Client:
         with closing(StateFolder(None)) as state, closing(self._connect(Control())) as connection:
             while True:
                 with suppress(Outdated, CacheLost), state.watching_cache():
-                    description = connection.describe()
+                    if not (description := connection.describe()).files:
+                        raise FedortError(f"the server at {connection.address} has no job to check against")
+                    data = self._open_data()
                     bundle = state.fetch_bundle(
                         connection, description, self._compute, self._max_bytes, for_export=False
                     )
-                    self._data.use_format(protocol.decode_format(description.format_json))
-                    return self._data.check(
+                    data.use_format(protocol.decode_format(description.format_json))
+                    return data.check(
                         bundle.completed(protocol.decode_schema(description.schema_json)), bundle
                     )
 
     def _connect(self, control: Control) -> Connection:
-        return Connection(self._address, self.id, self._credential, self._wait, control)
+        return Connection(self._route, self.id, self._wait, control)
+
+    def _open_data(self) -> LocalData:
+        """The data for a run. Each of a staying client's runs reads it again, since it may have changed."""
+        data = self._data if self._data and not self._stay else self._read()
+        self._data = None if self._stay else data
+        return data
 
     def _take_part(self) -> bool:
         self._connection = self._connect(self._control)
+        setup = Setup(self.id, self._open_data, self._compute, self._model, self._max_bytes, self._stay)
+        name = hashlib.sha256(f"{self._route.address}/{self.id}".encode()).hexdigest()[:16]
+        default = state_folder() / "clients" / name if self._stay or self._approve is True else None
         with (
             closing(self._connection) as connection,
-            closing(StateFolder(self._state_dir)) as state,
+            closing(StateFolder(self._state_dir, default)) as state,
             state.locked(connection.instance) as earlier,
             suppress(Stopped),
         ):
-            while True:
-                try:
-                    self._control.check_eligible()
-                    with state.watching_cache():
-                        self._session(connection, state, earlier)
-                    return True
-                except (Outdated, CacheLost):  # the server has another bundle or schema, or ours is gone
-                    self._control.pause(0.05)
-                except Unavailable:
-                    log.info("%s: standing by", self.id)
-                    connection.leave()
-                    self._control.stand_by(self._data.has_data)
+            membership = Membership(self.id, connection, state, self._terms, self._demands, self._approve)
+            Attendance(setup, connection, state, membership, earlier).run()
+            return True
         return False
 
-    def _session(self, connection: Connection, state: StateFolder, earlier: list[str]) -> None:
-        description, keeps_model = connection.describe(), self._model is not None
-        bundle = state.fetch_bundle(connection, description, self._compute, self._max_bytes, keeps_model)
-        schema = bundle.completed(protocol.decode_schema(description.schema_json))
-        self._data.use_format(protocol.decode_format(description.format_json))
-        statistics = None
-        if schema.awaits_statistics and not description.masks_statistics:
-            self._terms.allow_in_clear("the sums of the features")
-            moments = self._data.moments(schema, bundle.signature)
-            statistics = pb.Statistics(counts=moments.counts, sums=moments.sums, squares=moments.squares)
-        holding = self._data.prepare(schema, bundle.signature)
-        sending = ", and sending the sums of their features" * bool(statistics)
-        log.info("%s: connected to %s with %s%s", self.id, self._address, holding, sending)
-        request = pb.CheckInRequest(
-            bundle_sha256=bundle.digest,
-            schema_sha256=protocol.schema_digest(description.schema_json),
-            statistics=statistics,
-            earlier_instances=earlier,
-            wants_model=keeps_model,
-        )
-        self._control.check_eligible()
-        Session(
-            self.id,
-            connection,
-            bundle,
-            schema,
-            self._data,
-            state,
-            self._compute,
-            self._model,
-            self._terms,
-            self._max_bytes,
-        ).run(request)
 
-
-def _load(path: Path) -> "Credential":
+def _load(path: Path) -> "Renewing":
     from fedort.wire.credentials import Credential  # other clients need not import cryptography
+    from fedort.wire.renewal import Renewing
 
-    return Credential.load(path).check_dates()
+    return Renewing(Credential.load(path))

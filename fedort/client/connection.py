@@ -15,10 +15,11 @@ import grpc
 
 from fedort.client.control import Control
 from fedort.client.diagnosis import check_tls
+from fedort.client.route import Route
 from fedort.core.errors import FedortError, InputError
+from fedort.core.text import duration
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
-from fedort.wire.address import Address
 from fedort.wire.federation_pb2_grpc import FederationStub
 from fedort.wire.framing import Data, frame, unframe
 
@@ -36,22 +37,19 @@ _OUR_FAULT |= {Code.UNAUTHENTICATED, Code.PERMISSION_DENIED}
 _CALL_SECONDS = 60.0  # a transfer that takes longer goes on in a new call, from where it had got to
 _FIRST_PATIENCE, _LATER_PATIENCE = 300.0, 86_400.0
 _DOWNLOAD_TRIES = 3
-_OPTIONS = {
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 2000,
-    "grpc.max_receive_message_length": protocol.MAX_MESSAGE_BYTES,
-    "grpc.http2.max_frame_size": 2 * protocol.CHUNK_BYTES,
-    "grpc.use_local_subchannel_pool": 1,  # or clients in one process would share a connection
-    # Only a ping shows that a connection has died in silence.
-    "grpc.keepalive_time_ms": protocol.KEEPALIVE_MS,
-    "grpc.keepalive_timeout_ms": 2 * protocol.KEEPALIVE_MS,
-    "grpc.http2.ping_timeout_ms": 2 * protocol.KEEPALIVE_MS,
-    "grpc.http2.max_pings_without_data": 0,
-}
+_CLOCK_SECONDS = 300.0  # by which a device's clock may differ from the server's without a warning
 
 
 class Outdated(Exception):
     """The server has moved on from what was asked about. Check in again."""
+
+
+class LinkError(FedortError):
+    """The server cannot be reached, or turns this device away. That would be the same in any run."""
+
+
+class LinkRefused(LinkError, InputError):
+    """The same, where the device's own settings or credential are the cause."""
 
 
 class Connection:
@@ -61,34 +59,11 @@ class Connection:
     and a day after that.
     """
 
-    def __init__(
-        self,
-        address: Address,
-        client_id: str,
-        credential: "Credential | None",
-        patience: float | None,
-        control: Control,
-    ) -> None:
-        options = list((_OPTIONS | {"grpc.enable_http_proxy": int(not address.is_loopback)}).items())
-        if credential:
-            tls = grpc.ssl_channel_credentials(
-                credential.authorities_pem, credential.key_pem, credential.chain_pem
-            )
-            self._channel = grpc.secure_channel(str(address), tls, options)
-        else:
-            self._channel = grpc.insecure_channel(str(address), options)
+    def __init__(self, route: Route, client_id: str, patience: float | None, control: Control) -> None:
         self.instance = secrets.token_hex(16)
-        self._address, self._credential = address, credential
+        self._route, self.address = route, route.address
         self._patience, self.control = patience, control
-        self._stub: Any = FederationStub(self._channel)
-        self._download: Any = self._channel.unary_stream(
-            f"/{protocol.SERVICE.full_name}/Download",
-            pb.DownloadRequest.SerializeToString,
-            partial(unframe, pb.Chunk),
-        )
-        self._upload: Any = self._channel.stream_unary(
-            f"/{protocol.SERVICE.full_name}/Upload", None, pb.UploadReply.FromString
-        )
+        self._open(route.credential())
         self._caller = pb.Caller(
             protocol_version=protocol.VERSION,
             client_id=client_id,
@@ -96,11 +71,32 @@ class Connection:
             task_format=protocol.TASK_FORMAT,
         )
         self._chunk_bytes = protocol.CHUNK_BYTES
-        self._has_answered = self._wants_model = False
+        self._has_answered = self._wants_model = self._is_clock_wrong = False
+        self._fault: str | None = None  # the last that was logged
         self._end: pb.End | None = None  # if a heartbeat has told of it
 
     def describe(self) -> pb.Description:
-        return self._call("Describe", self._caller, pb.Description)
+        self._end = None
+        description = self._call("Describe", self._caller, pb.Description)
+        ahead = time.time() - description.time if 0 < description.time < 1e11 else 0
+        if (is_wrong := abs(ahead) > _CLOCK_SECONDS) and not self._is_clock_wrong:
+            side = "ahead of" if ahead > 0 else "behind"
+            log.warning("this machine's clock is %s %s the server's", duration(abs(ahead)), side)
+        self._is_clock_wrong = is_wrong
+        return description
+
+    @property
+    def run_id(self) -> str:
+        return self._caller.run_id
+
+    def speak_of(self, run_id: str, abstention: pb.Abstention = pb.ABSTENTION_NONE) -> None:
+        """Name this run in the calls from now on, with any reason for staying out of it."""
+        self._caller.run_id, self._caller.abstention = run_id, abstention
+
+    def announce(self) -> None:
+        """Tell the server at once what `speak_of` has set, if it is there."""
+        with suppress(grpc.RpcError, ValueError):
+            self._stub.Describe(self._caller, 1.0)
 
     def check_in(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         request.caller.CopyFrom(self._caller)
@@ -127,7 +123,7 @@ class Connection:
             )
             for _, data in self._download(request, _CALL_SECONDS):
                 if file.tell() + len(data) > blob.size:
-                    raise FedortError(f"the server at {self._address} sent more than it announced")
+                    raise FedortError(f"the server at {self.address} sent more than it announced")
                 digest.update(data)
                 file.write(data)
                 self.control.check_eligible()
@@ -139,7 +135,7 @@ class Connection:
                 return
             file.seek(0)
             digest = new_digest()
-        raise FedortError(f"a download from {self._address} does not match its digest")
+        raise FedortError(f"a download from {self.address} does not match its digest")
 
     def upload(self, lease_id: str, content: memoryview, number: int) -> None:
         """Upload round `number`'s content, resuming from whatever the server has after an interruption."""
@@ -190,15 +186,18 @@ class Connection:
         """Keep a lease alive from a thread. The event is set once the server no longer wants the work."""
         done, unwanted = threading.Event(), threading.Event()
         request = pb.HeartbeatRequest(caller=self._caller, weights_round=version)
+        self.control.advance(pb.STAGE_UNSPECIFIED)
 
         def beat(pause: float) -> None:
             while not done.wait(bounded(pause, 0.05, 600)):
                 with suppress(grpc.RpcError, ValueError):  # the latter, once the channel is closed
+                    request.stage, progressed = self.control.progress
+                    request.stalled_seconds = time.monotonic() - progressed
                     reply = self._stub.Heartbeat(request, _CALL_SECONDS / 4)
                     pause = reply.next_seconds
                     if reply.abandon:
                         unwanted.set()
-                    if reply.HasField("end"):
+                    if reply.HasField("end") and not done.is_set():
                         self._end = reply.end
                         if not self._wants_model:  # so that the server need not wait for a long step
                             self.leave()
@@ -218,6 +217,18 @@ class Connection:
         self.leave()
         self._channel.close()
 
+    def _open(self, credential: "Credential | None") -> None:
+        self._credential, self._channel = credential, self._route.channel(credential)
+        self._stub: Any = FederationStub(self._channel)
+        self._download: Any = self._channel.unary_stream(
+            f"/{protocol.SERVICE.full_name}/Download",
+            pb.DownloadRequest.SerializeToString,
+            partial(unframe, pb.Chunk),
+        )
+        self._upload: Any = self._channel.stream_unary(
+            f"/{protocol.SERVICE.full_name}/Upload", None, pb.UploadReply.FromString
+        )
+
     def _call(self, method: str, request: object, _reply: type[T]) -> T:
         return cast(T, self._retry(lambda: getattr(self._stub, method)(request, _CALL_SECONDS)))
 
@@ -226,6 +237,9 @@ class Connection:
         since, reached, failures = time.monotonic(), progress and progress(), 0
         unbroken = True
         while True:
+            if (credential := self._route.credential()) is not self._credential:  # it has been renewed
+                self._channel.close()
+                self._open(credential)
             self.control.check()
             try:
                 reply = call()
@@ -257,16 +271,30 @@ class Connection:
         patience = self._patience
         if patience is None:
             patience = _LATER_PATIENCE if self._has_answered else _FIRST_PATIENCE
-        if not self._has_answered and (failures % 8 == 2 or outage >= patience):
-            check_tls(self._address, self._credential)
-        elif self._credential:
-            self._credential.check_dates()
+        if failures % 8 == (0 if self._has_answered else 2) or outage >= patience:
+            self._diagnose(is_final=outage >= patience)
         if outage >= patience:
-            raise FedortError(f"no answer from a server at {self._address} for {patience:g} seconds")
+            raise LinkError(f"no answer from a server at {self.address} for {patience:g} seconds")
         if failures == 2:
-            log.info("waiting for the server at %s", self._address)
+            log.info("waiting for the server at %s", self.address)
         ceiling = bounded(outage / 10, 1, 60)
         self.control.pause(min(0.025 * 2 ** min(failures, 12), ceiling) * random.uniform(0.5, 1))
+
+    def _diagnose(self, is_final: bool) -> None:
+        """Raise if the link was never set up rightly. A fault of dates may be mended, so it is logged."""
+        fault = self._credential.date_fault if self._credential else None
+        try:
+            if self._credential or not self._has_answered:
+                fault = check_tls(self._route) or fault
+        except InputError as error:
+            if not self._has_answered:
+                raise LinkRefused(str(error)) from None
+            fault = str(error)
+        if fault and is_final:
+            raise LinkRefused(fault)
+        if fault and fault != self._fault:
+            log.warning("%s. This client keeps trying", fault)
+        self._fault = fault
 
     def _pause_asked_for(self, error: grpc.RpcError) -> float | None:
         """The pause that the server asked for, if any. Raises unless the call is worth repeating."""
@@ -276,11 +304,13 @@ class Connection:
         if code == Code.NOT_FOUND:
             raise Outdated from None
         if code == Code.UNIMPLEMENTED:
-            raise InputError(f"{self._address} is not a fedort server") from None
+            raise LinkRefused(f"{self.address} is not a fedort server") from None
+        if code == Code.UNAUTHENTICATED and self._credential and self._credential.date_fault:
+            return None  # it may yet be renewed
         if code not in _TRANSIENT:
-            kind = InputError if code in _OUR_FAULT else FedortError
+            kind = LinkRefused if code in _OUR_FAULT else FedortError
             raise kind(
-                f"the server at {self._address} refused: {protocol.printable(error.details() or '')}"
+                f"the server at {self.address} refused: {protocol.printable(error.details() or '')}"
             ) from None
         return None
 

@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedort.core.errors import FedortError
+from fedort.wire import federation_pb2 as pb
 
 ActivityStage = Literal["downloading", "training", "uploading", "reported"]
+_STAGES = {
+    "downloading": pb.STAGE_DOWNLOADING,
+    "training": pb.STAGE_TRAINING,
+    "uploading": pb.STAGE_UPLOADING,
+    "reported": pb.STAGE_UNSPECIFIED,
+}
 _ELIGIBILITY_SECONDS = 1.0  # between two questions to the hook
 _LONGEST_PAUSE_SECONDS = 60.0  # between two calls of a data function that has nothing
 
@@ -44,6 +51,11 @@ class Control:
         self._eligible = eligible
         self._on_progress = on_progress
         self._ask_again_at = 0.0
+        self.progress: tuple[pb.Stage, float] = pb.STAGE_UNSPECIFIED, 0.0  # the last, and when it was made
+
+    def advance(self, stage: pb.Stage) -> None:
+        """Note progress, which the heartbeats report."""
+        self.progress = stage, time.monotonic()
 
     def check(self) -> None:
         if self.stopping.is_set():
@@ -74,5 +86,6 @@ class Control:
     def tell(
         self, stage: ActivityStage, number: int, done: int, total: int, loss: float | None = None
     ) -> None:
+        self.advance(_STAGES[stage])
         if self._on_progress:
             self._on_progress(Activity(stage, number, done, total, loss))

@@ -9,6 +9,8 @@ from fedort.wire import federation_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+_MOST_STATES = 1000
+
 
 class KeptState:
     """Reads and writes a device's states, by run. The server says in which round it last counted one."""
@@ -38,7 +40,10 @@ class KeptState:
             raise DamagedError(f"{fault}. Restore it, or delete {home} to start this device afresh") from None
 
     def write(self, lease: pb.Lease, number: int, state: State) -> None:
-        self._states.write(self._owner(lease), number, state, lease.counted_round)
+        owner = self._owner(lease)
+        if not (lease.counted_round or self._states.rounds(owner)):  # so that a run can go back to its start
+            self._states.add(owner, 0, {})
+        self._states.write(owner, number, state, lease.counted_round, min(lease.keep_states, _MOST_STATES))
 
     def _owner(self, offer: pb.Lease | pb.Model) -> str:
         return f"{offer.run_id}/{self._client}"

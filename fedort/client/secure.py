@@ -12,6 +12,7 @@ from fedort.secure_aggregation.fixed_point import OutOfRange
 from fedort.secure_aggregation.phases import Abort, Items, Phase, Prompt
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
+from fedort.wire.job import Job
 
 
 class Terms:
@@ -21,6 +22,11 @@ class Terms:
         if min_cohort is not None and min_cohort < 2:
             raise InputError(f"min_cohort is {min_cohort}, and a sum hides nothing below 2")
         self._secure_only, self._min_cohort = secure_only or bool(min_cohort), min_cohort or 2
+
+    def check_job(self, job: Job) -> None:
+        """Raise Declined if a server that states its terms would not mask."""
+        if job.id and not job.secure_aggregation:
+            self.allow_in_clear("an update" if job.kind == "train" else "scores")
 
     def allow_in_clear(self, what: str) -> None:
         """Raise Declined, unless the server may see this unmasked."""
@@ -44,6 +50,7 @@ class Terms:
 class _SecureSender(Sender):
     """Sends an update masked, so that the server learns only the cohort's sum."""
 
+    form = "masked"
     must_repeat = True  # a repeated sum in which one update had changed would show the change
 
     def __init__(
@@ -98,6 +105,7 @@ class _SecureSender(Sender):
         """Send a phase's answer, and poll until the next phase opens."""
         while not (reply := self._call(request)).HasField("prompt"):
             self._connection.control.check_eligible()
+            self._connection.control.advance(pb.STAGE_UPLOADING)  # the wait is not this device's doing
             request.ClearField("items")
         return reply.prompt
 

@@ -1,6 +1,7 @@
 """Sends an update to the server."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from fedort.client.connection import Connection
 from fedort.codecs.packing import as_bytes
@@ -30,6 +31,7 @@ class Withheld(Exception):
 class Sender:
     """Sends one lease's update in the plain form: an upload, and then a report."""
 
+    form = "plain"  # for the device's record
     must_repeat = False  # whether a second request for the same work must get the same update
 
     def __init__(self, connection: Connection, lease: pb.Lease, task: Task) -> None:
@@ -37,6 +39,19 @@ class Sender:
 
     def check(self, update: Update) -> None:
         """Raise Withheld if a fresh update could not be sent, before anything of it is stored."""
+
+    def account(self, update: Update) -> dict[str, Any]:
+        """What `send` will send, for the device's record."""
+        task = self._task
+        line: dict[str, Any] = {
+            "round": task.round,
+            "kind": task.kind,
+            "form": self.form,
+            "scalars": update.scalars,
+        }
+        line |= {"vectors": list(update.vectors), "bytes": sum(array.nbytes for array in update.packed)}
+        line |= {} if update.statistics is None else {"values": len(update.statistics)}
+        return line | ({"clip": task.clipping.norm, "noise": task.clipping.noise} if task.clipping else {})
 
     def send(self, update: Update) -> None:
         """Deliver the update, or raise Refused or Withheld."""

@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,8 @@ from fedort.client.bundle_checks import check_wanted
 from fedort.client.connection import Connection, Outdated, bounded
 from fedort.client.kept import KeptState
 from fedort.client.local_data import LocalData
+from fedort.client.membership import Membership
 from fedort.client.programs import fetch_program
-from fedort.client.secure import Terms
 from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.client.sent import SentUpdate
 from fedort.client.state import StateFolder
@@ -49,10 +50,10 @@ class Session:
         folder: StateFolder,
         compute: Compute,
         model_path: Path | None,
-        terms: Terms,
+        membership: Membership,
         max_bytes: int,
     ) -> None:
-        self._terms, self._max_bytes = terms, max_bytes
+        self._membership, self._max_bytes = membership, max_bytes
         self._id, self._connection, self._control = client, connection, connection.control
         self._bundle, self._schema, self._data, self._folder = bundle, schema, data, folder
         self._kept = KeptState(folder.kept, client)
@@ -67,14 +68,16 @@ class Session:
         self._loss: float | None = None  # under differential privacy, no update holds it
         # A restarted server, or a second attempt at a round, may ask for the same work again.
         self._last_work: tuple[object, Update] | None = None
+        self._participant.on_batch = partial(self._control.advance, pb.STAGE_EVALUATING)
         self._sent: SentUpdate | None = None
 
-    def run(self, request: pb.CheckInRequest) -> None:
-        """Check in and work until the run is complete."""
-        while not self._answer(self._connection.check_in(request)):
+    def run(self, request: pb.CheckInRequest) -> pb.End:
+        """Check in and work until the run is over."""
+        while (end := self._answer(self._connection.check_in(request))) is None:
             self._control.check_eligible()
+        return end
 
-    def _answer(self, reply: pb.CheckInReply) -> bool:
+    def _answer(self, reply: pb.CheckInReply) -> pb.End | None:
         if self._model_path and reply.HasField("newest"):
             with suppress(Outdated):
                 self._keep_model(reply.newest, self._model_path)
@@ -92,18 +95,15 @@ class Session:
                     with suppress(Outdated):
                         self._vectors.fetch_weights(reply.wait.upcoming, self._round + 1, self._split)
                 self._control.pause(bounded(reply.wait.seconds, 0, 3600))
-            case "end" if reply.end.error:
-                raise FedortError(f"the server stopped the run: {protocol.printable(reply.end.error)}")
             case "end":
-                log.info("%s: the run is complete", self._id)
-                if self._sent:
+                if self._sent and not reply.end.error:
                     self._sent.forget()
-                return True
+                return reply.end
             case "bundle_changed":
                 raise Outdated
             case _:
                 raise InputError("the server gave an answer that this fedort does not know; upgrade it")
-        return False
+        return None
 
     def _serve(self, lease: pb.Lease, task: Task) -> None:
         """Do a lease's task and send the update, or report why that failed."""
@@ -111,12 +111,16 @@ class Session:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
         self._round = task.round
         try:
+            self._membership.check_task(task)
             known = self._participant.program
             check_wanted(task.wanted, self._bundle)
             if task.algorithm and not (known and known.fingerprint == task.algorithm.fingerprint):
                 self._participant.program = fetch_program(self._connection, lease, task, self._max_bytes)
-            sender = self._terms.sender(self._connection, lease, task, self._participant.stages(task).packing)
-            sender.send(self._update_for(lease, task, sender))
+            packing = self._participant.stages(task).packing
+            sender = self._membership.terms.sender(self._connection, lease, task, packing)
+            self._membership.note_sent(sender.account(update := self._update_for(lease, task, sender)))
+            self._control.advance(pb.STAGE_UPLOADING)
+            sender.send(update)
         except Refused as refusal:
             self._last_work = None
             log.warning("%s: round %d: the server refused the update: %s", self._id, task.round, refusal)
@@ -153,6 +157,7 @@ class Session:
     def _work(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
         """Download the weights, train or evaluate, and store the new state."""
         training, schema, signature = task.kind == "train", self._schema, self._bundle.signature
+        self._control.advance(pb.STAGE_READING)
         if task.kind == "measure":
             if not schema.awaits_statistics:
                 raise InputError("the server asks for the sums of the features, and its schema needs none")
@@ -162,6 +167,7 @@ class Session:
             if task.scope == "test"
             else self._data.for_task(schema, signature, training)
         )
+        self._control.advance(pb.STAGE_DOWNLOADING)
         state = self._kept.read(lease, task.version + 1) if task.keeps_state else {}
         if not self._split or self._split.personal_names != task.personal:
             self._split = ParameterSplit(self._bundle.manifest, task.personal)
@@ -169,6 +175,7 @@ class Session:
         given = self._vectors.fetch(lease, task.round, self._split, state, read)
         if training:
             self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
+        self._control.advance(pb.STAGE_TRAINING if training else pb.STAGE_EVALUATING)
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
         if not training and (examples := update.scalars["examples"]):

@@ -17,6 +17,7 @@ from fedort.engine.compute import Compute
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
+from fedort.store.site_record import SiteRecord
 from fedort.wire import federation_pb2 as pb
 
 FORMAT = 2
@@ -37,11 +38,12 @@ class CacheLost(Exception):
 
 
 class StateFolder:
-    """The client's state folder. Without a path, a temporary one is used until it is closed."""
+    """The client's state folder. Without a path or a `default`, a temporary one lasts until `close`."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path or Path(tempfile.mkdtemp(prefix="fedort-client-"))
-        self._is_temporary = path is None
+    def __init__(self, path: Path | None, default: Path | None = None) -> None:
+        self.path = path or default or Path(tempfile.mkdtemp(prefix="fedort-client-"))
+        self._is_temporary = not (path or default)
+        self.record = SiteRecord(self.path, is_durable=not self._is_temporary)
         self._fetched: list[Path] = []
         # Unlike the bundle, a strategy's state cannot be fetched again, so its folder is never temporary.
         self.kept = ClientStates((path or state_folder()) / "kept")

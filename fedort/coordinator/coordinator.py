@@ -42,6 +42,8 @@ from fedort.metrics.scorer import Scorer
 from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update, Wanted
 from fedort.strategies.aggregator import Aggregator
 
+_LAST_CALL_SECONDS = 10.0  # for a survey that holds up a change of course
+
 
 class RoundState(enum.Enum):
     """What the coordinator is waiting for."""
@@ -57,7 +59,8 @@ class RoundState(enum.Enum):
 class Coordinator:
     """Runs the rounds of a resolved experiment, from `checkpoint` on.
 
-    `stopwatch` gives the seconds that the round has taken. It is read for the metrics, and decides nothing.
+    `schedules` gives a round's schedule from its number. `stopwatch` gives the seconds that the round has
+    taken. It is read for the metrics, and decides nothing.
     """
 
     state: RoundState
@@ -68,7 +71,7 @@ class Coordinator:
     def __init__(
         self,
         experiment: Experiment,
-        schedule: Schedule,
+        schedules: Callable[[int], Schedule],
         aggregator: Aggregator,
         make_task: MakeTask,
         checkpoint: Checkpoint,
@@ -77,7 +80,7 @@ class Coordinator:
     ) -> None:
         self.checkpoint = self._newest = checkpoint
         self._experiment = experiment
-        self._planned = schedule
+        self._schedules = schedules
         self._aggregator = aggregator
         self._make_task = make_task
         self._stopwatch = stopwatch
@@ -129,7 +132,13 @@ class Coordinator:
                 self._seats.barred = barred
                 return [revoke, retry]
             case events.Skip():
-                return [self._revoke_all(), self._skip(event.excluded)]
+                return [self._revoke_all(), self._skip(event)]
+            case events.Steered() if self._survey:
+                self._survey.deadline = min(self._survey.deadline, event.now + _LAST_CALL_SECONDS)
+            case events.Steered() if self.state is RoundState.TRAINING:
+                self._schedule = self._schedules(self.checkpoint.round + 1)
+                if self._seats.begun:
+                    return [self._revoke_all(), self._retry("its course has been changed")]
             case events.Committed():
                 return self._evaluate(event.now)
             case events.Stop():
@@ -155,7 +164,7 @@ class Coordinator:
         return min(self.open_seats, max(0, self._schedule.quorum - seated))
 
     def _begin_round(self) -> None:
-        self._schedule = self._planned
+        self._schedule = self._schedules(self.checkpoint.round + 1)
         self._questions = []
         self._scores: Metrics = {}
         self._doubt: str | None = None
@@ -239,11 +248,11 @@ class Coordinator:
     def _pass_deadline(self) -> list[Effect]:
         if self._survey:
             late, self._survey.waiting = tuple(sorted(self._survey.waiting)), set()
-            return [Revoke(late), *self._settle()]
+            return [Revoke(late, "deadline"), *self._settle()]
         late = self._seats.revoke(math.inf)
         if self._schedule.is_complete(self._seats.tally):
-            return [Revoke(late), *self._settle()]
-        revoke = Revoke((*late, *sorted(self._seats.owed)))
+            return [Revoke(late, "deadline"), *self._settle()]
+        revoke = Revoke((*late, *sorted(self._seats.owed)), "deadline")
         return [revoke, self._retry(f"fewer than {self._schedule.quorum} updates came by the deadline")]
 
     def _settle(self) -> list[Effect]:
@@ -259,17 +268,19 @@ class Coordinator:
         self.state = RoundState.COLLECTING
         collect = Collect({client: seats.arrived[client] for client in sorted(seats.owed)})
         stale = seats.revoke(self.checkpoint.round + 2 - self._schedule.max_staleness)
-        return [Revoke(stale), collect] if stale else [collect]
+        return [Revoke(stale, "goal"), collect] if stale else [collect]
 
     def _revoke_all(self) -> Revoke:
         return Revoke((*self._seats.revoke(math.inf), *self._seats.arrived))
 
-    def _skip(self, excluded: tuple[str, ...]) -> Commit:
-        last, mechanism = self.checkpoint, self._aggregator.mechanism
+    def _skip(self, event: events.Skip) -> Commit:
+        last, mechanism, base = self.checkpoint, self._aggregator.mechanism, event.base or self.checkpoint
         self._seats.clear()
-        ledger = mechanism.write_off(last) if mechanism else None
-        unchanged = Checkpoint(last.round + 1, last.weights, last.state, ledger=ledger, excluded=excluded)
-        return self._commit(unchanged, {}, None)
+        ledger = mechanism.write_off(last) if mechanism else None  # never the base's: ε is not given back
+        reached = Checkpoint(
+            last.round + 1, base.weights, base.state, (), event.notes, ledger=ledger, excluded=event.excluded
+        )
+        return self._commit(reached, {}, event.timeline, base)
 
     def _aggregate(self, timeline: Timeline | None) -> Commit:
         for client in list(self._seats.owed):
@@ -277,12 +288,14 @@ class Coordinator:
         reached, sums = self._aggregator.finish(self.checkpoint)
         if not all(np.isfinite(array).all() for array in (reached.weights, *reached.state.values())):
             raise diverged(reached.round, "on the server")
-        return self._commit(reached, sums, timeline)
+        return self._commit(reached, sums, timeline, self.checkpoint)
 
-    def _commit(self, reached: Checkpoint, sums: dict[str, float], timeline: Timeline | None) -> Commit:
+    def _commit(
+        self, reached: Checkpoint, sums: dict[str, float], timeline: Timeline | None, base: Checkpoint
+    ) -> Commit:
         """Complete the aggregator's checkpoint with everything else that the round's file holds."""
         last, tasks = self.checkpoint, self._seats.arrived
-        metrics = self._metrics(reached, sums)
+        metrics = self._metrics(reached, sums) | reached.metrics
         if timeline and self._experiment.fleet.models_time:
             metrics |= {"simulated_seconds": timeline.now - last.timeline.now, "simulated_time": timeline.now}
         # A simulator stores a state under the round that counts it, and a device under its task's round.
@@ -295,8 +308,8 @@ class Coordinator:
             | metrics
             | (self._initial if reached.round == 1 else {}),
             timeline=timeline or reached.timeline,
-            counted=last.counted | counted,
-            participation=self._cohorts.after(last, tasks),
+            counted=base.counted | counted,
+            participation=self._cohorts.after(base, tasks),
         )
         return Commit(self._newest)
 
@@ -312,7 +325,7 @@ class Coordinator:
             metrics |= mechanism.metrics(reached.ledger, self.checkpoint)
         if self._experiment.local.schedule:
             metrics["lr"] = self._make_task(self.checkpoint, "train", reached.round, 0).local.lr
-        if channels.strategy.buffered:
+        if channels.strategy.buffered and metrics["clients"]:
             metrics["staleness"] = sums["staleness"] / metrics["clients"]
         if self._attempt:
             metrics["attempts"] = self._attempt + 1
@@ -322,7 +335,8 @@ class Coordinator:
         """Adopt the committed checkpoint, and have the clients score it if that is due."""
         self.checkpoint = self._newest
         # A skipped round has the last one's weights, so its sum would show the scores of whoever is missing.
-        is_safe = bool(self.checkpoint.cohort) or not self._experiment.privacy.hides_clients
+        is_new = bool(self.checkpoint.cohort) or self._experiment.evaluation.only
+        is_safe = is_new or not self._experiment.privacy.hides_clients
         self._questions = list(questions(self._experiment, self._scorer)) * (
             self._is_evaluation_due and is_safe
         )

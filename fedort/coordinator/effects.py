@@ -1,5 +1,7 @@
 """The effects that `Coordinator.handle` returns, for the driver to carry out in order."""
 
+from typing import Literal
+
 import msgspec
 
 from fedort.rounds.messages import Checkpoint, Metrics, Task, Update
@@ -17,9 +19,13 @@ class Assign(Effect, frozen=True):
 
 
 class Revoke(Effect, frozen=True):
-    """Cancel these clients' tasks, which can no longer count."""
+    """Cancel these clients' tasks, which can no longer count.
+
+    `missed` says what they were too late for, if that is the reason.
+    """
 
     clients: tuple[str, ...]
+    missed: Literal["deadline", "goal"] | None = None
 
 
 class Retry(Effect, frozen=True):

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from fedort.aggregation.schedules import Schedule
-from fedort.rounds.messages import Task, Timeline, Update
+from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update
 
 Cause = Literal["lost", "failed", "diverged"]
 
@@ -91,9 +91,21 @@ class CollectionFailed(Event):
 
 
 class Skip(Event):
-    """Give the round up, and commit the weights unchanged. The checkpoint records `excluded`."""
+    """Commit the round without training. The checkpoint records `excluded`.
+
+    It has the weights and the states of `base`, or else those of the last round. `notes` join its metrics.
+    """
 
     excluded: tuple[str, ...]
+    base: Checkpoint | None = None
+    notes: Metrics = {}
+    timeline: Timeline | None = None
+
+
+class Steered(Event):
+    """The round's schedule has changed, or it will be skipped. So stop waiting under the old terms."""
+
+    now: float
 
 
 class Committed(Event):

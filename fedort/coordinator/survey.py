@@ -33,12 +33,12 @@ class Question:
 def questions(experiment: Experiment, scorer: Scorer, is_initial: bool = False) -> Iterator[Question]:
     """The surveys of one evaluation."""
     data, settings, start = experiment.data, experiment.evaluation, INITIAL * is_initial
-    if data.holdout or data.site_test:
-        is_cohort = settings.clients == "cohort" and not is_initial
+    if data.holdout or data.site_test or settings.only:
+        is_cohort = settings.clients == "cohort" and not (is_initial or settings.only)
         yield Question(
             f"{start}holdout_",
             "cohort" if is_cohort else "training",
-            "holdout" if data.holdout else "test",
+            "holdout" if data.holdout else "test" if data.site_test else "all",
             scorer.wanted,
         )
     if settings.unseen_clients:

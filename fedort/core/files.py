@@ -47,6 +47,25 @@ def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
     return file
 
 
+def is_locked(path: Path) -> bool:
+    """Whether some process holds the `lock` on this file."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """A value that changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 def file_digest(path: Path) -> str:
     """A file's SHA-256, in hexadecimal."""
     try:

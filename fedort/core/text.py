@@ -1,8 +1,9 @@
-"""Text for a terminal or a log: escaping the control characters in it, and aligning it in columns."""
+"""Text for a terminal or a log: escaping its control characters, aligning columns, and writing times."""
 
 import logging
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 # C0, DEL and C1; line separators and the controls of writing direction; and a file name's undecodable bytes.
@@ -19,6 +20,19 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     forms = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
     return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
+
+
+def moment(seconds: float) -> str:
+    """A time since 1970 as the local date and time, with its offset from UTC."""
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def duration(seconds: float) -> str:
+    """A length of time in its largest unit that gives at least 2."""
+    for unit, size in ("days", 86_400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.0f} s"
 
 
 def escape_log_records() -> None:

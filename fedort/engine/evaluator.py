@@ -66,7 +66,13 @@ class Evaluator:
             p.name for p in self._manifest.parameters
         }
 
-    def score(self, weights: Weights, data: Dataset, tally: Tally | None = None) -> Score:
+    def score(
+        self,
+        weights: Weights,
+        data: Dataset,
+        tally: Tally | None = None,
+        on_batch: Callable[[], object] = object,
+    ) -> Score:
         """The loss as if all the data were one batch, whatever its class weights or ignored labels.
 
         A `tally` is given each batch's scores and targets.
@@ -94,6 +100,7 @@ class Evaluator:
             starmap(run, batches) if self._lanes == 1 else _in_lanes(run, batches, self._lanes)
         ):
             results.append(outputs[: len(EVAL_OUTPUTS)])
+            on_batch()
             if tally:
                 tally.add(outputs[-1], batch.arrays[tally.what.target], data.schema)
         with np.errstate(invalid="ignore"):

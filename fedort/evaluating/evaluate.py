@@ -29,12 +29,11 @@ from fedort.data.schema.preprocessing import preprocess
 from fedort.data.sources import Source, read, read_sites
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
-from fedort.evaluating.trained import Trained, as_run, exported, format_of, with_keys
+from fedort.evaluating.trained import Trained, as_run, format_of, model_table, with_keys
 from fedort.metrics import named
 from fedort.preparation.prepare import build_bundle
 from fedort.run.judging import central_scorer, judge
 from fedort.store.bundle import Bundle
-from fedort.store.pins import recorded_pins
 from fedort.store.run import RoundChoice, read_bundle, read_schema
 
 log = logging.getLogger(__name__)
@@ -93,20 +92,7 @@ def _prepared(
     source: Trained, round: RoundChoice, client: str | None, keys: Mapping[str, Any], scratch: Path
 ) -> tuple[Bundle, Weights, Schema, TextFormat]:
     """The model made into a bundle, since that is where its loss and its scores come from."""
-    model, record = exported(source, round, client)
-    if as_run(source, round, client):
-        model.save(path := scratch / "model.onnx")
-    else:
-        path = Path(str(source))
-    pins = {pin.name: pin.values for pin in recorded_pins(model.proto, str(source))}
-    table: dict[str, Any] = {
-        "path": os.fspath(path),
-        "loss": record.loss,
-        "class_axis": record.class_axis,
-        "inputs": pins or None,
-    }
-    if record.shape and None not in record.shape and len(model.proto.graph.input) == 1:
-        table["input_shape"] = record.shape
+    table, record = model_table(source, round, client, scratch)
     stated = overridden(
         {"model": table}, {key: value for key, value in keys.items() if key.startswith("model.")}
     )

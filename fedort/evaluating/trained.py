@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 
 from fedort.config import validation
+from fedort.config.experiment import Experiment
 from fedort.config.overrides import overridden
-from fedort.config.settings import Schema, TextFormat
+from fedort.config.settings import PLAIN, Schema, TextFormat
 from fedort.core.errors import InputError
 from fedort.store.export import trained_model
 from fedort.store.onnx_files import SplitModel, read_onnx
+from fedort.store.pins import recorded_pins
 from fedort.store.run import RoundChoice, Run, read_bundle, read_schema
 from fedort.store.schemas import SchemaRecord, read_record
 
@@ -38,6 +40,47 @@ def exported(source: Trained, round: RoundChoice, client: str | None) -> tuple[S
     else:
         model = read_onnx(Path(str(source)))[0]
     return model, read_record(model.proto, str(source))
+
+
+def model_table(
+    source: Trained, round: RoundChoice, client: str | None, scratch: Path
+) -> tuple[dict[str, Any], SchemaRecord]:
+    """The [model] table with which a trained model is scored as it was trained, and its record."""
+    model, record = exported(source, round, client)
+    if as_run(source, round, client):
+        model.save(path := scratch / "model.onnx")
+    else:
+        path = Path(str(source))
+    pins = {pin.name: pin.values for pin in recorded_pins(model.proto, str(source))}
+    table: dict[str, Any] = {
+        "path": os.fspath(path),
+        "loss": record.loss,
+        "class_axis": record.class_axis,
+        "inputs": pins or None,
+    }
+    if record.shape and None not in record.shape and len(model.proto.graph.input) == 1:
+        table["input_shape"] = record.shape
+    return table, record
+
+
+def evaluation_of(source: Trained, experiment: Experiment, scratch: Path) -> Experiment:
+    """An experiment that only has this one's sites score a trained model, on all their data or their tests.
+
+    The model keeps the schema that it was trained with, means and classes included.
+    """
+    table, record = model_table(source, None, None, scratch)
+    given, schema = experiment.to_dict(), record.schema
+    data = given["data"] | {"holdout": 0.0, "augment": []}
+    if schema != PLAIN:
+        measured = {"standardize": "site" if schema.standardize == "site" else False}
+        data |= validation.plain(schema) | measured | {"tokenizer": data["tokenizer"]}
+    table |= {"loss": record.loss or given["model"]["loss"]}
+    evaluation = given["evaluation"] | {"only": True, "initial": False, "unseen_clients": None}
+    secure = {key: given["privacy"][key] for key in ("secure_aggregation", "max_dropout", "max_colluding")}
+    kept = {key: given[key] for key in ("seed", "round", "server")}
+    return Experiment.from_dict(
+        kept | {"rounds": 1, "model": table, "data": data, "evaluation": evaluation, "privacy": secure}
+    )
 
 
 def format_of(run: Run) -> TextFormat:

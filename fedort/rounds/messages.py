@@ -15,6 +15,7 @@ from fedort.rounds.local_rules import LocalRule
 from fedort.rounds.program import Traced
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
+BACK_TO = "back_to"  # the metric of a round that has gone back to an earlier one
 TaskKind = Literal["train", "evaluate", "measure"]  # the last sums the features, under secure aggregation
 Scope = Literal["holdout", "test", "all"]  # which of its data a client evaluates on
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round

@@ -7,14 +7,17 @@ from typing import Any
 import msgspec
 
 from fedort.config.settings import Stopping
-from fedort.rounds.messages import Metrics
+from fedort.rounds.messages import BACK_TO, Metrics
 from fedort.rounds.scores import BASELINE, is_falling
 
 
 def sources_of(experiment: Mapping[str, Any]) -> list[str]:
     """The prefixes of the data that a run is evaluated on, with the one that decides first."""
     data, evaluation = experiment["data"], experiment.get("evaluation", {})
-    given = {"test": data["test"], "holdout": data["holdout"] or data.get("site_test")}
+    given = {
+        "test": data["test"],
+        "holdout": data["holdout"] or data.get("site_test") or evaluation.get("only"),
+    }
     sources = [
         source
         for source, is_given in (given | {"unseen": evaluation.get("unseen_clients")}).items()
@@ -37,11 +40,23 @@ class Watch:
         self.reason_to_stop: str | None = None
         self._best = self._to_beat = -math.inf
         self._strikes, self._least_loss = 0, math.inf
+        self._after = [self._progress]  # as each round left it, for a rollback
         for metrics in history:
             self.observe(metrics)
 
     def observe(self, metrics: Metrics) -> None:
-        """Update `best_round` and `reason_to_stop` with one round's metrics."""
+        """Update `best_round` and `reason_to_stop`. Rounds that a rollback undoes no longer count."""
+        if (source := metrics.get(BACK_TO)) is None:
+            self._judge(metrics)
+        else:
+            self.best_round, self._best, self._to_beat, self._strikes, self._least_loss = self._after[source]
+        self._after.append(self._progress)
+
+    @property
+    def _progress(self) -> tuple[int | None, float, float, int, float]:
+        return self.best_round, self._best, self._to_beat, self._strikes, self._least_loss
+
+    def _judge(self, metrics: Metrics) -> None:
         settings = self._settings
         self.name = name = self.name or self._choose(metrics)
         if name is None or not isinstance(metrics.get(name), int | float):

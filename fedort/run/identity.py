@@ -24,6 +24,7 @@ _FREE = (
     "callbacks",
     "stopping",
     "server",
+    "changes",
     "model",
     "fleet.trace",
     *(f"{table}.{key}" for table in ("data", "fleet") for key in TextFormat.__struct_fields__),
@@ -131,7 +132,8 @@ def check_resumable(
         return
 
     def refuse(cause: str) -> InputError:
-        why = "" if done else ", and devices may already have sent their noisy updates for round 1"
+        why = ", and devices may already have sent their noisy updates for round 1"
+        why *= bool(header.asked_round and not done)
         return InputError(
             f"{journal.folder}: cannot resume: {cause}{why}. Undo that, or start a new run in another folder"
         )

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from fedort.aggregation.schedules import Schedule
 from fedort.algorithms.algorithm import Algorithm, is_built_in
 from fedort.config.experiment import Experiment
 from fedort.config.settings import DataSettings, ModelSettings, Schema, StrategySettings
@@ -32,6 +31,7 @@ from fedort.rounds.personal import ParameterSplit, personal_names
 from fedort.run.algorithm import trace_algorithm, with_parts
 from fedort.run.budget import resolve_noise
 from fedort.run.callbacks import Callback, Callbacks, OnRound
+from fedort.run.course import Course, with_recorded_changes
 from fedort.run.driver import Clients, Driver
 from fedort.run.identity import (
     INFERRED,
@@ -77,7 +77,7 @@ class Plan:
     bundle: Bundle  # in the run's folder, where the writer puts a new one
     schema: Schema  # it may still await the clients' statistics
     test: Dataset | None  # not preprocessed yet
-    schedule: Schedule
+    course: Course
     channels: Channels
     mechanism: Mechanism | None
     callbacks: Callbacks
@@ -89,8 +89,9 @@ class Plan:
 
     def task(self, last: Checkpoint, kind: TaskKind, round_number: int, attempt: int = 0) -> Task:
         """The task that a client is sent in this run."""
-        task = make_task(self.experiment, self.channels, self.mechanism, last, kind, round_number, attempt)
-        return self.driver.amend_task(task, self.experiment)
+        experiment = self.course.experiment(round_number)
+        task = make_task(experiment, self.channels, self.mechanism, last, kind, round_number, attempt)
+        return self.driver.amend_task(task, experiment)
 
 
 def checked_strategy(
@@ -121,7 +122,7 @@ def make_plan(
         raise InputError("--eager takes each batch whole; unset local.micro_batch_size to debug")
     if hooks.strategy is not None:
         _check_not_overruled(experiment.strategy)
-    experiment = resolve_defaults(experiment, journal)
+    experiment = with_recorded_changes(resolve_defaults(experiment, journal), journal)
     strategy = checked_strategy(experiment, driver, hooks.strategy)
     callbacks = Callbacks(experiment.callbacks, hooks.callbacks)
     if not hooks.callbacks:
@@ -179,7 +180,7 @@ def make_plan(
         bundle=replace(bundle, folder=journal.folder / BUNDLE),
         schema=schema,
         test=test,
-        schedule=soundness.make_schedule(strategy, experiment),
+        course=Course(experiment, strategy, driver.check),
         channels=channels,
         mechanism=Mechanism(experiment, driver.noise(experiment.seed)) if experiment.privacy.clip else None,
         callbacks=callbacks,

@@ -51,7 +51,7 @@ class Recorder:
         plan = self._plan
         self._test = plan.test and preprocess(plan.test, schema.provisional(), plan.bundle.signature)
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Record) -> Metrics:
         """Evaluate the round, run the callbacks, decide whether to stop, and write the metrics."""
         checkpoint, experiment = record.checkpoint, self._experiment
         metrics = checkpoint.metrics | record.scores
@@ -74,7 +74,7 @@ class Recorder:
         self._journal.record(metrics)
         self.prune(checkpoint)
         if on_round := self._plan.hooks.on_round:
-            on_round(metrics)
+            on_round(dict(metrics))
         if self.stopped:
             log.info("stopped after round %d: %s", checkpoint.round, self.stopped)
         if self._doubt and (self.stopped or checkpoint.round == experiment.rounds):
@@ -82,6 +82,7 @@ class Recorder:
                 "the model %s. Train for longer or at a higher local.lr, or weigh a rare class in model.loss",
                 self._doubt,
             )
+        return metrics
 
     def check_budget(self, last: Checkpoint) -> str | None:
         """Stop the run if another round would exceed the privacy budget, and return the reason."""
@@ -98,7 +99,8 @@ class Recorder:
             spared: set[int | None] = {flight.round - 1 for flight in latest.timeline.flights}
             if experiment.keep_best or experiment.stopping.patience:
                 spared.add(self._watch.best_round)
-            self._journal.prune(experiment.keep_rounds, spared | {self._journal.recorded})
+            spared |= {self._journal.recorded, *self._plan.course.sources(latest.round)}
+            self._journal.prune(experiment.keep_rounds, spared)
 
     def _miss(self, metric: str, metrics: Metrics) -> None:
         """An evaluation lacks the stopping metric.

@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+import msgspec
+
 from fedort.config.settings import Schema
-from fedort.coordinator.coordinator import Coordinator
+from fedort.coordinator.coordinator import Coordinator, RoundState
 from fedort.coordinator.effects import Assign, Commit, Effect, Record, Unanswered
-from fedort.coordinator.events import Committed, Stop
+from fedort.coordinator.events import Committed, Skip, Stop
 from fedort.core.errors import DivergedError, InputError
 from fedort.data.schema.statistics import Moments, standardized
 from fedort.engine.wheels import WHEELS
-from fedort.rounds.messages import Checkpoint
+from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.run.budget import announce, correct_epsilon
 from fedort.run.plan import Plan
 from fedort.run.recorder import Recorder
 from fedort.run.recovery import resume
 from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
-from fedort.store.run import RunHeader
+from fedort.store.run import RunHeader, Steering
 from fedort.strategies.aggregator import Aggregator
 from fedort.strategies.soundness import population_of
 
@@ -44,6 +46,16 @@ class Writer:
                 raise InputError(f"{overdraft}; raise that, or privacy.noise_multiplier")
             self.rounds = journal.header.experiment["rounds"]
 
+        for source in plan.course.sources(checkpoint.round):
+            if 0 < source < checkpoint.round and source not in journal.checkpoints.rounds():
+                raise InputError(f"{journal.folder}: a change needs round {source}, which is no longer kept")
+        if plan.mechanism and journal.header and journal.header.copied and not plan.mechanism.is_seeded:
+            log.warning(
+                "%s is a backup, and its ε leaves out any round after %d that the first server began. "
+                "To count those, run: fedort steer %s --write-off ROUND",
+                *(journal.folder, journal.committed, journal.folder),
+            )
+
         self._recorder.prune(checkpoint)  # first, in case the disk is full
         journal.start(self._header(plan.schema))
         if plan.mechanism:
@@ -53,7 +65,7 @@ class Writer:
         aggregator = Aggregator(plan.channels, plan.mechanism, population, journal.spool, schedule)
         self.coordinator = Coordinator(
             plan.experiment,
-            plan.schedule,
+            plan.course.schedule,
             aggregator,
             plan.task,
             checkpoint,
@@ -71,8 +83,14 @@ class Writer:
             log.warning(
                 "data.test is scored with untrained personal parameters; data.holdout uses each client's"
             )
+        self.on_record: Callable[[Metrics], object] = lambda metrics: None  # a driver's own `on_round`
         self._round_began: float | None = None
         self._idle_since = time.monotonic()
+
+    @property
+    def stopped(self) -> str | None:
+        """Why the run ends early, once it does."""
+        return self._recorder.stopped
 
     def standardize(self, total: Moments, clients: int) -> None:
         """Complete the schema with the clients' statistics, and store it in the header."""
@@ -87,6 +105,23 @@ class Writer:
         unrecorded = self.journal.committed > self.journal.recorded
         return self.coordinator.handle(Committed(now)) if unrecorded else []
 
+    @property
+    def is_detour_due(self) -> bool:
+        """Whether the next round does not train, so that its driver must send `detour`'s event."""
+        coordinator = self.coordinator
+        is_next = self.plan.course.is_detour(coordinator.checkpoint.round + 1)
+        return is_next and coordinator.state is RoundState.TRAINING
+
+    def detour(self) -> Skip:
+        return self.plan.course.detour(
+            self.journal.folder, self.coordinator.checkpoint, self.journal.fixed_cohort()
+        )
+
+    def steer(self, entry: Steering) -> None:
+        """Make an operator's changes part of the run, durably. Raises InputError if they are unsound."""
+        self.plan.course.add(entry.changes)
+        self.journal.note_steering(entry, self._header(self.schema).experiment)
+
     def write(self, effects: list[Effect], clock: Callable[[], float]) -> list[Effect]:
         """Carry out each Commit and Record, with those that follow from them. Returns the other effects."""
         others: list[Effect] = []
@@ -96,7 +131,7 @@ class Writer:
                     self.journal.commit(checkpoint)
                     others += self.write(self.coordinator.handle(Committed(clock())), clock)
                 case Record():
-                    self._recorder.record(effect)
+                    self.on_record(self._recorder.record(effect))
                     self._round_began, self._idle_since = None, time.monotonic()
                     if self._recorder.stopped:
                         self.coordinator.handle(Stop())
@@ -132,7 +167,7 @@ class Writer:
     def _header(self, schema: Schema) -> RunHeader:
         plan = self.plan
         settings = plan.experiment.to_dict()
-        settings["rounds"] = self.rounds
+        settings |= {"rounds": self.rounds, "changes": msgspec.to_builtins(list(plan.course.changes))}
         if plan.hooks.strategy:
             personal = settings["strategy"]["personal"]
             settings["strategy"] = {"name": plan.identity["strategy.name"], "personal": personal}

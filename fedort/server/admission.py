@@ -30,9 +30,9 @@ class Denied(Exception):
 class Admission:
     """Checks a caller's protocol version, id, credential and rate of calls."""
 
-    def __init__(self, credential: Credential | None, calls_per_second: int) -> None:
+    def __init__(self, credential: Credential | None) -> None:
         self._revoked = Revoked(credential) if credential else None
-        self._interval = 1 / calls_per_second
+        self.expiries: dict[str, float] = {}  # of the credential that each device last called with
         self._refilled_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
         self._next_sweep = 0.0
 
@@ -47,8 +47,9 @@ class Admission:
             raise Denied(Code.UNAUTHENTICATED, "revoked", f"the credential of {name} has been revoked")
         if datetime.now(UTC) > expiry:
             raise Denied(Code.UNAUTHENTICATED, "expired", f"the credential of {name} has expired")
+        self.expiries[name] = expiry.timestamp()
 
-    def admit(self, caller: pb.Caller, context: Context) -> None:
+    def admit(self, caller: pb.Caller, context: Context, calls_per_second: int) -> None:
         """Raise Denied unless the call may go ahead."""
         if caller.protocol_version != protocol.VERSION:
             raise Denied(
@@ -64,15 +65,15 @@ class Admission:
         if not 0 < len(caller.instance) <= protocol.MAX_ID_LENGTH:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", "a caller's instance is a short random text")
         self.check_credential(context, caller.client_id)
-        self._pace(caller.client_id, time.monotonic())
+        self._pace(caller.client_id, time.monotonic(), calls_per_second)
 
-    def _pace(self, client: str, now: float) -> None:
+    def _pace(self, client: str, now: float, calls_per_second: int) -> None:
         if now > self._next_sweep:
             self._refilled_at = {other: at for other, at in self._refilled_at.items() if at > now}
             self._next_sweep = now + _BURST_SECONDS
-        refilled_at = max(now, self._refilled_at.get(client, now)) + self._interval
+        refilled_at = max(now, self._refilled_at.get(client, now)) + 1 / calls_per_second
         if (early := refilled_at - now - _BURST_SECONDS) > 0:
-            limit = f"more than server.max_calls = {1 / self._interval:.0f} calls a second"
+            limit = f"more than server.max_calls = {calls_per_second} calls a second"
             raise Denied(Code.RESOURCE_EXHAUSTED, "rate", limit, retry_after=early)
         self._refilled_at[client] = refilled_at
 

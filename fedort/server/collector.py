@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from fedort.aggregation.schedules import Schedule
+from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Collect, Effect
 from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received
 from fedort.core.arrays import Array
@@ -39,7 +40,7 @@ class Collector:
     @property
     def schedule(self) -> Schedule:
         """The schedule of the current round."""
-        return self._plan.schedule
+        return self._plan.course.schedule(self._coordinator.checkpoint.round + 1)
 
     @property
     def deadline(self) -> float:
@@ -50,12 +51,19 @@ class Collector:
         """Whether enough clients are connected for a full round."""
         return len(roster.training()) >= self.schedule.goal
 
+    def is_short(self, roster: Roster, client: str) -> bool:
+        """Whether a round has any use for this newcomer. Twice a cohort leaves room for over-selection."""
+        return len(roster) < 2 * self.schedule.goal + len(self._coordinator.checkpoint.excluded)
+
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""
         excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
         missing = self._coordinator.shortfall(len(roster.training()) - excluded)
+        if self._coordinator.state is RoundState.CANVASSING:
+            missing = max(0, self.schedule.quorum - len(roster.training()))
         lacking = f"{missing} more of its clients" if missing else ""
-        return lacking, "a lower round.min_clients would let it go on"
+        way_out = "--skip-round" if excluded else "--set round.min_clients=N"
+        return lacking, f"to go on without them, run: fedort steer {self._journal.folder} {way_out}"
 
     def invite(self, clients: list[str], now: float) -> list[Effect]:
         """Offer the round's open seats to the connected clients."""

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,9 +28,12 @@ from fedort.coordinator.events import Canvass, Measure, Tick
 from fedort.rounds.messages import Checkpoint
 from fedort.rounds.program import PROGRAM
 from fedort.run.writer import Writer
+from fedort.server.lateness import Lateness
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.monitor import Monitor
+from fedort.server.steering import steer
 from fedort.server.transfers import Published
+from fedort.store.requests import Requests
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +42,6 @@ _EARLY_BYTES = 2**22  # below which a download is too short to be worth another 
 _RETRY_SECONDS = 5.0  # before the clients are asked again for the sums of their features
 _SWEEP_SECONDS = 1.0
 _LAG_SECONDS = 0.05  # a timer that is this late shows that the server is overloaded
-_COMPLAINT_SECONDS = 30.0  # how long a round may be short of its quorum before the log says so
 
 
 class Dispatcher:
@@ -48,11 +51,12 @@ class Dispatcher:
         self._writer, self._coordinator = writer, writer.coordinator
         self.manager = LeaseManager(writer, monitor)
         self._queue, self.collector = self.manager.queue, self.manager.collector
-        self.stall = ""  # what the round is waiting for, while it cannot go on
+        self.lateness, self._monitor = Lateness(self.manager), monitor
+        self._requests = Requests(writer.journal.folder)
         self._is_recovering = True
         program = writer.plan.channels.encoded_program
         self._program = {PROGRAM: Published.of(np.frombuffer(program, np.uint8))} if program else {}
-        self._next_complaint = self._gathered_by = self._complete_by = math.inf
+        self._gathered_by = self._complete_by = math.inf
         self._retried = -math.inf
 
     async def start(self) -> None:
@@ -62,17 +66,20 @@ class Dispatcher:
             self._coordinator.handle(Measure(self.manager.statistics.count))
         await self._carry_out(self._writer.recover(time.monotonic()))
         self._is_recovering = False
-        self._watch_lag(time.monotonic())
 
-    async def run(self) -> None:
-        """Drive the coordinator until the run is complete."""
+    async def run(self, is_wanted: Callable[[], bool]) -> bool:
+        """Drive the coordinator until the run is complete (True), or is no longer wanted (False)."""
         coordinator, collector, manager, next_sweep = self._coordinator, self.collector, self.manager, 0.0
         while coordinator.state is not RoundState.FINISHED:
             if (now := time.monotonic()) >= next_sweep:
-                manager.sweep(now)
+                if not is_wanted():
+                    return False
                 next_sweep = now + _SWEEP_SECONDS
-            if self._queue:
+                await self._sweep(now)
+            elif self._queue:
                 await self._carry_out(await asyncio.to_thread(self._queue.work_off))
+            elif self._writer.is_detour_due:
+                await self._carry_out(await asyncio.to_thread(self._take_detour))
             elif now >= collector.deadline:
                 await self._carry_out(await asyncio.to_thread(collector.advance, now))
                 manager.news.ring_all()
@@ -89,22 +96,42 @@ class Dispatcher:
             ):
                 await self._carry_out(effects)
             else:
-                self._note_stall(now)
+                self.lateness.note_stall(now)
                 await self._queue.wait(min(next_sweep, coordinator.deadline, collector.deadline) - now)
+        return True
+
+    async def watch_lag(self) -> None:
+        """Keep clients from being dropped for a silence during which the server could not listen."""
+        while True:
+            since = time.monotonic()
+            await asyncio.sleep(_SWEEP_SECONDS)
+            if (slept := time.monotonic() - since) > _SWEEP_SECONDS + _LAG_SECONDS:
+                self.manager.roster.excuse(slept)
+
+    async def _sweep(self, now: float) -> None:
+        self.manager.sweep(now)
+        self.lateness.complain(now)
+        if self._coordinator.state is not RoundState.COLLECTING:  # a sum that has begun is finished first
+            for key, request in self._requests.pending()[:1]:
+                await self._carry_out(await asyncio.to_thread(steer, self._writer, key, request))
+
+    def _take_detour(self) -> list[Effect]:
+        return self._coordinator.handle(self._writer.detour())
 
     async def _carry_out(self, effects: list[Effect]) -> None:
         for effect in effects:
             match effect:
                 case Assign():
                     await asyncio.to_thread(self._writer.note_assignment, effect)
+                    self.lateness.note_progress()
                     self.manager.grant(effect, self._is_recovering)
                 case Revoke():
-                    self.manager.revoke(effect.clients)
+                    self.manager.revoke(effect)
                 case Retry():
                     self.collector.attempt, self._retried = effect.attempt, time.monotonic()
-                    log.warning(
-                        "round %d: %s; trying again", self._coordinator.checkpoint.round + 1, effect.reason
-                    )
+                    retry = f"round {self._coordinator.checkpoint.round + 1}: {effect.reason}; trying again"
+                    log.warning("%s", retry)
+                    self._monitor.note_incident("retry", retry)
                 case Measured():
                     await asyncio.to_thread(self.manager.statistics.close, effect.total)
                     self.collector.attempt = 0
@@ -157,21 +184,7 @@ class Dispatcher:
         if checkpoint is not self.manager.newest or not self.manager.published:
             self.manager.published, self.manager.newest = await asyncio.to_thread(describe), checkpoint
         self.manager.upcoming = None
-
-    def _watch_lag(self, since: float) -> None:
-        """Keep clients from being dropped for a silence that came from the server's own overload."""
-        now = time.monotonic()
-        if now - since > _SWEEP_SECONDS + _LAG_SECONDS:
-            self.manager.roster.excuse(now - since)
-        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._watch_lag, now)
-
-    def _note_stall(self, now: float) -> None:
-        lacking, advice = self.collector.stall(self.manager.roster)
-        self.stall = lacking and f"round {self._coordinator.checkpoint.round + 1} needs {lacking}"
-        self._next_complaint = min(self._next_complaint, now + _COMPLAINT_SECONDS) if self.stall else math.inf
-        if now > self._next_complaint:
-            log.warning("%s; %s", self.stall, advice)
-            self._next_complaint = now + 20 * _COMPLAINT_SECONDS
+        self._monitor.note_cohort(checkpoint.round, checkpoint.cohort)
 
     def _may_canvass(self, now: float) -> bool:
         """Whether a survey may start. After the server's start, the first waits a while for every client."""

@@ -8,8 +8,10 @@ import logging
 import time
 from functools import partial
 
-from fedort.coordinator.effects import Assign, Effect
+from fedort.coordinator.effects import Assign, Effect, Revoke
 from fedort.coordinator.events import Cause, Dropped, Readmitted
+from fedort.core.errors import listing
+from fedort.core.text import duration
 from fedort.run.writer import Writer
 from fedort.server.feature_statistics import FeatureStatistics
 from fedort.server.leases import BlowUp, Lease, UpdateRefused
@@ -60,6 +62,7 @@ class LeaseManager:
         claim = self.roster.claim(client, instance, now, request.earlier_instances)
         if claim is Claim.GRANTED:  # a new process, which inherits neither half an upload nor a failure
             log.info("client %s joined (%d connected)", client, len(self.roster))
+            self.monitor.site(client).absence = ""
             if lease := self.open_lease(client):
                 lease.rewind()
             self.queue.send(Readmitted(client))
@@ -105,14 +108,41 @@ class LeaseManager:
         self._give_up(lease, cause, "update", f"was refused: {refusal}")
         return lease.verdict
 
-    def drop(self, client: str, why: str) -> None:
+    def drop(self, client: str, why: str, is_fault: bool = False) -> None:
         """Remove a client from the roster, and give up on its task."""
         if self.end is None:
-            log.info("client %s %s", client, why)
-        if (lease := self.leases.get(client)) and (lease.verdict is None or lease.is_engaged):
+            log.log(logging.WARNING if is_fault else logging.INFO, "client %s %s", client, why)
+        lease = self.leases.get(client)
+        if is_fault and self.end is None and not self.open_lease(client):
+            self.monitor.note_refusal("silent", why, client)
+        if lease and (lease.verdict is None or lease.is_engaged):
             self._lose(lease, why)
+        self.note_heard(client)
+        self.monitor.site(client).absence = why
         self.roster.remove(client)
         self.statistics.reports.pop(client, None)
+
+    def note_abstention(self, caller: pb.Caller, why: str) -> None:
+        """Record why a client stays out of the run."""
+        client, known = caller.client_id, self.monitor.history.sites.get(caller.client_id)
+        if self.roster.hear(client, caller.instance, time.monotonic()):
+            self.drop(client, why)
+        elif client in self.roster:  # another process holds the id
+            return
+        elif known and known.absence == why:
+            known.last_heard = time.time()
+            return
+        else:
+            log.info("client %s %s", client, why)
+        site = self.monitor.site(client)
+        site.absence, site.last_heard = why, time.time()
+        if caller.abstention != pb.ABSTENTION_AWAITS_APPROVAL:
+            self.monitor.note_refusal("declined", why, client)
+
+    def note_heard(self, client: str) -> None:
+        """Bring the time of the client's last call into its record."""
+        if (heard := self.roster.heard(client)) is not None:
+            self.monitor.site(client).last_heard = time.time() - time.monotonic() + heard
 
     def fail(self, error: OSError) -> None:
         """End the run with an error that a handler met."""
@@ -132,11 +162,23 @@ class LeaseManager:
             counted, plan = self.newest.counted.get(client, 0), self.writer.plan
             lease = self.collector.lease_type(client, task, self.published, counted, plan, self._spool)
             self.leases[client] = lease
+            self.monitor.site(client).invited += task.kind == "train"
             self.roster.expect(client, now)
             self.news.ring(client)
 
-    def revoke(self, clients: tuple[str, ...]) -> None:
-        for client in clients:
+    def revoke(self, effect: Revoke) -> None:
+        """Cancel the clients' leases, and record who was late."""
+        late = [self.leases[c] for c in effect.clients if c in self.leases and self.leases[c].is_awaited]
+        for overdue in late if effect.missed else ():
+            self.monitor.site(overdue.client).late += 1
+            if effect.missed == "deadline":
+                missed = f"round {overdue.task.round}: missed the deadline while {overdue.stage}"
+                self.monitor.note_refusal("late", missed, overdue.client)
+        if late and effect.missed == "deadline":
+            log.warning(
+                "round %d: %s missed the deadline", late[0].task.round, listing(x.client for x in late)
+            )
+        for client in effect.clients:
             if lease := self.leases.pop(client, None):
                 lease.revoked = True
                 lease.close()
@@ -148,7 +190,12 @@ class LeaseManager:
             self._spool.trim()
             self._next_trim = now + _TRIM_SECONDS
         for client in self.roster.silent(now):
-            self.drop(client, "fell silent")
+            self.drop(client, "fell silent", is_fault=True)
+        if most := self.writer.plan.experiment.server.max_stall:
+            for client in [
+                c for c, lease in self.leases.items() if lease.is_awaited and lease.stalled > most
+            ]:
+                self.drop(client, f"made no progress for {duration(most)}", is_fault=True)
         for client in [c for c, lease in self.leases.items() if c not in self.roster and not lease.downloads]:
             del self.leases[client]
 
@@ -173,18 +220,20 @@ class LeaseManager:
     def close(self) -> None:
         for lease in self.leases.values():
             lease.close()
+        self.leases = {}
+        self.news.ring_all()
         self._spool.close()
 
     def _lose(self, lease: Lease, why: str) -> None:
         if lease.verdict is None:
-            self.monitor.note_refusal("lost", f"{why} during round {lease.task.round}", lease.client)
+            self.monitor.note_failure(lease.client, "lost", f"{why} during round {lease.task.round}")
         self._release(lease, "lost")
         del self.leases[lease.client]
 
     def _give_up(self, lease: Lease, cause: Cause, reason: str, what: str) -> None:
         task, client = lease.task, lease.client
         log.warning("round %d: client %s %s", task.round, client, what)
-        self.monitor.note_refusal(reason, f"round {task.round}: {what}", client)
+        self.monitor.note_failure(client, reason, f"round {task.round}: {what}")
         self._release(lease, cause)
         asyncio.get_running_loop().call_later(_BAR_SECONDS, self.queue.send, Readmitted(client))
 

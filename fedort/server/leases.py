@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -47,11 +48,37 @@ class Lease:
         self.counted_round = counted_round
         self.verdict: str | None = None  # once it is reported: why it was refused, or empty
         self.revoked = False
+        self.granted = time.monotonic()
+        self.stalled = 0.0  # the seconds without progress, at its last heartbeat
+        self._stage = "about to start"
         self.is_engaged = False  # whether the client has begun an exchange that it cannot resume later
         self.is_accepted = False  # whether its upload is queued to be summed
         self.packing = plan.channels.upload if task.kind == "train" else _NOTHING
         self._plan, self._limits = plan, plan.experiment.server
         self.upload = Upload(self.upload_bytes(), spool)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the next move is the client's."""
+        return self.verdict is None
+
+    @property
+    def stage(self) -> str:
+        """What its client is doing."""
+        return "uploading" if self.upload.received else self._stage
+
+    @property
+    def activity(self) -> str:
+        """The stage, and how far any upload has come."""
+        upload = self.upload
+        return self.stage + (
+            f", {upload.received / upload.size:.0%}" if 0 < upload.received < upload.size else ""
+        )
+
+    def note_progress(self, stage: str | None = None, stalled: float = 0) -> None:
+        """Take the client's word on its work. Release 1's devices give none, so they never seem stalled."""
+        self._stage = stage or ("training" if self.task.kind == "train" else "evaluating")
+        self.stalled = min(stalled, time.monotonic() - self.granted) if stalled > 0 else 0.0
 
     def upload_bytes(self) -> int:
         """The exact size that the upload must have."""

@@ -1,9 +1,9 @@
 """The server's view of which credentials are revoked, reloaded when the files change."""
 
 import logging
-from pathlib import Path
 
 from fedort.core.errors import InputError
+from fedort.core.files import stamp
 from fedort.wire.credentials import Credential
 from fedort.wire.revocations import Revocations
 
@@ -56,12 +56,4 @@ class Revoked:
             )
 
     def _stamps(self) -> list[tuple[int, ...]]:
-        return [_stamp(self._files.list_path), _stamp(self._files.record_path)]
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_mtime_ns, status.st_size
+        return [stamp(self._files.list_path), stamp(self._files.record_path)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 HEARTBEAT_SECONDS = 2.0
 TAKEOVER_SECONDS = 3 * HEARTBEAT_SECONDS  # of silence, after which a newcomer may have the id
 EXPIRY_SECONDS = 30.0  # of silence, after which a client is given up
-_CALLS_PER_SECOND = 250  # of heartbeats and idle check-ins in all; a larger fleet is asked to call less often
+CALLS_PER_SECOND = 250  # of heartbeats and idle check-ins in all; a larger fleet is asked to call less often
 _MAX_RIVALS = 100
 _MOST_EXCUSED_SECONDS = 600.0
 
@@ -46,10 +46,16 @@ class Roster:
     @property
     def slack(self) -> float:
         """The extra seconds between a client's calls that a fleet of this size is asked to leave."""
-        return max(0.0, len(self) / _CALLS_PER_SECOND - HEARTBEAT_SECONDS)
+        return max(0.0, len(self) / CALLS_PER_SECOND - HEARTBEAT_SECONDS)
 
-    def heard(self, client: str) -> float:
-        return self._holders[client].heard
+    def heard(self, client: str) -> float | None:
+        """When the client last called, unless it is only expected to."""
+        holder = self._holders.get(client)
+        return holder.heard if holder and holder.instance else None
+
+    def silence(self, client: str, now: float) -> float:
+        """For how long the client has been silent, apart from the time that it was told to wait."""
+        return self._silence(self._holders[client], now)
 
     def clients(self) -> list[str]:
         return sorted(self._holders)

@@ -11,9 +11,8 @@ from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
 from fedort.core.errors import InputError
-from fedort.server.admission import Admission, Code, Context, Denied
-from fedort.server.monitor import Monitor
-from fedort.server.service import Service
+from fedort.server.admission import Code, Context, Denied
+from fedort.server.switchboard import Switchboard
 from fedort.server.transfers import IDLE_SECONDS
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
@@ -21,6 +20,7 @@ from fedort.wire.address import Address
 from fedort.wire.credentials import Credential
 from fedort.wire.framing import Data, frame, unframe
 from fedort.wire.protocol import SERVICE
+from fedort.wire.renewal import Renewing
 
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or two servers could share a port
@@ -35,44 +35,52 @@ _OPTIONS = {
     "grpc.keepalive_time_ms": 120_000,
     "grpc.max_connection_idle_ms": 600_000,
     "grpc.server_handshake_timeout_ms": 30_000,
-    # A whole fleet checks in at once after a restart.
-    "grpc.server.max_pending_requests": 100_000,
-    "grpc.server.max_pending_requests_hard_limit": 200_000,
+    # Calls wait in one queue. Beyond this, gRPC cancels some, and their devices try again. A longer queue
+    # would hold up the devices at work for as long, and take 16 kB a call.
+    "grpc.server.max_pending_requests": 500,
+    "grpc.server.max_pending_requests_hard_limit": 1000,
 }
 
 
-def bound_server(address: Address, credential: Credential | None) -> tuple[grpc.aio.Server, Address]:
+def bound_server(address: Address, credential: Renewing | None) -> tuple[grpc.aio.Server, Address]:
     """A gRPC server that is bound but not started, and its address with the actual port."""
     server = grpc.aio.server(options=list(_OPTIONS.items()))
     try:
         if credential is None:
             return server, Address(address.host, server.add_insecure_port(str(address)))
-        tls = grpc.ssl_server_credentials(
-            [(credential.key_pem, credential.chain_pem)], credential.authorities_pem, require_client_auth=True
-        )
-        return server, Address(address.host, server.add_secure_port(str(address), tls))
+        return server, Address(address.host, server.add_secure_port(str(address), _tls(credential)))
     except RuntimeError:
         raise InputError(
             f"cannot listen on {address}: the port is in use, or the address is not this machine's"
         ) from None
 
 
-def add_service(server: grpc.aio.Server, service: Service, admission: Admission, monitor: Monitor) -> None:
+def _tls(credential: Renewing) -> grpc.ServerCredentials:
+    """Credentials that gRPC asks for again before each handshake, on a thread of its own."""
+    in_use = credential.latest
+
+    def configuration(of: Credential) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(of.key_pem, of.chain_pem)], of.authorities_pem)
+
+    def renewed() -> Any:
+        nonlocal in_use
+        return None if credential.latest is in_use else configuration(in_use := credential.latest)
+
+    return grpc.dynamic_ssl_server_credentials(configuration(in_use), renewed, True)
+
+
+def add_service(server: grpc.aio.Server, board: Switchboard) -> None:
     """Register the handlers. They parse messages themselves, so that a malformed one is a plain refusal."""
-    handlers = {
-        method.name: _Method(method, service, admission, monitor).handler() for method in SERVICE.methods
-    }
+    handlers = {method.name: _Method(method, board).handler() for method in SERVICE.methods}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
 
 
 class _Method:
     """Wraps one RPC's handler with parsing, admission, timeouts and refusals."""
 
-    def __init__(self, method: Any, service: Service, admission: Admission, monitor: Monitor) -> None:
-        self._method = method
+    def __init__(self, method: Any, board: Switchboard) -> None:
+        self._method, self._board, self._admission = method, board, board.admission
         self._request = message_factory.GetMessageClass(method.input_type)
-        self._serve = getattr(service, method.name)
-        self._service, self._admission, self._monitor = service, admission, monitor
 
     def handler(self) -> Any:
         if self._method.client_streaming:
@@ -109,25 +117,22 @@ class _Method:
             return bytes(reply.SerializeToString())
 
     def _admitted(self, request: Any, context: Context) -> Any:
-        caller = request if isinstance(request, pb.Caller) else request.caller
-        try:
-            self._admission.admit(caller, context)
-        except Denied as denial:
-            if denial.code == Code.UNAUTHENTICATED:  # it will not be back, so nobody should wait for it
-                self._service.dismiss(caller, f"was shut out: {denial}")
-            raise
+        self._board.admit(request if isinstance(request, pb.Caller) else request.caller, context)
         return request
+
+    def _serve(self, *arguments: Any) -> Any:
+        return self._board.handler(self._method.name)(*arguments)
 
     @asynccontextmanager
     async def _refusing(self, context: Context) -> AsyncIterator[None]:
-        self._monitor.calls[self._method.name] += 1
+        self._board.monitor.calls[self._method.name] += 1
         try:
             try:
                 yield
             except DecodeError:
                 raise Denied(Code.INVALID_ARGUMENT, "malformed", "the message cannot be parsed") from None
         except Denied as denial:
-            self._monitor.note_refusal(denial.reason, str(denial))
+            self._board.monitor.note_refusal(denial.reason, str(denial))
             pause = denial.retry_after
             pacing = () if pause is None else ((protocol.RETRY_AFTER, str(math.ceil(1000 * pause))),)
             await context.abort(denial.code, str(denial), pacing)

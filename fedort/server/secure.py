@@ -19,6 +19,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from fedort.aggregation.schedules import Schedule, Synchronous
+from fedort.config.experiment import Experiment
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Collect, Effect, Revoke
 from fedort.coordinator.events import Arrived, Cause, Collected, CollectionFailed, Invite, Received, Skip
@@ -36,8 +37,9 @@ from fedort.server.roster import Roster
 from fedort.server.waiting import Doorbell
 from fedort.server.work_queue import WorkQueue
 from fedort.wire import federation_pb2 as pb
+from fedort.wire.job import Job
 
-__all__ = ["amend_task", "check_settings", "make_collector"]
+__all__ = ["amend_job", "amend_task", "check_settings", "make_collector"]
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,10 @@ def make_collector(writer: Writer, queue: WorkQueue, news: Doorbell) -> Collecto
     """The plain or the secure collector, as the experiment asks."""
     form = SecureCollector if writer.plan.experiment.privacy.secure_aggregation else Collector
     return form(writer, queue, news)
+
+
+def amend_job(job: Job, experiment: Experiment) -> Job:
+    return replace(job, secure_aggregation=experiment.privacy.secure_aggregation)
 
 
 def _survey_name(task: Task) -> str | None:
@@ -65,6 +71,17 @@ class MaskedLease(Lease):
     @cached_property
     def fixed_point(self) -> FixedPoint | ExactSums:
         return encoding_for(self.task, self.packing)
+
+    @property
+    def is_awaited(self) -> bool:
+        return (
+            self.is_asked(self.answered + 1) and not self.verdict if self.is_engaged else super().is_awaited
+        )
+
+    @property
+    def stage(self) -> str:
+        is_exchanging = self.is_engaged and not self.is_asked(pb.PHASE_VECTOR)
+        return "exchanging keys" if is_exchanging else super().stage
 
     def upload_bytes(self) -> int:
         return self.fixed_point.nbytes
@@ -110,7 +127,7 @@ class _Attempt:
                 items=prompt.items,
                 total_weight=self.total_weight,
             )
-        return Revoke(tuple(client for client in self.leases if client not in prompts))
+        return Revoke(tuple(client for client in self.leases if client not in prompts), "deadline")
 
     def finish(self) -> Update:
         """The unmasked sum of the survivors' updates."""
@@ -137,7 +154,7 @@ class SecureCollector(Collector):
 
     @property
     def schedule(self) -> Schedule:
-        planned, everyone = self._plan.schedule, len(self._pinned)
+        planned, everyone = super().schedule, len(self._pinned)
         return Synchronous(everyone, everyone, everyone, planned.deadline) if everyone else planned
 
     @property
@@ -149,10 +166,14 @@ class SecureCollector(Collector):
     def is_cohort_present(self, roster: Roster) -> bool:
         return super().is_cohort_present(roster) and all(client in roster for client in self._pinned)
 
+    def is_short(self, roster: Roster, client: str) -> bool:
+        return super().is_short(roster, client) or client in self._pinned
+
     def stall(self, roster: Roster) -> tuple[str, str]:
         absent = [client for client in self._pinned if client not in roster]
         if absent and self._coordinator.state is RoundState.TRAINING:
             why = "its unmasking had begun, so a sum without them would expose their updates"
+            why += f". If they are gone for good, run: fedort steer {self._journal.folder} --skip-round"
             return f"{listing(absent)} again", why
         return super().stall(roster)
 
@@ -162,7 +183,7 @@ class SecureCollector(Collector):
         last = self._coordinator.checkpoint
         experiment, others = self._plan.experiment, set(clients).difference(pinned, last.excluded)
         able = sum(not experiment.evaluation.is_unseen(client, experiment.seed) for client in others)
-        has_others = able >= self._plan.schedule.quorum
+        has_others = able >= super().schedule.quorum
         is_hopeless = has_others and self.attempt >= _MOST_REPEATS
         candidates = pinned if set(clients).issuperset(pinned) and not is_hopeless else ()
         effects = self._coordinator.handle(Invite(candidates, now, schedule=self.schedule))
@@ -205,9 +226,11 @@ class SecureCollector(Collector):
         leases = {client: entrants[client] for client in effect.owed if client in pinned or not pinned}
         if survey and len(leases) < max(2, len(pinned)):
             lacking = f"{listing(sorted({*pinned} - {*leases}))} again" if pinned else "two clients"
+            if pinned and task.kind == "measure":
+                lacking += '. If they are gone for good, start a new run with data.standardize = "site"'
             return self._coordinator.handle(CollectionFailed(f"their secure sum needs {lacking}"))
         is_of_few = task.kind == "evaluate" and task.scope != "holdout"  # only some clients have such data
-        least = 0 if is_of_few else self._plan.experiment.round.min_clients or 0
+        least = 0 if is_of_few else self._plan.course.experiment(task.round).round.min_clients or 0
         self._running = _Attempt(leases, len(pinned) or least)
         return [
             Revoke(tuple(effect.owed.keys() - leases)),

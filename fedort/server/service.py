@@ -20,6 +20,7 @@ from fedort.store.bundle import INDEX
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.framing import Data
+from fedort.wire.job import Job, encode_job
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,10 @@ _LONGEST_HOLD_SECONDS = 15.0  # for a long poll, since proxies cut connections t
 class Service:
     """Implements the Federation service of the .proto file, with one method for each RPC."""
 
-    def __init__(self, manager: LeaseManager) -> None:
-        self._manager, self._roster, self._plan = manager, manager.roster, manager.writer.plan
-        bundle, self._limits = self._plan.bundle, self._plan.experiment.server
+    def __init__(self, manager: LeaseManager, job: Job) -> None:
+        self.job, self._job_json = job, encode_job(job)
+        self.manager, self._roster, self._plan = manager, manager.roster, manager.writer.plan
+        bundle, self.limits = self._plan.bundle, self._plan.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
         self._paths = {digest: bundle.folder / name for name, digest in digests.items()}
         self._files = {n: pb.Blob(digest=d, size=self._paths[d].stat().st_size) for n, d in digests.items()}
@@ -40,25 +42,29 @@ class Service:
         tasks = [task, *(replace(task, kind="evaluate", scope=q.scope, wanted=q.wanted) for q in asked)]
         self._novelties = sorted({key for task in tasks for key in protocol.beyond_format_1(task)})
         self._novelties += ["secure sums of the features"] * manager.statistics.is_masked
-        self.uploads = Slots(self._limits.max_uploads, "uploads")
-        self.downloads = Slots(self._limits.max_downloads, "downloads")
+        self.uploads = Slots(self.limits.max_uploads, "uploads")
+        self.downloads = Slots(self.limits.max_downloads, "downloads")
 
     async def Describe(self, caller: pb.Caller) -> pb.Description:
         self._require_format(caller)
         self._hear(caller)
-        statistics, stated = self._manager.statistics, self._plan.experiment.data.text_format
+        if caller.run_id == self.job.id and (why := protocol.ABSTENTIONS.get(caller.abstention)):
+            self.manager.note_abstention(caller, why)
+        statistics, stated = self.manager.statistics, self._plan.experiment.data.text_format
         return pb.Description(
             files=self._files,
             schema_json=statistics.published[0],
             format_json=msgspec.json.encode(stated).decode(),
             masks_statistics=statistics.is_masked,
+            job_json=self._job_json,
+            end=self.manager.end,
         )
 
     async def CheckIn(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         self._require_format(request.caller)
         if self._is_outdated(request):
             return pb.CheckInReply(bundle_changed=pb.Acknowledgement())
-        manager, client = self._manager, request.caller.client_id
+        manager, client = self.manager, request.caller.client_id
         reply = await self._offer(request) if manager.end is None else pb.CheckInReply()
         if manager.end is not None:
             reply.end.CopyFrom(manager.end)
@@ -73,8 +79,10 @@ class Service:
 
         Work that has lost its lease goes on while its weights are current, since it may be asked for again.
         """
-        manager = self._manager
+        manager = self.manager
         lease = manager.open_lease(request.caller.client_id) if self._hear(request.caller) else None
+        if lease:
+            lease.note_progress(protocol.STAGES.get(request.stage), request.stalled_seconds)
         wanted = request.weights_round in (manager.newest.round, lease and lease.task.version)
         return pb.HeartbeatReply(
             abandon=manager.end is not None or not wanted, next_seconds=self._pace, end=manager.end
@@ -89,7 +97,7 @@ class Service:
             for data in self._chunks(request):
                 self._hear(request.caller)
                 await send(data)
-                self._manager.monitor.traffic["down"] += len(data)
+                self.manager.monitor.traffic["down"] += len(data)
 
     async def Upload(
         self, opening: pb.UploadChunk, pieces: AsyncIterator[tuple[int, Data]]
@@ -103,17 +111,21 @@ class Service:
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         lease = self._lease(request.caller, request.lease_id)
-        return pb.ReportReply(refusal=self._manager.report(lease, request))
+        return pb.ReportReply(refusal=self.manager.report(lease, request))
 
     async def Exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         lease = self._lease(request.caller, request.lease_id)
-        refuse, hold = partial(self._manager.refuse, lease), min(self._pace, _LONGEST_HOLD_SECONDS)
-        return await self._manager.collector.exchange(lease, request, refuse, hold)
+        refuse, hold = partial(self.manager.refuse, lease), min(self._pace, _LONGEST_HOLD_SECONDS)
+        return await self.manager.collector.exchange(lease, request, refuse, hold)
+
+    def needs(self, client: str) -> bool:
+        """Whether this client is connected, or a round is short of clients."""
+        return client in self._roster or self.manager.collector.is_short(self._roster, client)
 
     def dismiss(self, caller: pb.Caller, why: str) -> None:
         """Drop a client, if the caller is the instance that holds its id."""
         if self._hear(caller):
-            self._manager.drop(caller.client_id, why)
+            self.manager.drop(caller.client_id, why)
 
     @property
     def _pace(self) -> float:
@@ -121,13 +133,13 @@ class Service:
 
     async def _offer(self, request: pb.CheckInRequest) -> pb.CheckInReply:
         """Answer a check-in with a lease, or with how long to wait."""
-        manager, client = self._manager, request.caller.client_id
+        manager, client = self.manager, request.caller.client_id
         try:
             statistics = manager.statistics.read(request.statistics)
         except UpdateRefused as refusal:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", str(refusal)) from None
-        if client not in self._roster and len(self._roster) >= self._limits.max_clients:
-            full = f"server.max_clients = {self._limits.max_clients} are connected"
+        if client not in self._roster and len(self._roster) >= self.limits.max_clients:
+            full = f"server.max_clients = {self.limits.max_clients} are connected"
             raise Denied(Code.RESOURCE_EXHAUSTED, "clients", full, retry_after=5 * self._pace)
         claim = manager.claim(request)
         if claim is Claim.TAKEN:
@@ -142,6 +154,7 @@ class Service:
         if lease is None or self._is_outdated(request):  # the statistics may have come in meanwhile
             upcoming = manager.upcoming.blob if manager.upcoming else None
             return pb.CheckInReply(wait=pb.Wait(seconds=pace - hold, upcoming=upcoming))
+        lease.note_progress()
         is_current = request.caller.task_format >= protocol.TASK_FORMAT
         granted = pb.Lease(
             id=lease.id,
@@ -150,6 +163,7 @@ class Service:
             ),
             manifest_sha256=self._plan.manifest_digest,
             heartbeat_seconds=pace,
+            keep_states=self.limits.keep_states,
             **self._given(lease.downloads, lease.counted_round),
         )
         return pb.CheckInReply(lease=granted)
@@ -172,8 +186,8 @@ class Service:
                 file.seek(min(request.offset, 2**40))
                 yield from iter(lambda: file.read(size), b"")
             return
-        lease = self._manager.leases.get(request.caller.client_id)
-        offered = [*filter(None, [self._manager.upcoming]), *self._manager.published.values()]
+        lease = self.manager.leases.get(request.caller.client_id)
+        offered = [*filter(None, [self.manager.upcoming]), *self.manager.published.values()]
         offered += lease.downloads.values() if lease else ()
         content = next((vector.content for vector in offered if vector.blob.digest == request.digest), None)
         if content is None:
@@ -185,9 +199,9 @@ class Service:
             lease.upload.write(offset, data)
         except OSError as error:
             lease.rewind()
-            self._manager.fail(error)
+            self.manager.fail(error)
             raise Denied(Code.UNAVAILABLE, "disk", "the server cannot store the update") from None
-        self._manager.monitor.traffic["up"] += len(data)
+        self.manager.monitor.traffic["up"] += len(data)
 
     def _require_format(self, caller: pb.Caller) -> None:
         """Turn away a device that could not do this run's tasks, before it holds up a round."""
@@ -200,7 +214,7 @@ class Service:
             raise Denied(Code.FAILED_PRECONDITION, "version", refusal)
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
-        current = self._files[INDEX].digest, self._manager.statistics.published[1]
+        current = self._files[INDEX].digest, self.manager.statistics.published[1]
         return (request.bundle_sha256, request.schema_sha256) != current
 
     def _hear(self, caller: pb.Caller) -> bool:
@@ -208,7 +222,7 @@ class Service:
         return self._roster.hear(caller.client_id, caller.instance, time.monotonic())
 
     def _lease(self, caller: pb.Caller, lease_id: str) -> Lease:
-        lease = self._manager.leases.get(caller.client_id)
-        if not (self._hear(caller) and lease and lease.id == lease_id and self._manager.end is None):
+        lease = self.manager.leases.get(caller.client_id)
+        if not (self._hear(caller) and lease and lease.id == lease_id and self.manager.end is None):
             raise Denied(Code.NOT_FOUND, "outdated", "that lease has ended; check in again")
         return lease

@@ -33,6 +33,12 @@ class Block(msgspec.Struct, frozen=True):
     counted: dict[str, int]  # for each client, the round of the state that it must have, or 0
     totals: CohortTotals | None = None
     lockstep: bool = False  # whether they may train together
+    keep: int = 0  # how many of each client's states a rollback to come may need
+    has_gone_back: bool = False
+
+    def valid_up_to(self, client: str) -> int:
+        """The round beyond which the client's stored states do not count. Format 1 may lack `counted`."""
+        return self.counted[client] if self.has_gone_back else self.committed
 
 
 class Backend(Protocol):

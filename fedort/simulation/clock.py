@@ -27,7 +27,7 @@ class Clock:
         self._queue = [
             (flight, plan.task(last, "train", flight.round)) for flight in sorted(last.timeline.flights)
         ]
-        self._coordinator, self._schedule = writer.coordinator, plan.schedule
+        self._coordinator, self._course = writer.coordinator, plan.course
         self._fleet, self._clients = clients.fleet, clients.population.clients
         collector = make_collector(plan.task(last, "train", 1), plan.channels.upload)
         self._nbytes = plan.channels.download_bytes, collector.upload_bytes
@@ -39,9 +39,15 @@ class Clock:
         """The clock's state, for the checkpoint."""
         return Timeline(self.now, self._launched, tuple(sorted(flight for flight, _ in self._queue)))
 
+    def cancel_all(self) -> Timeline:
+        """Drop the tasks under way, and return the timeline without them."""
+        self._queue = []
+        return self.timeline
+
     def play_round(self) -> Collect:
         """Advance the clock until the round closes, and return the updates that must be computed."""
-        coordinator, schedule, last_event = self._coordinator, self._schedule, self.now
+        coordinator, last_event = self._coordinator, self.now
+        self._schedule = schedule = self._course.schedule(coordinator.checkpoint.round + 1)
         self._closed = self._online = None
         self._attempt, self._least_to_invite = 0, schedule.least_to_start
         limit = self._launched + _SPARE_TASKS + coordinator.open_seats + _TASKS_PER_SEAT * schedule.goal

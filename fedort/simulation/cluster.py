@@ -51,7 +51,7 @@ class _CarriedStates:
     def read(self, client: str, valid_up_to: int, counted: int) -> State:
         return self.given[client]
 
-    def write(self, client: str, number: int, state: State, valid_up_to: int) -> None:
+    def write(self, client: str, number: int, state: State, valid_up_to: int, keep: int) -> None:
         self.kept[client] = state
 
 
@@ -124,7 +124,7 @@ class Cluster:
                 raise outcome
             update, kept = outcome
             for client, state in kept.items():
-                self._states.write(client, block.committed + 1, state, block.committed)
+                self._states.write(client, block.committed + 1, state, block.valid_up_to(client), block.keep)
             yield update
 
     def close(self) -> None:
@@ -134,7 +134,7 @@ class Cluster:
 
     def _submit(self, block: Block, given: Any) -> Any:
         stateful = block.clients if block.task.keeps_state else ()
-        states = {c: self._states.read(c, block.committed, block.counted[c]) for c in stateful}
+        states = {c: self._states.read(c, block.valid_up_to(c), block.counted[c]) for c in stateful}
         datasets = (self._data_of(client, block.task) for client in block.clients)
         return self._task.remote(self._setup, block, given, states, *datasets)
 

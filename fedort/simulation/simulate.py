@@ -138,7 +138,7 @@ def simulate(
 
                 opened = EagerBackend(writer, clients.population)
             else:
-                processes.start(min(size, plan.schedule.goal))
+                processes.start(min(size, plan.course.schedule(1).goal))
                 opened = Pool(processes, writer, clients.population)
             with writer.noting_divergence():
                 Simulator(writer, opened, clients, lockstep and not eager).run()

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Assign, Effect
 from fedort.coordinator.events import Canvass, Collected, Received
@@ -27,7 +29,7 @@ class Simulator:
         plan = writer.plan
         self._lockstep = (
             lockstep
-            and plan.schedule.goal >= LEAST_FOR_LOCKSTEP
+            and plan.course.schedule(1).goal >= LEAST_FOR_LOCKSTEP
             and suits(plan.bundle, plan.channels.program, plan.hooks.compute, task, clients.population)
         )
         # By round: the latest, and those that clients under way started from.
@@ -42,6 +44,11 @@ class Simulator:
                 self._finish(
                     self._coordinator.handle(Canvass(self._clients.population.clients, self._clock.now))
                 )
+                continue
+            if self._writer.is_detour_due:
+                skip = replace(self._writer.detour(), timeline=self._clock.cancel_all())
+                *_, commit = self._coordinator.handle(skip)
+                self._finish([commit])
                 continue
             self._writer.start_stopwatch()
             self._compute(
@@ -61,6 +68,9 @@ class Simulator:
         last, effects = self._coordinator.checkpoint, []
         totals = self._collector.totals(tasks, self._clients.population.size_of)
         blocks = into_blocks(tasks, presum, last, self._clients.fleet.is_faulty, totals, self._lockstep)
+        if (course := self._writer.plan.course).changes:
+            keep = 1 + last.round - min(course.sources(last.round), default=last.round)
+            blocks = [replace(b, keep=keep, has_gone_back=course.has_gone_back(last.round)) for b in blocks]
         for update, block in zip(self._backend.run(blocks, self._broadcasts), blocks, strict=True):
             effects += self._coordinator.handle(Received(block.task, update))
         return effects

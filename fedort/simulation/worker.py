@@ -32,7 +32,7 @@ class States(Protocol):
 
     def read(self, client: str, valid_up_to: int, counted: int) -> State: ...
 
-    def write(self, client: str, number: int, state: State, valid_up_to: int) -> None: ...
+    def write(self, client: str, number: int, state: State, valid_up_to: int, keep: int) -> None: ...
 
 
 class Worker:
@@ -73,7 +73,8 @@ class Worker:
         }
         together = self._train_together(block, given, pending, total) if block.lockstep else None
         for client, data in pending.items():
-            state = states.read(client, block.committed, block.counted[client]) if task.keeps_state else {}
+            valid = block.valid_up_to(client)
+            state = states.read(client, valid, block.counted[client]) if task.keeps_state else {}
             fault, fitted = faults.get(client), together.fitted(client) if together else None
             try:
                 update, state = self.participant.work(task, given, client, data, state, fitted)
@@ -88,7 +89,7 @@ class Worker:
                 corrupt_delta(fault, update.vectors["delta"][trainable], task, client, steps)
             update = collector.receive(update, block.totals, is_faulty=fault is not None)
             if task.keeps_state and task.kind == "train":
-                states.write(client, block.committed + 1, state, block.committed)
+                states.write(client, block.committed + 1, state, valid, block.keep)
             with np.errstate(over="ignore", invalid="ignore"):  # the coordinator looks for what is not finite
                 total.add(update)
         return total.result()

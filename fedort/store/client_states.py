@@ -1,8 +1,8 @@
 """What clients keep from round to round: personal parameters, an algorithm's variables and residuals.
 
-A new state is written beside the last two that counted. Whether it counts too is known only once its round
-is committed, so a reader says up to which round states are valid. The older of the two lets a run go back
-by a round, if it loses its newest checkpoint.
+A new state is written beside the last few that counted. Whether it counts too is known only once its round
+is committed, so a reader says up to which round states are valid. The older ones let a run go back, after a
+rollback or the loss of its newest checkpoint.
 """
 
 import hashlib
@@ -37,9 +37,9 @@ class ClientStates:
     def read_round(self, client: str, number: int) -> State:
         return read_tensors(self.path(client, number), "client's state")[0]
 
-    def write(self, client: str, number: int, state: State, valid_up_to: int) -> None:
-        """Write a new state, and delete all others but the last two valid ones."""
-        for other in set(self.rounds(client)).difference(self._valid(client, valid_up_to)[-2:]):
+    def write(self, client: str, number: int, state: State, valid_up_to: int, keep: int = 0) -> None:
+        """Write a new state, and delete all others but the last `keep` valid ones, or at least two."""
+        for other in set(self.rounds(client)).difference(self._valid(client, valid_up_to)[-max(2, keep) :]):
             self.path(client, other).unlink()
         self.add(client, number, state)
 

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from msgspec.structs import replace
 
@@ -31,9 +31,11 @@ from fedort.store.run import (
     LABELS,
     METRICS,
     OLD_FIXED_COHORT,
+    OWN_FILES,
     ROUNDS,
     FixedCohort,
     RunHeader,
+    Steering,
     is_run,
     read_header,
     read_history,
@@ -43,7 +45,8 @@ log = logging.getLogger(__name__)
 
 LOCK = "lock"
 _STAGED_BUNDLE = BUNDLE + PARTIAL
-_OWN_FILES = {LOCK, BUNDLE, _STAGED_BUNDLE, HEADER + PARTIAL}
+_OWN_FILES = {LOCK, _STAGED_BUNDLE, *OWN_FILES, *(name + PARTIAL for name in OWN_FILES)}
+_LASTING = ("fixed_cohort", "fixed_surveys", "asked_round", "steered", "submitted")  # in the header
 
 
 class Journal:
@@ -55,7 +58,7 @@ class Journal:
         self.checkpoints = Checkpoints(folder / ROUNDS)
         self._made = [path for path in (folder, *folder.parents) if not path.exists()]
         self._spool: IO[bytes] | None = None
-        self._lock = self._claim()
+        self._lock = claim(folder)
         try:
             self.header = self._read_header()
             history = read_history(folder, self.header)
@@ -76,8 +79,9 @@ class Journal:
 
     @property
     def settled(self) -> RunHeader | None:
-        """The header, once a round or a device's noise depends on it. Until then, the run may start anew."""
-        return self.header if self.committed or self.asked_round else None
+        """The header, once a round, a device's noise or a queue depends on it, so it cannot be replaced."""
+        header = self.header
+        return header if header and (self.committed or header.asked_round or header.submitted) else None
 
     def rewind(self, number: int, stand_ins: Sequence[Checkpoint] = ()) -> None:
         """Go back to a round: delete any later ones, or commit `stand_ins` in their place."""
@@ -109,7 +113,7 @@ class Journal:
                 sync(path)
             self.staged_bundle.rename(self.folder / BUNDLE)
         last, digest = self.header or header, Bundle.open(self.folder / BUNDLE).digest
-        fixed = {key: getattr(last, key) for key in ("fixed_cohort", "fixed_surveys", "asked_round")}
+        fixed = {key: getattr(last, key) for key in _LASTING}
         self._write_header(replace(header, bundle=digest, **fixed))
         (self.folder / OLD_FIXED_COHORT).unlink(missing_ok=True)
         self.checkpoints.folder.mkdir(exist_ok=True)
@@ -123,6 +127,14 @@ class Journal:
         """Record that devices will add their own noise in this round, before any is asked to."""
         if self.header and number > self.asked_round:
             self._write_header(replace(self.header, asked_round=number))
+
+    def note_steering(self, entry: Steering, experiment: dict[str, Any]) -> None:
+        assert self.header is not None
+        self._write_header(replace(self.header, steered=(*self.header.steered, entry), experiment=experiment))
+
+    def note_submitted(self) -> None:
+        assert self.header is not None
+        self._write_header(replace(self.header, submitted=True))
 
     def note_divergence(self, why: str) -> None:
         if self.header:
@@ -211,19 +223,18 @@ class Journal:
         write_document(self.folder / HEADER, header)
         self.header = header
 
-    def _claim(self) -> IO[bytes]:
-        folder = self.folder
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder}: this is a file, and a run needs a folder")
-        if folder.is_dir() and not is_run(folder):
-            names = {path.name for path in folder.iterdir()}
-            # With our lock among them, these are what a crash during set-up left.
-            if names and not (
-                LOCK in names and names <= _OWN_FILES | {ROUNDS, METRICS, CLIENTS, LABELS, OLD_FIXED_COHORT}
-            ):
-                raise InputError(f"{folder}: the folder holds other files and is not a run; name another")
-        folder.mkdir(parents=True, exist_ok=True)
-        return lock(folder / LOCK, if_busy=f"{folder}: another fedort process is writing this run")
+
+def claim(folder: Path) -> IO[bytes]:
+    """Take the lock of a folder that holds a run, or may be given one."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: this is a file, and a run needs a folder")
+    if folder.is_dir() and not is_run(folder):
+        names = {path.name for path in folder.iterdir()}
+        # With our lock among them, these are what a crash during set-up left.
+        if names and not (LOCK in names and names <= _OWN_FILES):
+            raise InputError(f"{folder}: the folder holds other files and is not a run; name another")
+    folder.mkdir(parents=True, exist_ok=True)
+    return lock(folder / LOCK, if_busy=f"{folder}: another fedort process is writing this run")
 
 
 @contextmanager

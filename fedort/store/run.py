@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from fedort.config.settings import PLAIN, Schema, TextFormat
+from fedort.config.settings import PLAIN, Change, Schema, TextFormat
 from fedort.config.validation import flatten
 from fedort.core.arguments import checked
 from fedort.core.arrays import Array, Weights
@@ -37,7 +37,21 @@ ROUNDS = "rounds"
 CLIENTS = "clients"
 LABELS = "labels.json"
 BASELINES = "baselines.json"
+OPERATIONS = "operations.json"
+REQUESTS = "requests"
 OLD_FIXED_COHORT = "unmasking.json"  # format 1 kept it here, and not in the header
+OWN_FILES = (
+    HEADER,
+    METRICS,
+    BUNDLE,
+    ROUNDS,
+    CLIENTS,
+    LABELS,
+    BASELINES,
+    OPERATIONS,
+    REQUESTS,
+    OLD_FIXED_COHORT,
+)
 
 _RELIED_ON = {"rounds", "data.holdout", "strategy.personal", "privacy.epsilon", "privacy.noise_multiplier"}
 
@@ -49,6 +63,14 @@ class FixedCohort(msgspec.Struct, frozen=True):
 
     round: int
     clients: tuple[str, ...] = msgspec.field(name="survivors")
+
+
+class Steering(msgspec.Struct, frozen=True):
+    """The changes that an operator made with one command."""
+
+    id: str
+    time: float
+    changes: tuple[Change, ...]
 
 
 class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +90,9 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     fixed_surveys: dict[str, FixedCohort] = {}
     diverged: str | None = None  # why, if that ended the last start
     asked_round: int = 0  # the last for which devices were asked for updates with local noise
+    steered: tuple[Steering, ...] = ()
+    submitted: bool = False  # to a queue, which keeps it as it was then
+    copied: float | None = None  # when a backup made this copy, until it is resumed
 
 
 @checked
@@ -139,7 +164,7 @@ class Run:
         "safetensors" and "peft" write folders, which transformers and PEFT load with `from_pretrained`.
         """
         target = Path(path)
-        for name in (HEADER, METRICS, BUNDLE, ROUNDS, CLIENTS, LABELS, BASELINES, OLD_FIXED_COHORT):
+        for name in OWN_FILES:
             if target.resolve().is_relative_to((self.folder / name).resolve()):
                 raise InputError(f"{target}: that would alter the run's {name}; export somewhere else")
         checkpoint = self._checkpoint(round)
@@ -198,7 +223,8 @@ class Run:
         if counted and counted not in states.rounds(client):
             path = states.path(client, counted)
             raise InputError(f"{refusal}: only its latest are kept, and {path} is not there")
-        if not (state := states.read(client, checkpoint.round)):
+        is_undone = not counted and self.experiment.get("changes")  # any state is of a round that is undone
+        if is_undone or not (state := states.read(client, checkpoint.round, counted or 0)):
             example = f"; ids are like {checkpoint.cohort[0]}" if checkpoint.cohort else ""
             why = "only its latest are kept" if states.rounds(client) else f"it has not trained{example}"
             raise InputError(f"{refusal}: {why}")

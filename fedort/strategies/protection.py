@@ -46,6 +46,7 @@ def _releases(experiment: Experiment) -> Iterator[str]:
         "data.holdout": data.holdout,
         "data.site_test": data.site_test,
         "evaluation.unseen_clients": experiment.evaluation.unseen_clients,
+        "evaluation.only": experiment.evaluation.only,
     }
     for key in (key for key, is_set in scored.items() if is_set):
         yield f"{key}, which releases the clients' scores without noise; evaluate on data.test"
@@ -62,6 +63,8 @@ def _against_noise(strategy: Strategy, experiment: Experiment) -> Iterator[str]:
             "error feedback, which carries a client's change into later rounds and past the norm; "
             "set compression.upload.error_feedback = false"
         )
+    if any(change.clients for change in experiment.changes):
+        yield "a change of round.clients, for which the noise was measured out; change min_clients"
     if experiment.stopping.metric == "train_loss":
         yield 'stopping.metric = "train_loss", which is withheld'
 

@@ -38,16 +38,24 @@ class Credential:
 
     def check_dates(self) -> Self:
         """Raise unless the certificate is valid now."""
-        now, certificate = datetime.now(UTC), self.certificate
-        if now > (end := certificate.not_valid_after_utc):
-            raise InputError(
-                f"{self.path}: the credential expired on {end:%Y-%m-%d}; see fedort enroll --renew"
-            )
-        if now < (start := certificate.not_valid_before_utc):
-            raise InputError(
-                f"{self.path}: the credential is valid only from {start:%Y-%m-%d}; is the clock right?"
-            )
+        if fault := self.date_fault:
+            raise InputError(fault)
         return self
+
+    @property
+    def date_fault(self) -> str | None:
+        """Why the certificate is not valid by this machine's clock, if it is not."""
+        now, start = datetime.now(UTC), self.certificate.not_valid_before_utc
+        if now > self.expiry:
+            expired = f"the credential expired on {self.expiry:%Y-%m-%d}"
+            return f"{self.path}: {expired}, and {clock_reading()}; if so, see fedort enroll --renew"
+        if now < start:
+            return f"{self.path}: the credential is valid only from {start:%Y-%m-%d}, and {clock_reading()}"
+        return None
+
+    @property
+    def expiry(self) -> datetime:
+        return self.certificate.not_valid_after_utc
 
     @property
     def name(self) -> str:
@@ -64,6 +72,10 @@ class Credential:
     @property
     def authorities_pem(self) -> bytes:
         return b"".join(certificate.public_bytes(PEM) for certificate in self.authorities)
+
+
+def clock_reading() -> str:
+    return f"this machine's clock says {datetime.now(UTC):%Y-%m-%d}. Check that it is right"
 
 
 def name_of(certificate: x509.Certificate) -> str:

@@ -6,6 +6,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Abstention(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ABSTENTION_NONE: _ClassVar[Abstention]
+    ABSTENTION_AWAITS_APPROVAL: _ClassVar[Abstention]
+    ABSTENTION_NOT_APPROVED: _ClassVar[Abstention]
+    ABSTENTION_PRIVACY: _ClassVar[Abstention]
+    ABSTENTION_DATA: _ClassVar[Abstention]
+    ABSTENTION_MODEL: _ClassVar[Abstention]
+
+class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STAGE_UNSPECIFIED: _ClassVar[Stage]
+    STAGE_READING: _ClassVar[Stage]
+    STAGE_DOWNLOADING: _ClassVar[Stage]
+    STAGE_TRAINING: _ClassVar[Stage]
+    STAGE_EVALUATING: _ClassVar[Stage]
+    STAGE_UPLOADING: _ClassVar[Stage]
+
 class Failure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     FAILURE_UNSPECIFIED: _ClassVar[Failure]
@@ -19,6 +37,18 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PHASE_SHARES: _ClassVar[Phase]
     PHASE_VECTOR: _ClassVar[Phase]
     PHASE_UNMASKING: _ClassVar[Phase]
+ABSTENTION_NONE: Abstention
+ABSTENTION_AWAITS_APPROVAL: Abstention
+ABSTENTION_NOT_APPROVED: Abstention
+ABSTENTION_PRIVACY: Abstention
+ABSTENTION_DATA: Abstention
+ABSTENTION_MODEL: Abstention
+STAGE_UNSPECIFIED: Stage
+STAGE_READING: Stage
+STAGE_DOWNLOADING: Stage
+STAGE_TRAINING: Stage
+STAGE_EVALUATING: Stage
+STAGE_UPLOADING: Stage
 FAILURE_UNSPECIFIED: Failure
 FAILURE_DIVERGED: Failure
 FAILURE_OUT_OF_RANGE: Failure
@@ -29,16 +59,20 @@ PHASE_VECTOR: Phase
 PHASE_UNMASKING: Phase
 
 class Caller(_message.Message):
-    __slots__ = ("protocol_version", "client_id", "instance", "task_format")
+    __slots__ = ("protocol_version", "client_id", "instance", "task_format", "run_id", "abstention")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     TASK_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    ABSTENTION_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     client_id: str
     instance: str
     task_format: int
-    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ..., task_format: _Optional[int] = ...) -> None: ...
+    run_id: str
+    abstention: Abstention
+    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ..., task_format: _Optional[int] = ..., run_id: _Optional[str] = ..., abstention: _Optional[_Union[Abstention, str]] = ...) -> None: ...
 
 class Acknowledgement(_message.Message):
     __slots__ = ()
@@ -55,7 +89,7 @@ class Blob(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("files", "schema_json", "format_json", "masks_statistics")
+    __slots__ = ("files", "schema_json", "format_json", "masks_statistics", "job_json", "end", "earlier_end", "wait_seconds", "time")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,11 +101,21 @@ class Description(_message.Message):
     SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
     FORMAT_JSON_FIELD_NUMBER: _ClassVar[int]
     MASKS_STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    JOB_JSON_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_END_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     files: _containers.MessageMap[str, Blob]
     schema_json: str
     format_json: str
     masks_statistics: bool
-    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ...) -> None: ...
+    job_json: str
+    end: End
+    earlier_end: End
+    wait_seconds: float
+    time: float
+    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ..., job_json: _Optional[str] = ..., end: _Optional[_Union[End, _Mapping]] = ..., earlier_end: _Optional[_Union[End, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., time: _Optional[float] = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
     __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model")
@@ -137,12 +181,16 @@ class Model(_message.Message):
     def __init__(self, round: _Optional[int] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ..., personal: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
-    __slots__ = ("caller", "weights_round")
+    __slots__ = ("caller", "weights_round", "stage", "stalled_seconds")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ROUND_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     weights_round: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., weights_round: _Optional[int] = ...) -> None: ...
+    stage: Stage
+    stalled_seconds: float
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., weights_round: _Optional[int] = ..., stage: _Optional[_Union[Stage, str]] = ..., stalled_seconds: _Optional[float] = ...) -> None: ...
 
 class HeartbeatReply(_message.Message):
     __slots__ = ("abandon", "next_seconds", "end")
@@ -155,7 +203,7 @@ class HeartbeatReply(_message.Message):
     def __init__(self, abandon: bool = ..., next_seconds: _Optional[float] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("id", "task_json", "weights", "manifest_sha256", "heartbeat_seconds", "extras", "run_id", "counted_round")
+    __slots__ = ("id", "task_json", "weights", "manifest_sha256", "heartbeat_seconds", "extras", "run_id", "counted_round", "keep_states")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +219,7 @@ class Lease(_message.Message):
     EXTRAS_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
+    KEEP_STATES_FIELD_NUMBER: _ClassVar[int]
     id: str
     task_json: str
     weights: Blob
@@ -179,7 +228,8 @@ class Lease(_message.Message):
     extras: _containers.MessageMap[str, Blob]
     run_id: str
     counted_round: int
-    def __init__(self, id: _Optional[str] = ..., task_json: _Optional[str] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ...) -> None: ...
+    keep_states: int
+    def __init__(self, id: _Optional[str] = ..., task_json: _Optional[str] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ..., keep_states: _Optional[int] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("seconds", "upcoming")

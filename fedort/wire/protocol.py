@@ -27,6 +27,21 @@ FAILURES: dict[int, str] = {
     pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
     pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
 }
+# And why a device stays out of a run, and what one is doing.
+ABSTENTIONS: dict[int, str] = {
+    pb.ABSTENTION_AWAITS_APPROVAL: "awaits its site's approval",
+    pb.ABSTENTION_NOT_APPROVED: "declined: its site did not approve",
+    pb.ABSTENTION_PRIVACY: "declined: it requires more privacy",
+    pb.ABSTENTION_DATA: "declined: its data does not fit",
+    pb.ABSTENTION_MODEL: "declined: it cannot train the model",
+}
+STAGES: dict[int, str] = {
+    pb.STAGE_READING: "reading its data",
+    pb.STAGE_DOWNLOADING: "downloading",
+    pb.STAGE_TRAINING: "training",
+    pb.STAGE_EVALUATING: "evaluating",
+    pb.STAGE_UPLOADING: "uploading",
+}
 
 _FIRST_KEYS = {
     "kind", "round", "seed", "local", "holdout", "attempt", "rule", "weighted", "personal", "compression",

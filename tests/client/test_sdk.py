@@ -53,7 +53,7 @@ def test_a_device_joins_once_it_is_eligible_and_has_data(serve):
     assert fedort.Client(
         server.address, lambda: next(supply), id="ada", eligible=lambda: next(answers, True)
     ).run()
-    assert server._monitor.refusals["lost"] == 1
+    assert server._host.board.monitor.refusals["lost"] == 1
 
 
 @pytest.mark.parametrize("doing", ["training", "waiting for others", "waiting for the server"])

@@ -43,7 +43,7 @@ def coordinator_for(cohort, population=5, **overrides):
     channels = Channels(strategy, ParameterSplit(MANIFEST), experiment)
     return Coordinator(
         experiment,
-        make_schedule(strategy, experiment),
+        lambda _: make_schedule(strategy, experiment),
         Aggregator(channels, None, population, io.BytesIO),
         partial(make_task, experiment, channels, None),
         Checkpoint(0, np.zeros(2, np.float32)),

@@ -43,7 +43,9 @@ def test_a_client_obeys_the_pacing(serve, tmp_path, monkeypatch):
     monkeypatch.setattr("fedort.server.service.HEARTBEAT_SECONDS", 10)
     server = serve({"server.max_calls": 2})
     assert fedort.Client(server.address, tmp_path / "clients/ada.npz", wait=0).run()
-    assert 0 < server._monitor.refusals["rate"] <= sum(server._monitor.calls.values()) / 2
+    assert (
+        0 < server._host.board.monitor.refusals["rate"] <= sum(server._host.board.monitor.calls.values()) / 2
+    )
 
 
 def test_a_full_server_turns_newcomers_away(serve):
@@ -61,7 +63,7 @@ def test_open_uploads_are_limited_and_a_client_s_new_one_ends_its_last(serve):
     first.take_lease()
     chunks.put(pb.UploadChunk(caller=first.caller, lease_id=first.lease.id, data=first.delta(1)[:8]))
     hanging = first.stub.Upload.future(iter(chunks.get, None))
-    eventually(lambda: server._monitor.traffic["up"], "the first chunk")
+    eventually(lambda: server._host.board.monitor.traffic["up"], "the first chunk")
     assert pause_asked_for(lambda: second.upload(b""))
     assert [first.send(first.delta(1)), second.send(second.delta(1))] == ["", ""]
     chunks.put(None)
@@ -120,7 +122,7 @@ def test_generated_messages(serve, caplog):
             assert error.code().name in ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND")
 
     call()
-    assert server._monitor.refusals["malformed"] > 50
+    assert server._host.board.monitor.refusals["malformed"] > 50
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
     assert_only_counts(server, good)
 
@@ -169,6 +171,7 @@ def test_a_full_disk_stops_the_server_and_loses_nothing(cli, experiment_file, si
     (tmp_path / "one").mkdir()
     np.savez(tmp_path / "one/ada.npz", x=np.eye(3, features), y=[0, 1, 2])
     arguments = ["server", experiment_file, "-o", tmp_path / "served", *as_options(overrides)]
+    arguments += ["--log-format", "plain"]
     server = cli(*arguments, "--listen", "127.0.0.1:0", stderr=subprocess.PIPE).process  # a pipe has no size
     address = next(line.split()[2] for line in server.stderr if line.startswith(b"listening")).decode()
     client = cli.client(address, tmp_path / "one/ada.npz")

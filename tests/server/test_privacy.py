@@ -1,7 +1,9 @@
 """Privacy and compression over gRPC."""
 
+import dataclasses
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import grpc
 import numpy as np
@@ -15,12 +17,14 @@ from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.masker import Masker
 from fedort.secure_aggregation.phases import Prompt
 from fedort.server.secure import SecureCollector
+from fedort.server.steering import make_request, send_request
 from fedort.store.run import read_checkpoint, read_header
 from fedort.wire import federation_pb2 as pb
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import Device, leased, status_of
 from tests.support.federation import assert_same_weights, initial_weights, untimed
+from tests.support.status import facts
 
 PRIVATE = {"privacy.clip": 0.1, "privacy.noise_multiplier": 1.5}
 SECURE = {"privacy.secure_aggregation": True}
@@ -237,6 +241,30 @@ def test_a_survivor_that_returns_while_another_is_barred_is_asked_for_no_share(s
     assert_same_weights(run.weights(1), initial_weights())
 
 
+def test_the_operator_skips_a_round_whose_survivors_are_gone_and_no_weights_are_summed_twice(serve, tmp_path):
+    overrides = SECURE | {"round.clients": 3, "rounds": 3, "keep_rounds": 1}
+    server = serve(overrides)
+    play(devices := [Masked(server, number) for number in range(3)], WHOLE)
+    play(devices, PHASES[:3])
+    eventually(lambda: read_header(tmp_path / "run").fixed_cohort.round == 2, "the unmasking")
+    server.stop()
+    first, server = fedort.Run(tmp_path / "run").weights(1), serve(overrides, status=0)
+    rest = [Masked(server, number) for number in range(2)]
+    eventually(lambda: facts(server)["state"] == "round 2 needs c2 again", "the stall")
+
+    request = make_request({"round.clients": 2}, None, True, None)
+    assert send_request(tmp_path / "run", request, PATIENCE)[1] == "{ round = 2, extrapolate = 0 }"
+    play(rest, WHOLE)
+    leave(rest)
+    start = initial_weights()
+    moved = {name: 2 * first[name] - start[name] for name in first}
+    mean = np.average([device.change for device in rest], axis=0, weights=[1, 2])
+    run = server.wait(PATIENCE)
+    reached = np.concatenate([(run.weights()[name] - moved[name]).ravel() for name in run.weights()])
+    np.testing.assert_allclose(reached, mean, atol=1e-6)
+    assert [line["clients"] for line in run.metrics] == [3, 0, 2]
+
+
 def test_a_restart_before_unmasking_leaves_the_cohort_free(serve):
     server = serve(overrides := SECURE | {"round.clients": 3})
     play([Masked(server, number) for number in range(3)], PHASES[:2])
@@ -408,7 +436,9 @@ def test_a_restarted_device_adds_no_fresh_noise_to_the_same_round(serve, tmp_pat
 
 
 @pytest.mark.parametrize(("overrides", "what"), [({}, "an update"), ({"data.standardize": True}, "the sums")])
-def test_a_secure_only_device_sends_nothing_in_the_clear(serve, tmp_path, overrides, what):
+def test_a_secure_only_device_sends_nothing_in_the_clear(serve, tmp_path, monkeypatch, overrides, what):
+    lie = partial(dataclasses.replace, secure_aggregation=True)
+    monkeypatch.setattr("fedort.server.served_run.amend_job", lambda job, _: lie(job))
     server = serve(overrides)
     with pytest.raises(fedort.InputError, match=f"asks for {what}.* without secure aggregation"):
         fedort.Client(server.address, tmp_path / "clients/ada.npz", secure_only=True).run()

@@ -1,25 +1,17 @@
-import json
+import re
 import threading
 import urllib.error
 import urllib.request
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 import fedort
-from fedort.server.monitor import Monitor
-from tests.support.browser import open_browser
+from fedort.server.curves import Curves
+from fedort.store.operations import read_operations
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import Device, leased
-
-MARKUP = '<img src=x onerror="document.title=1">'
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def get(server, path, **options):
-    with OPENER.open(urllib.request.Request(server.status_url + path, **options), timeout=PATIENCE) as reply:
-        return reply.read().decode()
+from tests.support.status import facts, get, samples
 
 
 def test_health_and_metrics_answer_while_a_round_is_evaluated(serve):
@@ -44,16 +36,12 @@ def test_health_and_metrics_answer_while_a_round_is_evaluated(serve):
             == health_pb2.HealthCheckResponse.SERVING
         )
         assert get(server, "healthz") == "ok\n"
-        families = text_string_to_metric_families(get(server, "metrics"))
-        found = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+        found = samples(server)
     finally:
         release.set()
     assert (found["fedort_rounds_completed",], found["fedort_clients_connected",]) == (1, 2)
     assert found["fedort_transferred_bytes_total", "up"] == 2 * 332
-    assert (
-        found["fedort_round_metric", "test_loss"]
-        == json.loads(get(server, "status.json"))["curve"][0]["test_loss"]
-    )
+    assert found["fedort_round_metric", "test_loss"] == facts(server)["curve"][0]["test_loss"]
 
 
 @pytest.mark.parametrize(
@@ -75,37 +63,74 @@ def test_the_page_stays_on_loopback_unless_told(serve):
 
 
 def test_a_long_curve_is_thinned_evenly():
-    monitor = Monitor({"round": number} for number in range(1, 2001))
-    for number in range(2001, 2601):
-        monitor.note_round({"round": number})
-    rounds = [point["round"] for point in monitor.curve]
-    assert len(rounds) == 500 and rounds[-1] == 2600 and max(map(int.__sub__, rounds[1:], rounds)) < 12
+    lines = [{"round": n, "train_loss": 1.0} | ({} if n % 10 else {"test_loss": 2.0}) for n in range(1, 2601)]
+    rows = Curves(lines).rows()
+    rounds = [row["round"] for row in rows if "train_loss" in row]
+    assert 250 <= len(rounds) <= 500 and rounds[-1] == 2600 and max(map(int.__sub__, rounds[1:], rounds)) <= 8
+    assert [row["round"] for row in rows if "test_loss" in row] == list(range(10, 2601, 10))
 
 
-def test_the_page_follows_a_run_and_text_stays_text(serve):
-    server = serve({"rounds": 3}, status=0)
-    with open_browser() as browser:
-        browser.open(server.status_url)
-        eventually(
-            lambda: browser.texts("#state") == ["round 1 needs 1 more of its clients"], "the first state"
-        )
-        bad = leased(server, MARKUP)
-        bad.report(b"")
-        good = leased(server, "good")
-        good.send(good.delta(0.25))
-        eventually(lambda: "1 of 3" in browser.texts("#figures dd"), "the first round")
-        assert MARKUP in browser.texts("#devices td") and MARKUP in browser.texts("#failures td")
-        loss = json.loads(get(server, "status.json"))["curve"][0]["test_loss"]
-        accuracy_chart, loss_chart = (f"#charts > :nth-child({at}) canvas" for at in (1, 2))
-        labels = "chart.legend.legendItems.map(item => item.text)"
-        assert [browser.chart(c, labels) for c in (accuracy_chart, loss_chart)] == [
-            ["test"],
-            ["train", "test"],
-        ]
-        assert browser.chart(loss_chart, "chart.data.datasets[1].data") == [{"x": 1, "y": loss}]
-        browser.hover(*browser.spot(loss_chart, "chart.getDatasetMeta(1).data[0]"))
-        assert browser.tooltip(loss_chart)[0] == "Round 1"
-        assert all(request.startswith(server.status_url) for request in browser.requests())
-        assert (browser.all("img"), browser.errors()) == ([], [])
-        server.stop()
-        eventually(lambda: browser.texts("#state") == ["the server does not answer"], "the last state")
+def test_a_site_that_beats_and_makes_no_progress_is_named_and_then_given_up(
+    serve, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("fedort.server.lateness.STALLED_SECONDS", 0.3)
+    server, release = serve({"round.clients": 2, "server.max_stall": 3}, status=0), threading.Event()
+
+    def stuck():
+        assert release.wait(PATIENCE)
+        return tmp_path / "clients/bob.npz"
+
+    with (
+        fedort.Client(server.address, tmp_path / "clients/ada.npz"),
+        fedort.Client(server.address, stuck, id="bob"),
+    ):
+        try:
+            key = "fedort_awaited_seconds", "bob", "reading its data", "stalled"
+            eventually(
+                lambda: key in samples(server) and facts(server)["state"] == "waiting for bob", "the state"
+            )
+            eventually(lambda: "bob (reading its data, with no progress for" in caplog.text, "the log")
+            eventually(lambda: "client bob made no progress for 3 s" in caplog.text, "the limit")
+        finally:
+            release.set()
+        assert server.wait(PATIENCE).metrics[0]["clients"] == 2
+    bob = read_operations(tmp_path / "run").sites["bob"]
+    assert (bob.invited, bob.counted, bob.failed) == (2, 1, 1) and "no progress" in bob.last_failure
+
+
+def test_a_stalled_round_s_log_names_who_is_missing(serve, monkeypatch, caplog):
+    monkeypatch.setattr("fedort.server.lateness._COMPLAINT_SECONDS", 0.1)
+    server = serve({"round.clients": 2})
+    (here := Device(server.address, "here")).check_in()
+    leased(server, "gone").leave()
+    pattern = r"round 1 needs 1 more of its clients: gone \(left, last heard \d{4}-.*fedort steer"
+    eventually(lambda: here.check_in() and re.search(pattern, caplog.text), "the complaint")
+
+
+def test_each_site_s_history_outlasts_a_restart_and_inspect_shows_it(serve, tmp_path, cli):
+    server = serve(overrides := {"round.clients": 2, "round.over_select": 2, "rounds": 2}, status=0)
+    devices = [Device(server.address, name) for name in ("one", "two", "bad", "slow")]
+    for device in devices:
+        device.take_lease() if device is not devices[0] else device.check_in()
+    devices[0].take_lease()
+    devices[2].report(b"")
+    for device in devices[:2]:
+        assert device.send(device.delta(0.25)) == ""
+    eventually(lambda: facts(server)["round"] == 1, "the round")
+    server.stop()
+
+    after = facts(serve(overrides, status=0))
+    assert (after["restarts"], after["traffic"]["up"], after["connected"]) == (1, 2 * 332, 0)
+    assert [(f["client"], f["reason"]) for f in after["failures"]] == [("", "start"), ("bad", "update")]
+    history = {d["id"]: (d["counted"], d["late"], d["failed"]) for d in after["devices"]}
+    assert history == {"one": (1, 0, 0), "two": (1, 0, 0), "bad": (0, 0, 1), "slow": (0, 1, 0)}
+    shown = cli("inspect", tmp_path / "run").exits(0).stdout
+    assert re.search(r"bad +\d +0 +0 +1 +\d{4}-\S+ +round 1: was refused: the update has 0 bytes", shown)
+
+
+def test_a_history_that_was_not_saved_is_counted_from_the_checkpoints(serve, tmp_path):
+    server = serve({"rounds": 2})
+    fedort.Client(server.address, tmp_path / "clients/ada.npz").run()
+    server.wait(PATIENCE)
+    (tmp_path / "run/operations.json").write_text("{")
+    assert [(d["id"], d["counted"]) for d in facts(serve({"rounds": 3}, status=0))["devices"]] == [("ada", 2)]

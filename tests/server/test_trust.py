@@ -128,13 +128,13 @@ def test_a_client_says_why_tls_fails(server, serve, office, experiment_file, tmp
     port, data = server.address.rpartition(":")[2], tmp_path / "clients/ada.npz"
     experiment = fedort.Experiment.load(experiment_file, {"round.clients": 1})
 
-    def fails(address, credential, message):
+    def fails(address, credential, message, wait=20):
         with pytest.raises(fedort.InputError, match=message):
-            fedort.Client(address, data, credential=credential, wait=20).run()
+            fedort.Client(address, data, credential=credential, wait=wait).run()
 
     fails(server.address, None, "pass yours with --credential")
     fails(server.address, tmp_path / "foreign/devices/ada.pem", "from this federation")
-    fails(server.address, issue(office, "old", days=-0.5), "expired on")
+    fails(server.address, issue(office, "old", days=-0.5), "expired on .* clock says", wait=0)
     fails(server.address, office / "ca.pem", "no private key")
     with fedort.Server(experiment, tmp_path / "plain", listen="127.0.0.1:0") as plain:
         fails(plain.address, office / "devices/ada.pem", "does not use TLS")

@@ -2,6 +2,7 @@
 
 from fedort.config.settings.augmentation import Augmentation
 from fedort.config.settings.base import Count, Fraction, Names, Section
+from fedort.config.settings.changes import Change
 from fedort.config.settings.compression import UNCOMPRESSED, Compression, CompressionSettings
 from fedort.config.settings.data import BUILTIN_DATA, DataSettings, Partition
 from fedort.config.settings.evaluation import EvaluationSettings
@@ -21,6 +22,7 @@ __all__ = [
     "PLAIN",
     "UNCOMPRESSED",
     "Augmentation",
+    "Change",
     "Clip",
     "Compression",
     "CompressionSettings",

@@ -17,6 +17,7 @@ class EvaluationSettings(Section, frozen=True, kw_only=True):
     initial: bool = False
     by_client: bool | None = None
     bins: Annotated[int, Meta(ge=16, le=2**16)] = 2048
+    only: bool = False  # nothing is trained, and every client scores the model as it is given
 
     def training_count(self, clients: int) -> int:
         """How many of so many clients train. With a share it is the expected number, as a server has it."""

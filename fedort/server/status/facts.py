@@ -1,100 +1,117 @@
-"""A running server's state, as JSON for the page and as Prometheus metrics."""
+"""A server's state, as JSON for the status page. Times are in seconds since 1970."""
 
+import asyncio
+import heapq
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.process_collector import ProcessCollector
+import msgspec
 
 from fedort.coordinator.coordinator import RoundState
-from fedort.server.dispatcher import Dispatcher
-from fedort.server.service import Service
+from fedort.core.errors import listing
+from fedort.server.lateness import SILENT_SECONDS, Awaited
+from fedort.server.served_run import ServedRun
+from fedort.store.operations import Site
 
 Facts = dict[str, Any]
 _MAX_DEVICES = 200
 
 
-def gather(dispatcher: Dispatcher, service: Service) -> Facts:
-    """A snapshot of the server's state. Call it on the server's event loop."""
-    manager, now = dispatcher.manager, time.monotonic()
-    writer, monitor = manager.writer, manager.monitor
-    clients = manager.roster.clients()
-    working = {client: lease for client in clients if (lease := manager.open_lease(client))}
+def without_a_run() -> Facts:
+    """The facts of a server that has had no run yet. They have every key that `gather` gives."""
+    numbers = dict.fromkeys(("round", "rounds", "cohort", "connected", "working", "sites", "attempt"), 0)
+    lists: Facts = {key: [] for key in ("devices", "awaited", "failures", "curve", "starts")}
+    tables: Facts = {key: {} for key in ("latest", "calls", "refusals", "transfers")}
+    state = {"run": "", "state": "waiting for a job", "health": "idle", "restarts": 0}
+    return state | numbers | lists | tables | {"traffic": {"up": 0, "down": 0}}
 
-    def device(client: str) -> Facts:
-        state = "waiting"
-        if lease := working.get(client):
-            upload = lease.upload
-            state = "training" if lease.task.kind == "train" else "evaluating"
-            state = f"uploading, {upload.received / upload.size:.0%}" if upload.received else state
-        return {"id": client, "state": state, "silent_seconds": now - manager.roster.heard(client)}
 
-    state = dispatcher.stall or ("training" if working else "waiting for clients")
-    if writer.coordinator.state is not RoundState.TRAINING:
-        state = "finishing the round"
-    if manager.end is not None:
-        state = "stopped" if manager.end.error else "complete"
+def gather(run: ServedRun) -> Facts:
+    """A snapshot of a run that is being served. Call it on the server's event loop."""
+    manager, monitor, now = run.manager, run.monitor, time.monotonic()
+    awaited, history = run.dispatcher.lateness.awaited(now), monitor.history
+    state, health = _state(run, awaited)
     return {
-        "run": writer.journal.folder.absolute().name,
+        "run": run.service.job.name,
         "state": state,
-        "round": writer.journal.recorded,
-        "rounds": writer.rounds,
-        "cohort": dispatcher.collector.schedule.goal,
-        "connected": len(clients),
-        "working": len(working),
-        "transfers": {"up": len(service.uploads), "down": len(service.downloads)},
-        "devices": [
-            device(client) for client in sorted(clients, key=lambda c: c not in working)[:_MAX_DEVICES]
-        ],
-        "failures": list(monitor.failures),
-        "latest": monitor.latest,
-        "curve": monitor.curve,
+        "health": health,
+        "round": run.writer.journal.recorded,
+        "rounds": run.writer.rounds,
+        "attempt": manager.collector.attempt + 1,
+        "cohort": manager.collector.schedule.goal,
+        "connected": len(manager.roster),
+        "working": sum(wait.trouble != "absent" for wait in awaited),
+        "sites": len(history.sites),
+        "transfers": {"up": len(run.service.uploads), "down": len(run.service.downloads)},
+        "awaited": msgspec.to_builtins(awaited[:_MAX_DEVICES]),
+        "devices": _devices(run, {wait.client: wait for wait in awaited}, now),
+        "failures": msgspec.to_builtins(history.incidents),
+        "starts": history.starts,
+        "restarts": history.restarts,
+        "latest": dict(run.curves.latest),
+        "curve": run.curves.rows(),
         "calls": dict(monitor.calls),
         "refusals": dict(monitor.refusals),
         "traffic": dict(monitor.traffic),
     }
 
 
-def exposition(facts: Facts) -> bytes:
-    """The snapshot in Prometheus's text format."""
-    return generate_latest(_Collector(facts))
+def after_the_end(run: ServedRun, error: BaseException | None) -> Facts:
+    """The last snapshot of a run, which `error` may have ended."""
+    facts = gather(run)
+    if isinstance(error, asyncio.CancelledError) and run.manager.end is None:
+        facts |= {"state": "stopped: the server has been shut down", "health": "idle"}
+    elif error and not isinstance(error, asyncio.CancelledError):
+        facts |= {"state": f"stopped: {error}", "health": "failed"}
+    elif run.manager.end is None:
+        facts |= {"state": "paused", "health": "idle"}
+    devices = [device | {"state": "-", "trouble": None} for device in facts["devices"]]
+    return facts | {"awaited": [], "working": 0, "connected": 0, "devices": devices}
 
 
-class _Collector:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+def _state(run: ServedRun, awaited: list[Awaited]) -> tuple[str, str]:
+    """The run's state in words, and whether it is "running", "stalled", "complete" or "failed"."""
+    manager, writer = run.manager, run.writer
+    if manager.end is not None and manager.end.error:
+        return f"stopped: {manager.end.error}", "failed"
+    if writer.coordinator.state is RoundState.FINISHED:
+        done = f"{writer.journal.recorded} of {writer.rounds}"
+        return f"stopped at {done}: {writer.stopped}" if writer.stopped else f"complete, {done}", "complete"
+    if stall := run.dispatcher.lateness.stall:
+        return stall, "stalled"
+    if troubled := [wait.client for wait in awaited if wait.trouble]:
+        return f"waiting for {listing(troubled, 4)}", "stalled"
+    if writer.coordinator.state is not RoundState.TRAINING:
+        return (
+            "evaluating" if writer.coordinator.state is RoundState.EVALUATING else "finishing the round",
+            "running",
+        )
+    if attempt := manager.collector.attempt:
+        return f"round {manager.newest.round + 1} has had to start again: attempt {attempt + 1}", "stalled"
+    return "training" if awaited else "waiting for clients", "running"
 
-    def collect(self) -> Iterator[Metric]:
-        yield from ProcessCollector(registry=None).collect()
-        for name, key, meaning in (
-            ("rounds_completed", "round", "Rounds that are committed and recorded"),
-            ("rounds_planned", "rounds", "The experiment's rounds"),
-            ("clients_connected", "connected", "Clients that hold an id"),
-            ("clients_working", "working", "Clients that hold a lease"),
-        ):
-            yield GaugeMetricFamily(f"fedort_{name}", meaning, self._facts[key])
-        for kind, name, key, label, meaning in (
-            (
-                GaugeMetricFamily,
-                "round_metric",
-                "latest",
-                "name",
-                "The newest value of each of the run's metrics",
-            ),
-            (GaugeMetricFamily, "transfers", "transfers", "direction", "Transfers under way"),
-            (CounterMetricFamily, "calls", "calls", "method", "Calls received"),
-            (
-                CounterMetricFamily,
-                "failures",
-                "refusals",
-                "reason",
-                "Refused calls and updates, and lost tasks",
-            ),
-            (CounterMetricFamily, "transferred_bytes", "traffic", "direction", "Bytes of models and updates"),
-        ):
-            family = kind(f"fedort_{name}", meaning, labels=[label])
-            for value, number in self._facts[key].items():
-                family.add_metric([value], number)
-            yield family
+
+def _devices(run: ServedRun, awaited: dict[str, Awaited], now: float) -> list[Facts]:
+    """The sites that matter most just now: those awaited, those in trouble, and then by name."""
+    roster, clock = run.manager.roster, time.time()
+
+    def device(client: str, site: Site) -> Facts:
+        heard = roster.heard(client)
+        last = site.last_heard if heard is None else clock - now + heard
+        state, trouble = "waiting", None
+        if client not in roster:
+            state, trouble = site.absence or "has not come back", None if site.absence == "left" else "absent"
+        elif wait := awaited.get(client):
+            state, trouble = wait.doing, wait.trouble
+        elif roster.silence(client, now) > SILENT_SECONDS:
+            state, trouble = "silent", "silent"
+        own = {"id": client, "state": state, "trouble": trouble, "last_heard": last}
+        return msgspec.structs.asdict(site) | own | {"silent_seconds": last and clock - last}
+
+    def rank(pair: tuple[str, Site]) -> tuple[bool, bool, str]:
+        wait = awaited.get(client := pair[0])
+        is_troubled = bool(wait and wait.trouble) or (client not in roster and pair[1].absence != "left")
+        return wait is None, not is_troubled, client
+
+    shown = heapq.nsmallest(_MAX_DEVICES, run.monitor.history.sites.items(), key=rank)
+    return [device(client, site) for client, site in sorted(shown, key=lambda pair: pair[0])]

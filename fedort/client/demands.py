@@ -1,0 +1,75 @@
+"""The differential privacy that a site requires of a run, and the check of each task against it."""
+
+import math
+from dataclasses import dataclass
+
+from fedort.client.connection import Outdated
+from fedort.client.sending import Declined
+from fedort.core.errors import InputError
+from fedort.privacy import accounting
+from fedort.rounds.messages import Clipping, Task
+from fedort.store.site_record import RunRecord
+from fedort.wire.job import Job
+
+_ROUNDING = 1 + 1e-6
+
+
+@dataclass(frozen=True)
+class Demands:
+    """The most ε that one run may spend. With `local_noise` the device counts it, and trusts no server to."""
+
+    max_epsilon: float | None = None
+    max_delta: float = 1e-5
+    local_noise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_epsilon is not None and not 0 < self.max_epsilon < math.inf:
+            raise InputError(f"max_epsilon must be above 0, not {self.max_epsilon}")
+        if not 0 < self.max_delta < 1:
+            raise InputError(f"max_delta must be between 0 and 1, not {self.max_delta}")
+        if self.local_noise and self.max_epsilon is None:
+            raise InputError("local_noise needs max_epsilon, or any noise would do")
+        if self.local_noise:
+            accounting.accountant()  # fail now if the extra is not installed
+
+    def check_job(self, job: Job) -> None:
+        """Raise Declined if the stated terms fall short."""
+        if self.max_epsilon is None:
+            return
+        required = f"this client requires ε ≤ {self.max_epsilon:g} at δ ≤ {self.max_delta:g}"
+        if job.epsilon is None or job.delta is None:
+            raise Declined(f"the server states no differential privacy for the run, and {required}")
+        if job.epsilon > self.max_epsilon * _ROUNDING or job.delta > self.max_delta:
+            raise Declined(f"the run has ε = {job.epsilon:.4g} at δ = {job.delta:g}, and {required}")
+        if self.local_noise and not job.local_noise:
+            raise Declined("the run's noise is added by the server, and this client requires its own")
+
+    def allow_without_noise(self, what: str) -> None:
+        if self.max_epsilon is not None:
+            raise Declined(f"the server asks for {what} without the differential privacy that it stated")
+
+    def check_task(self, task: Task, job: Job, run: RunRecord) -> bool:
+        """Raise Declined if a task goes beyond the terms. Returns whether it has added to the run's ε."""
+        if job.kind == "evaluate" and task.kind == "train":
+            raise Declined("the server asks for training in a job that it said would only evaluate")
+        if job.rounds is not None and task.round > job.rounds:
+            raise Outdated  # the run has been extended, so its new terms are looked at first
+        if task.kind != "train" or task.clipping is None:
+            self.allow_without_noise("an update" if task.kind == "train" else "scores")
+        if not (self.local_noise and self.max_epsilon and task.clipping) or task.round <= run.noisy_round:
+            return False  # a round's noise is drawn once
+        precision = run.precision + _precision(task.clipping)
+        if (
+            spent := accounting.epsilon(precision**-0.5, 1, 1, self.max_delta)
+        ) > self.max_epsilon * _ROUNDING:
+            raise Declined(
+                f"this task would bring ε to {spent:.4g}, beyond this client's {self.max_epsilon:g}"
+            )
+        run.noisy_round, run.precision = task.round, precision
+        return True
+
+
+def _precision(clipping: Clipping) -> float:
+    """1/σ² for one round, in units of what one client can change. Gaussian mechanisms compose by its sum."""
+    deviations = clipping.noise / clipping.norm, *[clipping.count_noise] * clipping.adaptive
+    return sum(1 / max(deviation, 1e-9) ** 2 for deviation in deviations)

@@ -1,0 +1,138 @@
+"""`fedort steer`: an operator's request, and how the server turns it into changes of the run's course."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from fedort.config.settings import Change
+from fedort.config.settings.changes import COHORT_KEYS
+from fedort.config.validation import convert
+from fedort.coordinator.effects import Effect
+from fedort.coordinator.events import Steered
+from fedort.core.errors import InputError, listing
+from fedort.core.files import is_locked
+from fedort.run.course import describe_change
+from fedort.run.writer import Writer
+from fedort.store.journal import LOCK
+from fedort.store.requests import Request, Requests
+from fedort.store.run import Steering, read_checkpoint, read_header
+
+log = logging.getLogger(__name__)
+
+_STEERABLE = ("local.lr", *(f"round.{key}" for key in COHORT_KEYS))
+
+
+def make_request(
+    settings: Mapping[str, Any], back_to: int | None, skip_round: bool, write_off: int | None
+) -> Request:
+    """A request from what an operator has typed. `settings` has an experiment's dotted keys."""
+    for key in settings.keys() - _STEERABLE:
+        raise InputError(f"{key} cannot be changed during a run; only {listing(_STEERABLE)} can")
+    if (detours := skip_round + (back_to is not None) + (write_off is not None)) > 1:
+        raise InputError("give only one of --back-to, --skip-round and --write-off")
+    if not (settings or detours):
+        raise InputError("there is nothing to change; give --set, --back-to, --skip-round or --write-off")
+    short = {key.partition(".")[2]: value for key, value in settings.items()}
+    if short:
+        short = to_builtins(convert({"round": 1} | short, Change))
+        del short["round"]
+    return Request(settings=short, back_to=back_to, skip_round=skip_round, write_off=write_off)
+
+
+def send_request(folder: Path, request: Request, patience: float) -> list[str]:
+    """Post a request, and return the changes that it made: none if no server has answered in time."""
+    if read_header(folder).driver != "server":
+        raise InputError(
+            f"{folder}: a simulation is not steered; add changes to its experiment, and resume it"
+        )
+    requests, deadline = Requests(folder), time.monotonic() + patience
+    key, is_served = requests.post(request), is_locked(folder / LOCK)
+    while (waiting := requests.read(key)) is not None:
+        if waiting.refusal is not None:
+            requests.remove(key)
+            raise InputError(f"{folder}: {waiting.refusal}")
+        if not is_served or time.monotonic() > deadline:
+            return []
+        time.sleep(0.05)
+    made = (entry.changes for entry in read_header(folder).steered if entry.id == key)
+    return [describe_change(change) for changes in made for change in changes]
+
+
+def steer(writer: Writer, key: str, request: Request) -> list[Effect]:
+    """Record a request's changes and tell the coordinator, or else write why they are refused."""
+    requests, header = Requests(writer.journal.folder), writer.journal.header
+    changes: tuple[Change, ...] = ()
+    try:
+        if header and all(entry.id != key for entry in header.steered):  # a crash may have left the request
+            writer.steer(Steering(key, time.time(), changes := _changes(writer, request)))
+    except InputError as error:
+        log.warning("an operator's change is refused: %s", error)
+        requests.write(key, replace(request, refusal=str(error)))
+        return []
+    requests.remove(key)
+    for change in changes:
+        log.info("steered: %s", describe_change(change))
+    is_now = any(change.round == writer.journal.committed + 1 for change in changes)
+    return writer.coordinator.handle(Steered(time.monotonic())) if is_now else []
+
+
+def _changes(writer: Writer, request: Request) -> tuple[Change, ...]:
+    """A new cohort holds at once, since the round may be waiting for it.
+
+    A new rate waits for the next round: devices may have trained for this one, and would send that again.
+    """
+    current, cohort = writer.journal.committed + 1, dict(request.settings)
+    tables: list[dict[str, float]] = []
+    if (lr := cohort.pop("lr", None)) is not None:
+        tables.append({"round": current + 1, "lr": lr})
+    if cohort:
+        tables.append({"round": current, **cohort})
+    if request.back_to is not None:
+        _check_rollback(writer, request.back_to)
+        tables.append({"round": current, "back_to": request.back_to})
+    if request.skip_round:
+        tables.append({"round": current, "extrapolate": _last_other_weights(writer)})
+    if request.write_off is not None:
+        if request.write_off < current:
+            raise InputError(f"round {request.write_off} is counted already: the run has {current - 1}")
+        last = min(request.write_off, writer.rounds)
+        tables += [{"round": number, "back_to": number - 1} for number in range(current, last + 1)]
+    if max(table["round"] for table in tables) > writer.rounds:
+        raise InputError(
+            f"the run has no round left for that; resume it with more than {writer.rounds} rounds"
+        )
+    return tuple(convert(table, Change) for table in tables)
+
+
+def _check_rollback(writer: Writer, number: int) -> None:
+    journal, plan = writer.journal, writer.plan
+    if number >= journal.committed:
+        raise InputError(f"the run has {journal.committed} rounds, so it cannot go back to round {number}")
+    if number and number not in (kept := journal.checkpoints.rounds()):
+        raise InputError(f"round {number} is not kept; the newest that are: {listing(reversed(kept))}")
+    source, last = read_checkpoint(journal.folder, number), writer.coordinator.checkpoint
+    # A device keeps its last few states, and has gained at most one in each round since it last counted.
+    most = max(2, plan.experiment.server.keep_states)
+    if last.counted != source.counted and journal.committed - number >= most:
+        raise InputError(
+            f"devices may no longer have their state of round {number}, since server.keep_states is {most}. "
+            f"Go back to round {journal.committed - most + 1} or later, or export and start a new run"
+        )
+
+
+def _last_other_weights(writer: Writer) -> int:
+    """The newest kept round whose weights are not the current ones."""
+    journal, last = writer.journal, writer.coordinator.checkpoint
+    for number in reversed([0, *journal.checkpoints.rounds()]):
+        if not np.array_equal(read_checkpoint(journal.folder, number).weights, last.weights):
+            return number
+    raise InputError(
+        "no round has moved the weights yet, so there is no step to repeat, and nothing to lose. "
+        "Start a new run from other weights, as another seed gives a built-in model"
+    )
