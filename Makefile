@@ -31,6 +31,13 @@ test-slow: $(VENV)/dev
 test-torch: .venv-torch/ready
 	.venv-torch/bin/pytest tests/pytorch $(ARGS)
 
+# 1,000 random kills of servers and clients, which must change no weight. With -j2 it takes about 20 minutes.
+SOAKS := soak-fedadam soak-scaffold soak-ditto soak-scaffold-secure
+.PHONY: soak $(SOAKS)
+soak: $(SOAKS)
+$(SOAKS): soak-%: $(VENV)/dev
+	$(BIN)/python benchmarks/deployment/crashes.py $(firstword $(subst -, ,$*)) 250 $(word 2,$(subst -, ,$*))
+
 test-gpu:
 	bash .ci/test-gpu $(PYTHON)
 

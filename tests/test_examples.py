@@ -30,12 +30,13 @@ NOT_RUN = {
     ("benchmarks.md", "language_model.py"): "downloads a model, and needs PyTorch",
     ("models.md", "torch.onnx.export"): "needs PyTorch and Keras",
     ("notebooks.md", "import torch"): "needs PyTorch; make test-torch runs the whole page",
+    ("operating.md", "fedort "): "needs a server in mid-run; tests/server has each command's test",
     ("three-hospitals.md", "fedort "): "tests/data/test_walk_through.py runs the page, and checks its output",
     ("three-hospitals.md", "python "): "likewise",
     ("transfer-learning.md", "pip install"): "downloads packages",
     ("transfer-learning.md", "examples/pretrained"): "downloads models, and takes minutes",
 }
-NOT_CODE = {"text", "csv", "mermaid"}
+NOT_CODE = {"text", "csv", "mermaid", "haproxy"}  # tests/server/test_networks.py runs the last
 # The experiments in simulations/ download Fashion-MNIST and take up to hours. One round on noise stands in.
 SHORT_FORM = " --set rounds=1 --set data.train={0} --set data.test={0} --workers 1"
 

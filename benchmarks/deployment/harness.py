@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import safetensors.numpy
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ from fedort.core.manifest import Manifest
 from fedort.store.bundle import INDEX, TENSORS, Bundle
 
 PATIENCE = 600
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_addresses(count: int) -> list[str]:
@@ -60,9 +62,11 @@ class Trial:
         options = [word for setting in settings for word in ("--set", setting)]
         return self.fedort("server", "experiment.toml", "-o", run, "--listen", self.address, *options)
 
-    def client(self, name: str, address: str | None = None) -> subprocess.Popen[bytes]:
+    def client(self, name: str, address: str | None = None, *options: str) -> subprocess.Popen[bytes]:
         data = f"clients/{name}.npz"
-        return self.fedort("client", "--server", address or self.address, "--data", data, "--state-dir", name)
+        return self.fedort(
+            "client", "--server", address or self.address, "--data", data, "--state-dir", name, *options
+        )
 
     def rounds_done(self, run: str = "run") -> int:
         path = self.folder / run / "metrics.jsonl"
@@ -114,6 +118,14 @@ def trial() -> Iterator[Trial]:
         shutil.rmtree(running.folder)
 
 
+def get(status: str, path: str) -> str:
+    """What the status page at this address answers, whatever its status."""
+    try:
+        return OPENER.open(f"http://{status}/{path}").read().decode()
+    except urllib.error.HTTPError as error:
+        return error.read().decode()
+
+
 def until(condition: Callable[[], object]) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():
@@ -124,7 +136,3 @@ def until(condition: Callable[[], object]) -> None:
 
 def peak_megabytes(process: subprocess.Popen[bytes]) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
-
-
-def resident_megabytes(process: subprocess.Popen[bytes]) -> float:
-    return psutil.Process(process.pid).memory_info().rss / 1e6

@@ -10,17 +10,14 @@ import re
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections import Counter
 
-from harness import Trial, free_addresses, peak_megabytes, trial, until
+from harness import Trial, free_addresses, get, peak_megabytes, trial, until
 
 from fedort.wire import federation_pb2 as pb
 
 SIZES = dict.fromkeys(("north", "south", "east", "west"), 64)
 COHORT, CONNECTIONS, STREAMS = 2, 50, 1000
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def flood(t: Trial, seconds: float, *limits: object) -> subprocess.Popen[str]:
@@ -40,13 +37,6 @@ def flood(t: Trial, seconds: float, *limits: object) -> subprocess.Popen[str]:
     command = ["h2load", *map(str, options), f"http://{t.address}/fedort.v1.Federation/Describe"]
     t.started.append(process := subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     return process
-
-
-def get(status: str, path: str) -> str:
-    try:
-        return OPENER.open(f"http://{status}/{path}").read().decode()
-    except urllib.error.HTTPError as error:
-        return error.read().decode()
 
 
 def answered(status: str) -> int:

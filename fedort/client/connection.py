@@ -32,8 +32,7 @@ T = TypeVar("T")
 Code = grpc.StatusCode
 
 _TRANSIENT = {Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.CANCELLED, Code.INTERNAL, Code.UNKNOWN}
-_OUR_FAULT = {Code.ALREADY_EXISTS, Code.FAILED_PRECONDITION, Code.INVALID_ARGUMENT}
-_OUR_FAULT |= {Code.UNAUTHENTICATED, Code.PERMISSION_DENIED}
+_SHUT_OUT = {Code.ALREADY_EXISTS, Code.FAILED_PRECONDITION, Code.UNAUTHENTICATED, Code.PERMISSION_DENIED}
 _CALL_SECONDS = 60.0  # a transfer that takes longer goes on in a new call, from where it had got to
 _FIRST_PATIENCE, _LATER_PATIENCE = 300.0, 86_400.0
 _DOWNLOAD_TRIES = 3
@@ -308,7 +307,13 @@ class Connection:
         if code == Code.UNAUTHENTICATED and self._credential and self._credential.date_fault:
             return None  # it may yet be renewed
         if code not in _TRANSIENT:
-            kind = LinkRefused if code in _OUR_FAULT else FedortError
+            kind = (
+                LinkRefused
+                if code in _SHUT_OUT
+                else InputError
+                if code == Code.INVALID_ARGUMENT
+                else FedortError
+            )
             raise kind(
                 f"the server at {self.address} refused: {protocol.printable(error.details() or '')}"
             ) from None

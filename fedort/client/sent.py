@@ -74,5 +74,5 @@ class SentUpdate:
             raise Declined(
                 f"this device has already drawn its noise for round {drawn}, and another draw would spend "
                 f"more than the run's ε. Either {self._states.path(self._owner, drawn)} is lost, or the "
-                "server has other settings or an older copy of its run. Undo that, or start a new run"
+                "server has other settings or an older copy of its run. Undo that, or see fedort steer --write-off"
             )

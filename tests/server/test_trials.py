@@ -15,6 +15,7 @@ TRIALS = Path(__file__).parents[2] / "benchmarks" / "deployment"
         ("crashes.py scaffold 6", "6 kills"),
         ("crashes.py scaffold 6 secure", "6 kills"),
         ("crowd.py 60 8", "8 rounds of 3"),
+        ("standby.py 3", "3 takeovers"),
     ],
 )
 def test_a_trial(cli, arguments, result):
