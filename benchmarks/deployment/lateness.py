@@ -1,4 +1,4 @@
-"""How soon the log and the status page name a site that is frozen, and one that is stuck in its data function.
+"""How soon the log and the status page name a site that is frozen, and one stuck in its data function.
 
 Usage: python benchmarks/deployment/lateness.py
 """

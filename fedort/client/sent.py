@@ -74,5 +74,6 @@ class SentUpdate:
             raise Declined(
                 f"this device has already drawn its noise for round {drawn}, and another draw would spend "
                 f"more than the run's ε. Either {self._states.path(self._owner, drawn)} is lost, or the "
-                "server has other settings or an older copy of its run. Undo that, or see fedort steer --write-off"
+                "server has other settings or an older copy of its run. Undo that, or have its operator run "
+                f"fedort steer --write-off {drawn}"
             )
