@@ -7,6 +7,7 @@ Usage: python benchmarks/deployment/crowd.py [CLIENTS] [ROUNDS]
 
 import asyncio
 import itertools
+import json
 import random
 import resource
 import statistics
@@ -21,10 +22,9 @@ from typing import Any
 import grpc
 import numpy as np
 import xxhash
-from harness import Trial, peak_megabytes, trial
+from harness import Trial, free_addresses, get, peak_megabytes, trial
 
 import fedort
-from fedort.store.operations import read_operations
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.federation_pb2_grpc import FederationStub
 
@@ -141,14 +141,43 @@ async def all_at_once(t: Trial, count: int) -> None:
 
 
 async def many_rounds(t: Trial, count: int, rounds: int) -> None:
-    server = t.server(f"rounds={rounds}", f"round.clients={count // 20}", f"data.clients={count}")
-    devices = await gather(t, count)
-    crowd = asyncio.gather(*(device.take_part() for device in devices))
-    print(f"{rounds} rounds of {count // 20}: {await summary(t, server, 'run', crowd)}")
-    print(f"{len(read_operations(t.folder / 'run').sites)} clients had been connected")
+    """Everyone arrives at once, and rounds of a twentieth are timed once all have been let in."""
+    [status], began = free_addresses(1), time.perf_counter()
+    options = "--listen", t.address, "--status", status, "--set", f"round.clients={count // 20}"
+    server, devices = t.fedort("server", "experiment.toml", "-o", "run", *options), [Device(t.address, 0)]
+    await devices[0].join()
+    devices += [Device(t.address, number) for number in range(1, count)]
+
+    async def live(device: Device) -> None:
+        await device.join()
+        await device.take_part()
+
+    async def reach(key: str, least: int) -> dict[str, Any]:
+        while (facts := json.loads(await asyncio.to_thread(get, status, "status.json")))[key] < least:
+            await asyncio.sleep(1)
+        return facts
+
+    crowd = asyncio.gather(*map(live, devices))
+    before = await reach("connected", count)
+    print(f"all {count} were connected after {time.perf_counter() - began:.0f} s", flush=True)
+    ANSWERS.clear()
+    after = await reach("round", before["round"] + rounds)
+    seconds, calls = (
+        after["time"] - before["time"],
+        sum(after["calls"].values()) - sum(before["calls"].values()),
+    )
+    print(
+        f"{rounds} rounds of {count // 20}, with {after['connected']} connected: "
+        f"{seconds / (after['round'] - before['round']):.1f} s each, {calls / seconds:.0f} calls a second, "
+        f"{slowest('Download', 'Upload', 'Report')}; {peak_megabytes(server):.0f} MB at the peak"
+    )
+    crowd.cancel()
+    with suppress(asyncio.CancelledError):
+        await crowd
+    await asyncio.gather(*(device.channel.close() for device in devices))
 
 
-async def main(count: int = 10_000, rounds: int = 8) -> None:
+async def main(count: int = 10_000, rounds: int = 4) -> None:
     with trial() as t:
         t.lay_out_vector(VALUES)
         await all_at_once(t, count)
