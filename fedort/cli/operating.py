@@ -128,7 +128,7 @@ def steer(run: Path, overrides: dict[str, Any], wait: float, **detour: Any) -> N
     if changes := send_request(run, make_request(overrides, **detour), wait):
         say(*changes)
     else:
-        tell(f"note: no server has answered yet; the request waits in {run} until one does")
+        tell(f"note: no server has answered yet, so the request waits in {run / 'requests'}")
 
 
 @fedort.command()
@@ -145,19 +145,19 @@ def backup(run: Path, output: Path) -> None:
 @fedort.command()
 @click.argument("state", type=flags.PATH, metavar="STATE_DIR")
 @click.argument("key", required=False)
-@click.option("--decline", is_flag=True, help="Refuse the job instead.")
+@click.option("--decline", is_flag=True, help="Refuse the job instead, or withdraw from it.")
 def approve(state: Path, key: str | None, decline: bool) -> None:
     """Let a client that runs with --approve take a job. Without a KEY, show the jobs that await that."""
     from fedort.cli.records import open_record, terms_of
 
     record = open_record(state)
-    undecided = {run.terms: run for run in record.runs() if run.standing in ("awaiting approval", "declined")}
+    undecided = {run.terms: run for run in record.runs() if not run.is_over}
     if key is None:
-        awaiting = [run for run in undecided.values() if record.approval(run.terms) is None]
-        for run in (run for run in awaiting if run.standing != "declined"):
-            say(run.terms, *(f"  {line}" for line in terms_of(run)))
+        for run in undecided.values():
+            if run.standing == "awaiting approval" and record.approval(run.terms) is None:
+                say(run.terms, *(f"  {line}" for line in terms_of(run)))
         return
     if key not in undecided:
-        raise InputError(f"{state}: no job awaits approval under {key}; {suggestion(key, undecided)}")
+        raise InputError(f"{state}: no open job has the key {key}; {suggestion(key, undecided)}")
     record.decide(key, not decline)
     say(f"{'Declined' if decline else 'Approved'}: {terms_of(undecided[key])[0]}")

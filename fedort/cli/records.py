@@ -39,7 +39,7 @@ def terms_of(run: RunRecord) -> list[str]:
 
 def client_facts(folder: Path) -> Facts:
     record = open_record(folder)
-    shown = ("server", "job", "standing", "reason", "first_seen", "changed")
+    shown = ("server", "job", "terms", "standing", "reason", "first_seen", "changed")
     runs = [
         {key: getattr(run, key) for key in shown}
         | {"approved": record.approval(run.terms), "sent": record.sent(run)}
@@ -58,6 +58,7 @@ def client_rows(run: Facts) -> Rows:
     size = sum(line.get("bytes", 0) for line in run["sent"])
     return [
         ("server", run["server"]),
+        ("key", run["terms"]),
         ("first seen", moment(run["first_seen"])),
         (run["standing"], moment(run["changed"]) + f": {run['reason']}" * bool(run["reason"])),
         ("sent", f"{', '.join(sent)}; {size:,} bytes of vectors" if sent else "nothing"),

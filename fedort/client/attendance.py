@@ -17,6 +17,7 @@ from fedort.core.errors import FedortError, InputError
 from fedort.engine.compute import Compute
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
+from fedort.wire.job import decode_job
 
 log = logging.getLogger(__name__)
 
@@ -47,15 +48,11 @@ class Attendance:
         membership: Membership,
         earlier: list[str],
     ) -> None:
-        self._setup, self._id, self._connection, self._control = (
-            setup,
-            setup.id,
-            connection,
-            connection.control,
-        )
+        self._setup, self._id = setup, setup.id
+        self._connection, self._control = connection, connection.control
         self._state, self._membership, self._earlier = state, membership, earlier
         self._data: LocalData | None = None
-        self._joined: str | None = None  # the id of the run that it is in
+        self._joined = membership.unfinished  # the id of the run that it is in
         self._blamed = pb.ABSTENTION_MODEL  # what an error would mean just now
         self._retry = "", 0.0, 0.0  # a declined run's terms, when to try it again, and the pause before that
         self._is_idle = False
@@ -65,7 +62,7 @@ class Attendance:
         while True:
             try:
                 self._control.check_eligible()
-                if (end := self._visit(self._connection.describe())) is None:
+                if (end := self._visit(self._connection.describe(self._membership.open_runs))) is None:
                     continue
             except (Outdated, CacheLost):  # the server has another run, bundle or schema, or ours is gone
                 self._control.pause(0.05)
@@ -88,20 +85,24 @@ class Attendance:
 
     def _visit(self, description: pb.Description) -> pb.End | None:
         """Act on what the server has. Returns the end of the run that this client was in, once it comes."""
-        membership, asked = self._membership, self._connection.run_id
-        if description.HasField("earlier_end"):
-            membership.end(description.earlier_end, asked)
-            if self._joined == asked:
-                return description.earlier_end
-        if description.files:
+        membership, own = self._membership, self._joined
+        for run_id, earlier in description.earlier_ends.items():
+            membership.hear_of_end(run_id, earlier)
+        if own and own in description.earlier_ends:
+            return description.earlier_ends[own]
+        # A queue's paused job comes back, so a client that does not stay joins no other meanwhile.
+        is_bound = bool(own) and description.has_queue and not self._setup.stay
+        is_idle = not description.files or (is_bound and decode_job(description.job_json).id != own)
+        if not is_idle:
             membership.consider(description)
             is_missed = description.HasField("end") and not membership.is_member
             if not (self._setup.stay and is_missed) and (end := self._try(description)) is not None:
                 membership.end(end)
                 return end
         elif not self._is_idle:
-            log.info("%s: waiting for a job at %s", self._id, self._connection.address)
-        self._is_idle = not description.files
+            what = "its run to go on; with --stay it would take other jobs" if is_bound else "a job"
+            log.info("%s: waiting at %s for %s", self._id, self._connection.address, what)
+        self._is_idle = is_idle
         self._control.pause(bounded(description.wait_seconds or _RELEASE_1_SECONDS, 0.05, 3600))
         return None
 
@@ -138,9 +139,12 @@ class Attendance:
 
     def _take_part(self, description: pb.Description) -> pb.End:
         setup, connection, membership = self._setup, self._connection, self._membership
-        self._blamed, keeps_model = pb.ABSTENTION_MODEL, setup.model is not None
+        self._blamed = pb.ABSTENTION_MODEL
+        model = (
+            setup.model if membership.job.kind == "train" else None
+        )  # one that is only scored is not its own
         bundle = self._state.fetch_bundle(
-            connection, description, setup.compute, setup.max_bytes, keeps_model
+            connection, description, setup.compute, setup.max_bytes, model is not None
         )
         schema = bundle.completed(protocol.decode_schema(description.schema_json))
 
@@ -157,14 +161,15 @@ class Attendance:
             membership.allow_statistics(3 * len(moments.counts))
             statistics = pb.Statistics(counts=moments.counts, sums=moments.sums, squares=moments.squares)
         sending = ", and sending the sums of their features" * bool(statistics)
-        job = f", for {membership.job}" * setup.stay
+        job = f", for {membership.job}" * (setup.stay or description.has_queue)
         log.info("%s: connected to %s with %s%s%s", self._id, connection.address, holding, sending, job)
         request = pb.CheckInRequest(
             bundle_sha256=bundle.digest,
-            schema_sha256=protocol.schema_digest(description.schema_json),
+            schema_sha256=protocol.json_digest(description.schema_json),
             statistics=statistics,
             earlier_instances=self._earlier,
-            wants_model=keeps_model,
+            wants_model=model is not None,
+            job_sha256=protocol.json_digest(description.job_json),
         )
         self._control.check_eligible()
         return Session(
@@ -175,7 +180,7 @@ class Attendance:
             data,
             self._state,
             setup.compute,
-            setup.model,
+            model,
             membership,
             setup.max_bytes,
         ).run(request)

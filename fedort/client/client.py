@@ -94,7 +94,7 @@ class Client:
             "columns": columns and list(columns),
         }
         self._read = partial(LocalData, data, convert(stated, TextFormat), test)
-        self._stay, self._approve = stay, approve
+        self._stay, self._approve = bool(stay), approve if callable(approve) else bool(approve)
         self._data = None if approve else self._read()  # a bad file is refused now, if it may be read yet
         if enrolled := self._route.credential():
             if id not in (None, enrolled.name):

@@ -5,7 +5,7 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from mmap import mmap
@@ -74,9 +74,10 @@ class Connection:
         self._fault: str | None = None  # the last that was logged
         self._end: pb.End | None = None  # if a heartbeat has told of it
 
-    def describe(self) -> pb.Description:
-        self._end = None
-        description = self._call("Describe", self._caller, pb.Description)
+    def describe(self, open_runs: Sequence[str] = ()) -> pb.Description:
+        self._end, caller = None, pb.Caller(open_runs=open_runs[-protocol.MAX_OPEN_RUNS :])
+        caller.MergeFrom(self._caller)
+        description = self._call("Describe", caller, pb.Description)
         ahead = time.time() - description.time if 0 < description.time < 1e11 else 0
         if (is_wrong := abs(ahead) > _CLOCK_SECONDS) and not self._is_clock_wrong:
             side = "ahead of" if ahead > 0 else "behind"

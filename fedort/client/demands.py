@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from fedort.client.connection import Outdated
 from fedort.client.sending import Declined
 from fedort.core.errors import InputError
 from fedort.privacy import accounting
@@ -53,19 +52,25 @@ class Demands:
         if job.kind == "evaluate" and task.kind == "train":
             raise Declined("the server asks for training in a job that it said would only evaluate")
         if job.rounds is not None and task.round > job.rounds:
-            raise Outdated  # the run has been extended, so its new terms are looked at first
+            raise Declined(f"the server asks for more than the {job.rounds} rounds that it stated")
         if task.kind != "train" or task.clipping is None:
             self.allow_without_noise("an update" if task.kind == "train" else "scores")
-        if not (self.local_noise and self.max_epsilon and task.clipping) or task.round <= run.noisy_round:
-            return False  # a round's noise is drawn once
-        precision = run.precision + _precision(task.clipping)
-        if (
-            spent := accounting.epsilon(precision**-0.5, 1, 1, self.max_delta)
-        ) > self.max_epsilon * _ROUNDING:
+        if not (self.local_noise and self.max_epsilon and task.clipping):
+            return False
+        if task.round < run.noisy_round:
             raise Declined(
-                f"this task would bring ε to {spent:.4g}, beyond this client's {self.max_epsilon:g}"
+                f"this device has counted its ε up to round {run.noisy_round}, and the server has gone back. "
+                f"Its operator can run fedort steer --write-off {run.noisy_round}"
             )
-        run.noisy_round, run.precision = task.round, precision
+        # A round's noise is drawn once, under whichever of its tasks gets that far. So the least counts.
+        counted = run.last_precision if task.round == run.noisy_round else 0.0
+        if (precision := _precision(task.clipping)) <= counted:
+            return False
+        total = run.precision + precision - counted
+        spent, most = accounting.epsilon(total**-0.5, 1, 1, self.max_delta), self.max_epsilon
+        if not spent <= most * _ROUNDING:
+            raise Declined(f"this task would bring ε to {spent:.4g}, beyond this client's {most:g}")
+        run.noisy_round, run.precision, run.last_precision = task.round, total, precision
         return True
 
 

@@ -52,20 +52,35 @@ class Membership:
         self._id, self._connection, self._state, self._record = client, connection, state, state.record
         self.terms, self._demands, self._approve = terms, demands, approve
         self._runs = {run.key: run for run in self._record.runs()}
-        unfinished = [run for run in self._runs.values() if run.standing == "joined"]
-        connection.speak_of(unfinished[-1].job["id"] if unfinished else "")  # it may have ended meanwhile
+
+    @property
+    def open_runs(self) -> list[str]:
+        """The ids of the runs whose end it has not heard of."""
+        return [run.job["id"] for run in self._runs.values() if not run.is_over]
+
+    @property
+    def unfinished(self) -> str | None:
+        """The id of the run that it was last in, unless it has heard of that one's end."""
+        last = max(self._runs.values(), key=lambda run: run.changed, default=None)
+        return last.job["id"] if last and last.standing == "joined" else None
 
     def consider(self, description: pb.Description) -> None:
         """Make the described run the current one."""
         self.job = job = decode_job(description.job_json)
         bundle, now, stated = description.files[INDEX].digest, time.time(), msgspec.to_builtins(job)
-        key, terms = _digest(job.id or bundle), _digest(stated, bundle)
+        key, terms = (
+            _digest(job.id or bundle),
+            _digest(stated | {"name": ""}, bundle),
+        )  # a standby has another name
         fresh = RunRecord(
             key=key, server=str(self._connection.address), job={}, terms="", first_seen=now, changed=now
         )
         self.run = self._runs.get(key, fresh)
         self._is_stored = self.run.terms == terms
         self.run.job, self.run.terms = stated, terms
+        for other in self._runs.values():
+            if other.standing == "awaiting approval" and other is not self.run:
+                self._store(other, "declined", "the server went on to another job before it was approved")
 
     @property
     def is_member(self) -> bool:
@@ -106,23 +121,26 @@ class Membership:
             self._connection.announce()
         return is_news
 
-    def end(self, end: pb.End, run_id: str | None = None) -> None:
-        """Record the end of the current run, or of the earlier one with this id."""
-        if run_id is not None:
-            if (run := self._runs.get(_digest(run_id))) is None or run.standing != "joined":
-                return
-            self.run, self._is_stored = run, True
-        error = protocol.printable(end.error)
-        if self._note("stopped" if error else "complete", error):
-            late = f" {protocol.printable(self.run.job['name'])}, which it has missed the end of," * bool(
-                run_id
-            )
-            if not error or run_id:
-                log.info(
-                    "%s: the run%s %s", self._id, late, f"was stopped: {error}" if error else "is complete"
-                )
+    def end(self, end: pb.End) -> None:
+        """Record the end of the current run."""
+        self._close(self.run, end)
+        if not end.error:
+            log.info("%s: the run is complete", self._id)
 
-    def check_task(self, task: Task) -> None:
+    def hear_of_end(self, run_id: str, end: pb.End) -> None:
+        """Record the end of an earlier run, which this device has missed."""
+        if (run := self._runs.get(_digest(run_id))) and not run.is_over:
+            if run.standing == "joined":
+                how = f"was stopped: {protocol.printable(end.error)}" if end.error else "is complete"
+                log.info("%s: the run %s %s", self._id, protocol.printable(run.job["name"]), how)
+            self._close(run, end)
+
+    def check_task(self, lease: pb.Lease, task: Task) -> None:
+        """Raise Declined if a task goes beyond the job's terms, or the site has withdrawn its approval."""
+        if self.job.id not in ("", lease.run_id):
+            raise Declined("the server sent a task of another run than the one that it described")
+        if self._approve and not self._record.approval(self.run.terms):
+            raise NotApproved(f"this site has not approved {self.job}")
         if self._demands.check_task(task, self.job, self.run):
             self._record.write(self.run)
 
@@ -140,10 +158,21 @@ class Membership:
         run = self.run
         if self._is_stored and (run.standing, run.reason) == (standing, reason):
             return False
+        run.is_over, self._is_stored = False, True
+        self._store(run, standing, reason)
+        return True
+
+    def _close(self, run: RunRecord, end: pb.End) -> None:
+        run.is_over = True
+        if run.standing == "joined":
+            self._store(run, "stopped" if end.error else "complete", protocol.printable(end.error))
+        else:
+            self._store(run, "declined", run.reason or "it ended before it was approved")
+
+    def _store(self, run: RunRecord, standing: Standing, reason: str) -> None:
         run.standing, run.reason, run.changed = standing, reason, time.time()
         self._record.write(run)
-        self._runs[run.key], self._is_stored = run, True
-        return True
+        self._runs[run.key] = run
 
     def _prune(self) -> None:
         """Delete the state of old runs. Their records stay, and so do the receipts of their noise."""

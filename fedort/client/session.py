@@ -111,7 +111,7 @@ class Session:
             raise FedortError("the server's weights are for another manifest than the bundle that it sent")
         self._round = task.round
         try:
-            self._membership.check_task(task)
+            self._membership.check_task(lease, task)
             known = self._participant.program
             check_wanted(task.wanted, self._bundle)
             if task.algorithm and not (known and known.fingerprint == task.algorithm.fingerprint):

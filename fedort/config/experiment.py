@@ -75,8 +75,8 @@ class Experiment(Section, frozen=True, kw_only=True):
         for (key, size), (limit_key, limit) in pairwise((k, size) for k, size in sizes.items() if size):
             if size > limit:
                 raise ValueError(f"{key} is {size}, but {limit_key} is only {limit}")
-        if self.evaluation.only and (self.rounds != 1 or self.changes or self.evaluation.initial):
-            raise ValueError("evaluation.only has one round: set rounds = 1, and no changes or initial")
+        if self.evaluation.only and (self.rounds != 1 or self.evaluation.initial):
+            raise ValueError("evaluation.only has one round: set rounds = 1, and unset evaluation.initial")
         for callback in self.callbacks:
             if not is_reference(callback):
                 raise ValueError(f"callbacks: write module:function or file.py:function, not {callback!r}")

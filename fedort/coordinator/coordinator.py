@@ -133,11 +133,11 @@ class Coordinator:
                 return [revoke, retry]
             case events.Skip():
                 return [self._revoke_all(), self._skip(event)]
-            case events.Steered() if self._survey:
-                self._survey.deadline = min(self._survey.deadline, event.now + _LAST_CALL_SECONDS)
-            case events.Steered() if self.state is RoundState.TRAINING:
+            case events.Steered():
                 self._schedule = self._schedules(self.checkpoint.round + 1)
-                if self._seats.begun:
+                if self._survey:
+                    self._survey.deadline = min(self._survey.deadline, event.now + _LAST_CALL_SECONDS)
+                elif self.state is RoundState.TRAINING and self._seats.begun:
                     return [self._revoke_all(), self._retry("its course has been changed")]
             case events.Committed():
                 return self._evaluate(event.now)
@@ -334,6 +334,7 @@ class Coordinator:
     def _evaluate(self, now: float) -> list[Effect]:
         """Adopt the committed checkpoint, and have the clients score it if that is due."""
         self.checkpoint = self._newest
+        self._schedule = self._schedules(self.checkpoint.round + 1)  # which a change may have made a survey's
         # A skipped round has the last one's weights, so its sum would show the scores of whoever is missing.
         is_new = bool(self.checkpoint.cohort) or self._experiment.evaluation.only
         is_safe = is_new or not self._experiment.privacy.hides_clients
@@ -366,6 +367,11 @@ class Coordinator:
         if prefix is None and survey.total.statistics is None:  # no round can begin without these
             self._attempt, self.state = self._attempt + 1, RoundState.CANVASSING
             return [Retry(self._attempt, failure or "no client sent the sums of its features")]
+        if self._experiment.evaluation.only and prefix:  # these scores are all that the run is for
+            quorum = self._schedule.quorum if survey.task.scope == "all" else 1
+            if len(survey.total.clients) < quorum:
+                self._attempt, self.state = self._attempt + 1, RoundState.CANVASSING
+                return [Retry(self._attempt, failure or f"fewer than {quorum} clients sent their scores")]
         del self._questions[0]
         if prefix is None:
             return [Measured(survey.total), *self._next_question()]

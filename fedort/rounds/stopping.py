@@ -52,6 +52,9 @@ class Watch:
             self.best_round, self._best, self._to_beat, self._strikes, self._least_loss = self._after[source]
         self._after.append(self._progress)
 
+    def best_round_after(self, number: int) -> int | None:
+        return self._after[number][0] if number < len(self._after) else None
+
     @property
     def _progress(self) -> tuple[int | None, float, float, int, float]:
         return self.best_round, self._best, self._to_beat, self._strikes, self._least_loss

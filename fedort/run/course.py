@@ -1,5 +1,6 @@
 """A run's course: the settings that hold in each round, once the experiment's `changes` are applied."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -48,6 +49,10 @@ class Course:
         """Whether any round up to this one has undone others."""
         return any(change.round <= by and _undone(change) for change in self._detours.values())
 
+    def is_undone(self, number: int, by: float = math.inf) -> bool:
+        """Whether a rollback, in any round up to `by`, has undone this round."""
+        return any(number in _undone(change) for change in self._detours.values() if change.round <= by)
+
     def is_detour(self, number: int) -> bool:
         """Whether this round takes its weights without training."""
         return number in self._detours or self._first.evaluation.only
@@ -57,7 +62,8 @@ class Course:
 
         `bound` are the clients that may not be summed again from the last round's weights.
         """
-        if (change := self._detours.get(last.round + 1)) is None or change.source is None:
+        change = self._detours.get(last.round + 1)
+        if change is None or change.source is None or self._first.evaluation.only:
             return Skip(())
         if change.back_to == last.round:
             return Skip((*last.excluded, *bound), notes={BACK_TO: change.back_to})
@@ -65,8 +71,13 @@ class Course:
         if change.back_to is not None:
             return Skip(source.excluded, source, {BACK_TO: change.back_to})
         weights, trained = last.weights.copy(), slice(read_bundle(folder).manifest.trainable_size)
-        weights[trained] += (last.weights[trained] - source.weights[trained]) / (last.round - source.round)
+        rounds, going_back = range(source.round + 1, last.round + 1), self._going_back()
+        steps = sum(not (number in going_back or self.is_undone(number, last.round)) for number in rounds)
+        weights[trained] += (last.weights[trained] - source.weights[trained]) / max(1, steps)
         return Skip((), replace(last, weights=weights), {"extrapolate": source.round})
+
+    def _going_back(self) -> set[int]:
+        return {number for number, change in self._detours.items() if change.back_to is not None}
 
     def _stretch(self, number: int) -> _Stretch:
         return self._stretches[bisect_right(self._stretches, number, key=lambda stretch: stretch[0]) - 1]
@@ -129,5 +140,5 @@ def _check_detour(change: Change, earlier: dict[int, Change]) -> None:
     if change.round in earlier:
         raise InputError("another change already takes that round's place")
     for other in earlier.values():
-        if change.back_to in _undone(other):  # the clients' states of that time are gone
-            raise InputError(f"round {change.back_to} was undone in round {other.round}")
+        if change.source in _undone(other):  # the clients' states of that time are gone
+            raise InputError(f"round {change.source} was undone in round {other.round}")

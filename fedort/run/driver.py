@@ -26,6 +26,7 @@ class Driver:
     versions: Callable[[Compute], dict[str, str]] = lambda compute: {}  # to record beside the libraries'
     # Checks the other files that a checkpoint depends on, and returns the checkpoint to resume from.
     restore: Callable[[Journal, Checkpoint, MakeTask], Checkpoint] = lambda journal, last, make_task: last
+    is_steered: bool = False  # whether an operator may take a run back to any round that it keeps
 
 
 @dataclass(frozen=True)

@@ -97,9 +97,12 @@ class Recorder:
         if experiment.keep_rounds:
             # A simulated client that is still under way will need the weights that it started from.
             spared: set[int | None] = {flight.round - 1 for flight in latest.timeline.flights}
+            sources = self._plan.course.sources(latest.round)
             if experiment.keep_best or experiment.stopping.patience:
-                spared.add(self._watch.best_round)
-            spared |= {self._journal.recorded, *self._plan.course.sources(latest.round)}
+                newest = range(max(0, latest.round - experiment.keep_rounds) + 1, latest.round)
+                bases = {*sources, *(newest if self._plan.driver.is_steered else ())}  # of a rollback
+                spared |= {self._watch.best_round, *map(self._watch.best_round_after, bases)}
+            spared |= {self._journal.recorded, *sources}
             self._journal.prune(experiment.keep_rounds, spared)
 
     def _miss(self, metric: str, metrics: Metrics) -> None:

@@ -38,6 +38,9 @@ class Writer:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self.plan, self.journal, self.schema = plan, journal, plan.schema
         self.rounds = plan.experiment.rounds  # fewer, if the privacy budget allows no extension
+        # A private update is sent again as it was, whatever the rate. One that diverged was never stored.
+        has_diverged = bool(journal.header and journal.header.diverged)
+        self._may_be_repeating = plan.experiment.privacy.hides_clients and not has_diverged
         bundle = plan.bundle if journal.settled else Bundle.open(journal.staged_bundle)
         checkpoint = resume(plan, journal) if journal.committed else Checkpoint(0, bundle.initial_weights())
         self._recorder = Recorder(plan, journal, bundle)
@@ -92,6 +95,11 @@ class Writer:
         """Why the run ends early, once it does."""
         return self._recorder.stopped
 
+    @property
+    def may_have_trained(self) -> bool:
+        """Whether clients have begun the next round, as far as a change of its settings is concerned."""
+        return self._round_began is not None or self._may_be_repeating
+
     def standardize(self, total: Moments, clients: int) -> None:
         """Complete the schema with the clients' statistics, and store it in the header."""
         schema = standardized(self.schema, self.plan.bundle.signature, total)
@@ -133,6 +141,7 @@ class Writer:
                 case Record():
                     self.on_record(self._recorder.record(effect))
                     self._round_began, self._idle_since = None, time.monotonic()
+                    self._may_be_repeating = False
                     if self._recorder.stopped:
                         self.coordinator.handle(Stop())
                 case Unanswered(task, reason):

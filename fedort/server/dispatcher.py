@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 _GATHERING_SECONDS = 30.0  # how long a quorum waits for a whole cohort at the start, if there is no deadline
 _EARLY_BYTES = 2**22  # below which a download is too short to be worth another check-in
-_RETRY_SECONDS = 5.0  # before the clients are asked again for the sums of their features
+_RETRY_SECONDS = 5.0  # before the clients are asked again for a survey that the run cannot do without
 _SWEEP_SECONDS = 1.0
 _LAG_SECONDS = 0.05  # a timer that is this late shows that the server is overloaded
 
@@ -112,7 +112,7 @@ class Dispatcher:
         self.manager.sweep(now)
         self.lateness.complain(now)
         if self._coordinator.state is not RoundState.COLLECTING:  # a sum that has begun is finished first
-            for key, request in self._requests.pending()[:1]:
+            for key, request in self._requests.pending():
                 await self._carry_out(await asyncio.to_thread(steer, self._writer, key, request))
 
     def _take_detour(self) -> list[Effect]:
@@ -129,7 +129,7 @@ class Dispatcher:
                     self.manager.revoke(effect)
                 case Retry():
                     self.collector.attempt, self._retried = effect.attempt, time.monotonic()
-                    retry = f"round {self._coordinator.checkpoint.round + 1}: {effect.reason}; trying again"
+                    retry = f"round {self._writer.journal.recorded + 1}: {effect.reason}; trying again"
                     log.warning("%s", retry)
                     self._monitor.note_incident("retry", retry)
                 case Measured():
@@ -188,8 +188,9 @@ class Dispatcher:
 
     def _may_canvass(self, now: float) -> bool:
         """Whether a survey may start. After the server's start, the first waits a while for every client."""
-        statistics, roster = self.manager.statistics, self.manager.roster
-        if not self._has_gathered(now) or (statistics.is_open and now < self._retried + _RETRY_SECONDS):
+        roster = self.manager.roster
+        is_repeated = self.manager.statistics.is_open or self._writer.plan.experiment.evaluation.only
+        if not self._has_gathered(now) or (is_repeated and now < self._retried + _RETRY_SECONDS):
             return False
         is_complete = len(roster) >= (self._writer.plan.experiment.data.clients or 0)
         self._complete_by = min(self._complete_by, now + _GATHERING_SECONDS * (not is_complete))

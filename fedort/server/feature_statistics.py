@@ -9,7 +9,7 @@ from fedort.rounds.messages import Update
 from fedort.run.writer import Writer
 from fedort.server.leases import UpdateRefused
 from fedort.wire import federation_pb2 as pb
-from fedort.wire.protocol import schema_digest
+from fedort.wire.protocol import json_digest
 
 _LARGEST = 3e38  # of a value, as in an experiment
 
@@ -77,4 +77,4 @@ class FeatureStatistics:
 
     def _publish(self) -> None:
         text = msgspec.json.encode(self._writer.schema.portable()).decode()
-        self.published = text, schema_digest(text)
+        self.published = text, json_digest(text)

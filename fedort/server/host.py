@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import threading
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
@@ -13,13 +14,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedort.config.experiment import PathLike
 from fedort.core import open_files
+from fedort.run.plan import Plan
 from fedort.server.admission import Admission
-from fedort.server.overload import Load, RestingSelector
+from fedort.server.overload import IdleSelector, Load
 from fedort.server.rpc import add_service, bound_server
 from fedort.server.served_run import ServedRun
 from fedort.server.status.facts import Facts, after_the_end, gather, without_a_run
 from fedort.server.status.server import StatusServer, status_address
 from fedort.server.switchboard import Switchboard
+from fedort.store.journal import Journal
 from fedort.wire.address import Address
 from fedort.wire.credentials import Credential
 from fedort.wire.protocol import SERVICE
@@ -44,6 +47,7 @@ class Host:
         self.address = Address.parse(listen, anywhere=insecure or loaded is not None)
         self.status = None if status in (None, "off") else status_address(str(status), insecure)
         self.admission, self._credential = Admission(loaded), Renewing(loaded) if loaded else None
+        self._since = time.time()
         self.outcome: Future[None] = Future()
         self.thread: threading.Thread | None = None
         self.more_facts: Callable[[], Facts] = dict  # for the status page
@@ -65,6 +69,9 @@ class Host:
             loop, task = self._listening.result()
             with suppress(RuntimeError):  # the loop has closed already
                 loop.call_soon_threadsafe(task.cancel)
+
+    def open_run(self, plan: Plan, journal: Journal) -> ServedRun:
+        return ServedRun(plan, journal, self.admission.expiries, self._since)
 
     async def open(self, purpose: str) -> None:
         """Begin to answer calls."""
@@ -102,7 +109,7 @@ class Host:
         return facts | {"overloaded": self.board.load.is_overloaded, "expiry": expiry} | self.more_facts()
 
     def _main(self, work: Callable[[], Awaitable[None]], held: ExitStack) -> None:
-        selector = RestingSelector()
+        selector = IdleSelector()
         try:
             with (
                 held,

@@ -49,7 +49,7 @@ class Lateness:
         """Look again at what the round lacks. Call it while the coordinator is not at work."""
         manager = self._manager
         lacking, self._advice = manager.collector.stall(manager.roster)
-        self.stall = lacking and f"round {manager.newest.round + 1} needs {lacking}"
+        self.stall = lacking and f"round {manager.writer.journal.recorded + 1} needs {lacking}"
         self._stalled_since = min(self._stalled_since, now) if lacking else math.inf
 
     def note_progress(self) -> None:

@@ -35,8 +35,8 @@ class Monitor:
         self._has_news = True
 
     @classmethod
-    def resumed(cls, journal: Journal) -> "Monitor":
-        """The monitor of a run whose server is starting."""
+    def resumed(cls, journal: Journal, since: float) -> "Monitor":
+        """The monitor of a run that is being opened, by a server that started at `since`."""
         try:
             monitor = cls(read_operations(journal.folder))
         except InputError as error:
@@ -48,10 +48,13 @@ class Monitor:
             if number > history.round:
                 with suppress(InputError):
                     monitor.note_cohort(number, journal.checkpoints.facts(number).cohort)
+        if since in history.starts:
+            monitor.note_incident("start", f"the job was resumed, after round {journal.committed}")
+            return monitor
         if history.starts:
             history.restarts += 1
             monitor.note_incident("start", f"the server started again, after round {journal.committed}")
-        history.starts = [*history.starts, time.time()][-_MAX_STARTS:]
+        history.starts = [*history.starts, since][-_MAX_STARTS:]
         return monitor
 
     def site(self, client: str) -> Site:

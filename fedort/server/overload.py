@@ -21,7 +21,7 @@ _CALM_SECONDS = 3.0  # after which an overload is over
 _LONGEST_WAIT_SECONDS = 600.0
 
 
-class RestingSelector(selectors.DefaultSelector):
+class IdleSelector(selectors.DefaultSelector):
     """A selector that adds up the time for which its event loop had nothing to do."""
 
     rested = 0.0
@@ -37,7 +37,7 @@ class RestingSelector(selectors.DefaultSelector):
 class Load:
     """Judges the load from the calls of each second, and the time that the event loop rested in it."""
 
-    def __init__(self, selector: RestingSelector) -> None:
+    def __init__(self, selector: IdleSelector) -> None:
         self._selector = selector
         self._began, self._rested, self._calls = time.monotonic(), selector.rested, 0
         self._overloaded_until = self._next_turn = 0.0

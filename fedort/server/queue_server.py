@@ -85,7 +85,7 @@ class QueueServer:
         experiment = Experiment.from_dict(read_header(folder).experiment | {"rounds": job.rounds})
         journal = self._of_the_job.enter_context(open_journal(folder))
         hooks = Hooks(on_round=partial(self._on_round, job), model=SubmittedModel())
-        return ServedRun(plan_for_devices(experiment, journal, hooks), journal, self._host.admission.expiries)
+        return self._host.open_run(plan_for_devices(experiment, journal, hooks), journal)
 
     def _take_next(self) -> Entry | None:
         """Mark the next job as running: the one that a crash cut short, or else the first in the queue."""

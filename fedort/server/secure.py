@@ -25,6 +25,7 @@ from fedort.coordinator.effects import Collect, Effect, Revoke
 from fedort.coordinator.events import Arrived, Cause, Collected, CollectionFailed, Invite, Received, Skip
 from fedort.core.errors import listing
 from fedort.rounds.messages import Task, Update
+from fedort.run.plan import Plan
 from fedort.run.writer import Writer
 from fedort.secure_aggregation.exact_sums import ExactSums, encoding_for
 from fedort.secure_aggregation.fixed_point import FixedPoint
@@ -36,10 +37,11 @@ from fedort.server.leases import Lease, UpdateRefused
 from fedort.server.roster import Roster
 from fedort.server.waiting import Doorbell
 from fedort.server.work_queue import WorkQueue
+from fedort.strategies.soundness import population_of
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.job import Job
 
-__all__ = ["amend_job", "amend_task", "check_settings", "make_collector"]
+__all__ = ["amend_job", "amend_task", "check_settings", "make_collector", "would_expose_on_repeating"]
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,14 @@ def make_collector(writer: Writer, queue: WorkQueue, news: Doorbell) -> Collecto
 
 def amend_job(job: Job, experiment: Experiment) -> Job:
     return replace(job, secure_aggregation=experiment.privacy.secure_aggregation)
+
+
+def would_expose_on_repeating(plan: Plan) -> bool:
+    """Whether a secure sum from weights that have been summed from before might be of other clients."""
+    experiment, course = plan.experiment, plan.course
+    rounds = (1, *(change.round for change in course.changes))
+    is_everyone = all(course.schedule(n).quorum == population_of(experiment) for n in rounds)
+    return experiment.privacy.secure_aggregation and not (is_everyone or experiment.evaluation.only)
 
 
 def _survey_name(task: Task) -> str | None:

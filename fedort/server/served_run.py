@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,9 +19,10 @@ from fedort.run.writer import Writer
 from fedort.server.curves import Curves
 from fedort.server.dispatcher import Dispatcher
 from fedort.server.monitor import Monitor
-from fedort.server.secure import amend_job, amend_task, check_settings
+from fedort.server.secure import amend_job, amend_task, check_settings, would_expose_on_repeating
 from fedort.server.service import Service
 from fedort.store.journal import Journal
+from fedort.store.requests import Request, Requests
 from fedort.store.run import read_metrics
 from fedort.wire.job import Job
 from fedort.wire.renewal import DAY_SECONDS, NOTICE
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # A server ignores the first two, and an operator may need to tune the others between restarts.
 _FREE_KEYS = ("fleet", "data.partition", "round.min_clients", "round.over_select", "round.deadline")
-_DRIVER = Driver("server", check_settings, amend_task, _FREE_KEYS)
+_DRIVER = Driver("server", check_settings, amend_task, _FREE_KEYS, is_steered=True)
 
 
 def check_servable(experiment: Experiment) -> None:
@@ -53,12 +53,15 @@ def plan_for_devices(experiment: Experiment, journal: Journal, hooks: Hooks) -> 
 class ServedRun:
     """A run's writer, dispatcher and service. Making it reads and writes the run's folder.
 
-    `expiries` says when each device's credential ends.
+    `expiries` says when each device's credential ends, and `since` when the server started.
     """
 
-    def __init__(self, plan: Plan, journal: Journal, expiries: Mapping[str, float]) -> None:
+    def __init__(self, plan: Plan, journal: Journal, expiries: Mapping[str, float], since: float) -> None:
+        if journal.header and journal.header.copied and would_expose_on_repeating(plan):
+            log.warning("the first server may have summed from this backup's weights, so a round is skipped")
+            Requests(journal.folder).post(Request(skip_round=True))
         self.writer, self._expiries = Writer(plan, journal), expiries
-        self.monitor, self.curves = Monitor.resumed(journal), Curves(read_metrics(journal.folder))
+        self.monitor, self.curves = Monitor.resumed(journal, since), Curves(read_metrics(journal.folder))
         self.dispatcher = Dispatcher(self.writer, self.monitor)
         self.manager = self.dispatcher.manager
         self.service = Service(self.manager, _job(self.writer))
@@ -108,12 +111,11 @@ class ServedRun:
 
 def _job(writer: Writer) -> Job:
     """The terms that devices are told."""
-    plan, experiment, schema = writer.plan, writer.plan.experiment, writer.plan.schema
+    plan, experiment = writer.plan, writer.plan.experiment
     spent = math.inf
     if mechanism := plan.mechanism:
         whole = replace(mechanism.write_off(Checkpoint(0, np.empty(0, np.float32))), releases=writer.rounds)
         spent = min(mechanism.epsilon(whole), experiment.privacy.epsilon or math.inf)
-    texts = schema.text or (), schema.prompt or (), filter(None, (schema.response, schema.messages))
     job = Job(
         id=plan.run_id,
         name=writer.journal.folder.absolute().name,
@@ -121,7 +123,7 @@ def _job(writer: Writer) -> Job:
         rounds=writer.rounds,
         strategy=plan.identity["strategy.name"],
         parameters=plan.channels.split.shared.size,
-        columns=tuple(chain(schema.features or (), *texts, schema.target or ())),
+        columns=plan.schema.columns_read,
         epsilon=spent if spent < math.inf else None,
         delta=experiment.privacy.delta if spent < math.inf else None,
         local_noise=experiment.privacy.local_noise,

@@ -19,7 +19,7 @@ from fedort.run.callbacks import Callback, OnRound
 from fedort.run.given import join
 from fedort.run.plan import Hooks, Plan
 from fedort.server.host import Host
-from fedort.server.served_run import ServedRun, check_servable, plan_for_devices
+from fedort.server.served_run import check_servable, plan_for_devices
 from fedort.store.journal import Journal, open_journal
 from fedort.store.run import Run
 from fedort.strategies import Strategy
@@ -117,7 +117,7 @@ class Server:
             self._on_round(metrics)
 
     async def _serve(self, plan: Plan, journal: Journal) -> None:
-        run = ServedRun(plan, journal, self._host.admission.expiries)
+        run = self._host.open_run(plan, journal)
         async with self._host.serving(run):
             await self._host.open(f"{run.dispatcher.collector.schedule.goal} clients a round")
             await run.run()

@@ -32,6 +32,7 @@ class Service:
 
     def __init__(self, manager: LeaseManager, job: Job) -> None:
         self.job, self._job_json = job, encode_job(job)
+        self._job_digest = protocol.json_digest(self._job_json)
         self.manager, self._roster, self._plan = manager, manager.roster, manager.writer.plan
         bundle, self.limits = self._plan.bundle, self._plan.experiment.server
         digests = {INDEX: bundle.digest} | bundle.index.files
@@ -215,7 +216,8 @@ class Service:
 
     def _is_outdated(self, request: pb.CheckInRequest) -> bool:
         current = self._files[INDEX].digest, self.manager.statistics.published[1]
-        return (request.bundle_sha256, request.schema_sha256) != current
+        has_other_terms = request.job_sha256 not in ("", self._job_digest)
+        return has_other_terms or (request.bundle_sha256, request.schema_sha256) != current
 
     def _hear(self, caller: pb.Caller) -> bool:
         """True if the caller holds its id, which then counts as a sign of life."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from fedort.coordinator.effects import Effect
 from fedort.coordinator.events import Steered
 from fedort.core.errors import InputError, listing
 from fedort.core.files import is_locked
+from fedort.rounds.messages import Checkpoint
 from fedort.run.course import describe_change
 from fedort.run.writer import Writer
+from fedort.server.secure import would_expose_on_repeating
 from fedort.store.journal import LOCK
 from fedort.store.requests import Request, Requests
 from fedort.store.run import Steering, read_checkpoint, read_header
@@ -83,34 +86,33 @@ def steer(writer: Writer, key: str, request: Request) -> list[Effect]:
 
 
 def _changes(writer: Writer, request: Request) -> tuple[Change, ...]:
-    """A new cohort holds at once, since the round may be waiting for it.
-
-    A new rate waits for the next round: devices may have trained for this one, and would send that again.
-    """
-    current, cohort = writer.journal.committed + 1, dict(request.settings)
+    """A new cohort holds at once, since the round may be waiting for it. A new rate waits for its end."""
+    journal, course, cohort = writer.journal, writer.plan.course, dict(request.settings)
+    current, last = journal.committed + 1, writer.coordinator.checkpoint
+    free = next(n for n in count(current) if n > writer.rounds or not course.is_detour(n))
     tables: list[dict[str, float]] = []
     if (lr := cohort.pop("lr", None)) is not None:
-        tables.append({"round": current + 1, "lr": lr})
-    if cohort:
-        tables.append({"round": current, **cohort})
+        tables.append({"round": current + writer.may_have_trained, "lr": lr})
     if request.back_to is not None:
-        _check_rollback(writer, request.back_to)
-        tables.append({"round": current, "back_to": request.back_to})
+        base = _rollback_base(writer, request.back_to)
+        tables.append({"round": free, "back_to": base.round})
+        if would_expose_on_repeating(writer.plan):
+            tables.append({"round": free + 1, "extrapolate": _last_other_weights(writer, base)})
     if request.skip_round:
-        tables.append({"round": current, "extrapolate": _last_other_weights(writer)})
+        tables.append({"round": free, "extrapolate": _last_other_weights(writer, last)})
     if request.write_off is not None:
         if request.write_off < current:
             raise InputError(f"round {request.write_off} is counted already: the run has {current - 1}")
-        last = min(request.write_off, writer.rounds)
-        tables += [{"round": number, "back_to": number - 1} for number in range(current, last + 1)]
-    if max(table["round"] for table in tables) > writer.rounds:
-        raise InputError(
-            f"the run has no round left for that; resume it with more than {writer.rounds} rounds"
-        )
+        through = max(current, min(request.write_off, writer.rounds))
+        tables += [{"round": number, "back_to": number - 1} for number in range(current, through + 1)]
+    if any(table["round"] > writer.rounds for table in tables):
+        raise InputError(f"the run has no round left for that; it has {writer.rounds} in all")
+    if cohort:  # after the last round, its survey may still be waiting
+        tables.append({"round": current, **cohort})
     return tuple(convert(table, Change) for table in tables)
 
 
-def _check_rollback(writer: Writer, number: int) -> None:
+def _rollback_base(writer: Writer, number: int) -> Checkpoint:
     journal, plan = writer.journal, writer.plan
     if number >= journal.committed:
         raise InputError(f"the run has {journal.committed} rounds, so it cannot go back to round {number}")
@@ -124,15 +126,17 @@ def _check_rollback(writer: Writer, number: int) -> None:
             f"devices may no longer have their state of round {number}, since server.keep_states is {most}. "
             f"Go back to round {journal.committed - most + 1} or later, or export and start a new run"
         )
+    return source
 
 
-def _last_other_weights(writer: Writer) -> int:
-    """The newest kept round whose weights are not the current ones."""
-    journal, last = writer.journal, writer.coordinator.checkpoint
+def _last_other_weights(writer: Writer, base: Checkpoint) -> int:
+    """The newest kept round that led to this checkpoint, and has other weights."""
+    journal, course = writer.journal, writer.plan.course
     for number in reversed([0, *journal.checkpoints.rounds()]):
-        if not np.array_equal(read_checkpoint(journal.folder, number).weights, last.weights):
+        is_before = number < base.round and not course.is_undone(number)
+        if is_before and not np.array_equal(read_checkpoint(journal.folder, number).weights, base.weights):
             return number
     raise InputError(
-        "no round has moved the weights yet, so there is no step to repeat, and nothing to lose. "
+        "no round has moved the weights by then, so there is no step to repeat, and nothing to lose. "
         "Start a new run from other weights, as another seed gives a built-in model"
     )

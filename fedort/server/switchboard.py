@@ -63,9 +63,12 @@ class Switchboard:
             raise Denied(Code.RESOURCE_EXHAUSTED, "idle", "no job is running", self._turn())
         else:
             description = pb.Description()
-        if self._is_elsewhere(caller) and (end := (self.ends or {}).get(caller.run_id)) is not None:
-            description.earlier_end.CopyFrom(end)
+        description.has_queue, ends = self.ends is not None, self.ends or {}
+        for run_id in ends.keys() & caller.open_runs[: protocol.MAX_OPEN_RUNS]:
+            if not (self.service and self.service.job.id == run_id):  # whose own end comes with its model
+                description.earlier_ends[run_id].CopyFrom(ends[run_id])
         will_wait = caller.abstention or not description.files or description.HasField("end")
+        will_wait = will_wait or self._is_elsewhere(caller)
         description.wait_seconds = self._turn() if will_wait else _POLL_SECONDS
         description.time = time.time()
         return description

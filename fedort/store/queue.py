@@ -90,7 +90,7 @@ class Queue:
 
     def rounds_done(self, name: str) -> int:
         folder = self.run_folder(name)
-        return read_history(folder, read_header(folder)).reached if is_run(folder) else 0
+        return read_history(folder, read_header(folder)).recorded if is_run(folder) else 0
 
     def set_aside(self, name: str, state: Literal["paused", "cancelled"]) -> None:
         with self.job(name) as job:

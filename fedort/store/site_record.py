@@ -29,13 +29,11 @@ class RunRecord(msgspec.Struct, kw_only=True):
     reason: str = ""
     first_seen: float
     changed: float
+    is_over: bool = False
     has_state: bool = False  # whether the device may hold state of this run
     noisy_round: int = 0  # the last for which it drew its own noise,
     precision: float = 0.0  # and the sum of 1/σ² over those rounds, from which its ε follows
-
-    @property
-    def is_over(self) -> bool:
-        return self.standing in ("complete", "stopped")
+    last_precision: float = 0.0  # that round's part of it
 
 
 class SiteRecord:

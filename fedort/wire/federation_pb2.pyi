@@ -59,20 +59,22 @@ PHASE_VECTOR: Phase
 PHASE_UNMASKING: Phase
 
 class Caller(_message.Message):
-    __slots__ = ("protocol_version", "client_id", "instance", "task_format", "run_id", "abstention")
+    __slots__ = ("protocol_version", "client_id", "instance", "task_format", "run_id", "abstention", "open_runs")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     TASK_FORMAT_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     ABSTENTION_FIELD_NUMBER: _ClassVar[int]
+    OPEN_RUNS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     client_id: str
     instance: str
     task_format: int
     run_id: str
     abstention: Abstention
-    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ..., task_format: _Optional[int] = ..., run_id: _Optional[str] = ..., abstention: _Optional[_Union[Abstention, str]] = ...) -> None: ...
+    open_runs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol_version: _Optional[int] = ..., client_id: _Optional[str] = ..., instance: _Optional[str] = ..., task_format: _Optional[int] = ..., run_id: _Optional[str] = ..., abstention: _Optional[_Union[Abstention, str]] = ..., open_runs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Acknowledgement(_message.Message):
     __slots__ = ()
@@ -89,7 +91,7 @@ class Blob(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., size: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("files", "schema_json", "format_json", "masks_statistics", "job_json", "end", "earlier_end", "wait_seconds", "time")
+    __slots__ = ("files", "schema_json", "format_json", "masks_statistics", "job_json", "end", "earlier_ends", "wait_seconds", "time", "has_queue")
     class FilesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,41 +99,52 @@ class Description(_message.Message):
         key: str
         value: Blob
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+    class EarlierEndsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: End
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
     FILES_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_JSON_FIELD_NUMBER: _ClassVar[int]
     FORMAT_JSON_FIELD_NUMBER: _ClassVar[int]
     MASKS_STATISTICS_FIELD_NUMBER: _ClassVar[int]
     JOB_JSON_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
-    EARLIER_END_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_ENDS_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    HAS_QUEUE_FIELD_NUMBER: _ClassVar[int]
     files: _containers.MessageMap[str, Blob]
     schema_json: str
     format_json: str
     masks_statistics: bool
     job_json: str
     end: End
-    earlier_end: End
+    earlier_ends: _containers.MessageMap[str, End]
     wait_seconds: float
     time: float
-    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ..., job_json: _Optional[str] = ..., end: _Optional[_Union[End, _Mapping]] = ..., earlier_end: _Optional[_Union[End, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., time: _Optional[float] = ...) -> None: ...
+    has_queue: bool
+    def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ..., job_json: _Optional[str] = ..., end: _Optional[_Union[End, _Mapping]] = ..., earlier_ends: _Optional[_Mapping[str, End]] = ..., wait_seconds: _Optional[float] = ..., time: _Optional[float] = ..., has_queue: bool = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model")
+    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model", "job_sha256")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_SHA256_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_SHA256_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
     EARLIER_INSTANCES_FIELD_NUMBER: _ClassVar[int]
     WANTS_MODEL_FIELD_NUMBER: _ClassVar[int]
+    JOB_SHA256_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     bundle_sha256: str
     schema_sha256: str
     statistics: Statistics
     earlier_instances: _containers.RepeatedScalarFieldContainer[str]
     wants_model: bool
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ...) -> None: ...
+    job_sha256: str
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ..., job_sha256: _Optional[str] = ...) -> None: ...
 
 class Statistics(_message.Message):
     __slots__ = ("counts", "sums", "squares")

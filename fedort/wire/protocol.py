@@ -20,6 +20,7 @@ MAX_MESSAGE_BYTES = 8 * 2**20
 RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
+MAX_OPEN_RUNS = 100
 NO_EXCHANGE = "the task has no secure aggregation"  # the refusal of an Exchange call in a plain run
 # How the server's log words each failure that a device can report.
 FAILURES: dict[int, str] = {
@@ -93,7 +94,7 @@ def decode_task(text: str) -> Task:
         raise InputError(f"the server sent a task that this fedort cannot do ({error}); upgrade it") from None
 
 
-def schema_digest(text: str) -> str:
+def json_digest(text: str) -> str:
     return "" if text in ("", "{}") else hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -6,6 +6,10 @@ import pytest
 
 import fedort
 from fedort.cli.records import client_facts
+from fedort.client.demands import Demands
+from fedort.config.settings import LocalSettings
+from fedort.rounds.messages import Clipping, Task
+from fedort.store.site_record import RunRecord
 from tests.support.commands import PATIENCE
 
 PRIVATE = {"rounds": 4, "privacy.clip": 0.1, "privacy.epsilon": 3}
@@ -63,3 +67,21 @@ def test_each_task_is_held_to_the_terms(
         with pytest.raises(fedort.InputError, match=cause):
             take_part(server, tmp_path, **options)
     assert len(sent(tmp_path)) == updates
+
+
+def test_a_round_that_is_asked_for_again_with_less_noise_is_counted_again():
+    demands, run = (
+        Demands(1, local_noise=True),
+        RunRecord(key="", server="", job={}, terms="", first_seen=0, changed=0),
+    )
+
+    def ask(number, noise):
+        task = Task("train", number, 0, LocalSettings(), clipping=Clipping(1, noise=noise))
+        return demands.check_task(task, fedort.Job(), run)
+
+    assert [ask(2, 10), ask(2, 10), ask(2, 5)] == [True, False, True] and run.precision == pytest.approx(
+        1 / 25
+    )
+    for number, noise, cause in (2, 0, "would bring ε"), (1, 99, "has gone back"), (3, 5, r"bring ε to 1\.0"):
+        with pytest.raises(fedort.InputError, match=cause):
+            ask(number, noise)

@@ -236,7 +236,7 @@ def test_over_selection_takes_the_first_and_revokes_the_rest():
     first, straggler, second = assign.clients
     assert send(coordinator, Arrived(assign.task, first)) == []
     assert send(coordinator, Arrived(assign.task, second)) == [
-        Revoke((straggler,)),
+        Revoke((straggler,), "goal"),
         Collect({first: assign.task, second: assign.task}),
     ]
 
@@ -247,7 +247,7 @@ def test_a_round_below_its_quorum_at_the_deadline_starts_again():
     send(coordinator, Received(first.task, work(first.task, first.clients[0], 100)))
     assert send(coordinator, Tick(14.9)) == []
     assert send(coordinator, Tick(15)) == [
-        Revoke(first.clients[1:]),
+        Revoke(first.clients[1:], "deadline"),
         Retry(1, "fewer than 2 updates came by the deadline"),
     ]
     (second,) = send(coordinator, Invite(CLIENTS, 20))

@@ -52,7 +52,8 @@ def calls(experiment_file, finished_run, small_bundle, tmp_path):
 def test_every_argument_refuses_what_it_cannot_use(calls):
     # These take any value, or have a check of their own that knows more than their type.
     flags, own = (
-        {"insecure", "secure_only", "fused", "eager", "lockstep", "baselines", "nesterov"},
+        {"insecure", "secure_only", "fused", "eager", "lockstep", "baselines", "nesterov"}
+        | {"stay", "approve", "local_noise"},
         {"strategy", "vector", "options", "keys", "header"},
     )
     for place, (function, given) in calls.items():

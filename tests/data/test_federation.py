@@ -144,7 +144,7 @@ class Caller:
         request = pb.CheckInRequest(
             caller=self.caller,
             bundle_sha256=description.files["bundle.json"].digest,
-            schema_sha256=protocol.schema_digest(description.schema_json),
+            schema_sha256=protocol.json_digest(description.schema_json),
             statistics=pb.Statistics(counts=[counts] * width, sums=[sums] * width, squares=[squares] * width),
         )
         return self.stub.CheckIn(request, PATIENCE)

@@ -22,9 +22,9 @@ def folder(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-def test_at_most_one_format_is_newer_than_these():
-    assert bundle.FORMAT == 1  # released devices must read it
-    assert run.FORMAT == state.FORMAT == tensors.FORMAT <= int(RELEASED[-1].name) + 1
+def test_at_most_one_format_is_newer_than_these(small_bundle):
+    assert bundle.Bundle.open(small_bundle).index.format == 1  # released devices must read it
+    assert bundle.FORMAT == run.FORMAT == state.FORMAT == tensors.FORMAT <= int(RELEASED[-1].name) + 1
 
 
 @pytest.mark.parametrize("engine", ["auto", "portable"])

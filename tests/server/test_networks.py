@@ -14,7 +14,7 @@ from cryptography import x509
 
 import fedort
 from fedort.enrollment.enroll import enroll
-from fedort.server.overload import Load, RestingSelector
+from fedort.server.overload import IdleSelector, Load
 from fedort.store.backup import back_up
 from fedort.wire.credentials import Credential
 from tests.support.commands import PATIENCE, eventually
@@ -191,7 +191,7 @@ def test_under_overload_only_newcomers_that_no_round_needs_are_sent_away(serve, 
     ("calls", "rest", "expected"), [(2000, 0.05, True), (2000, 0.5, False), (50, 0, False)]
 )
 def test_an_overload_is_many_calls_with_no_rest(calls, rest, expected):
-    with RestingSelector() as selector:
+    with IdleSelector() as selector:
         load, start = Load(selector), time.monotonic()
         selector.rested += rest
         for at in range(calls + 1):

@@ -1,6 +1,7 @@
 """Privacy and compression over gRPC."""
 
 import dataclasses
+import shutil
 import threading
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,6 +19,7 @@ from fedort.secure_aggregation.masker import Masker
 from fedort.secure_aggregation.phases import Prompt
 from fedort.server.secure import SecureCollector
 from fedort.server.steering import make_request, send_request
+from fedort.store.backup import back_up
 from fedort.store.run import read_checkpoint, read_header
 from fedort.wire import federation_pb2 as pb
 from tests.support import federation
@@ -253,7 +255,7 @@ def test_the_operator_skips_a_round_whose_survivors_are_gone_and_no_weights_are_
     eventually(lambda: facts(server)["state"] == "round 2 needs c2 again", "the stall")
 
     request = make_request({"round.clients": 2}, None, True, None)
-    assert send_request(tmp_path / "run", request, PATIENCE)[1] == "{ round = 2, extrapolate = 0 }"
+    assert send_request(tmp_path / "run", request, PATIENCE)[0] == "{ round = 2, extrapolate = 0 }"
     play(rest, WHOLE)
     leave(rest)
     start = initial_weights()
@@ -263,6 +265,27 @@ def test_the_operator_skips_a_round_whose_survivors_are_gone_and_no_weights_are_
     reached = np.concatenate([(run.weights()[name] - moved[name]).ravel() for name in run.weights()])
     np.testing.assert_allclose(reached, mean, atol=1e-6)
     assert [line["clients"] for line in run.metrics] == [3, 0, 2]
+
+
+@pytest.mark.parametrize("how", ["standby", "rollback"])
+def test_weights_that_may_have_been_summed_from_are_moved_first(serve, tmp_path, how):
+    server = serve(overrides := SECURE | {"round.clients": 3, "round.min_clients": 2, "rounds": 6})
+    play(devices := [Masked(server, number) for number in range(3)], WHOLE)
+    devices[0].take_lease()
+    back_up(folder := tmp_path / "run", tmp_path / "copy")
+    play(devices, WHOLE)
+    devices[0].take_lease()
+    if how == "standby":
+        server.stop()
+        shutil.rmtree(folder)
+        (tmp_path / "copy").rename(folder)
+        serve(overrides)
+    else:
+        send_request(folder, make_request({}, 1, False, None), PATIENCE)
+    run, number = fedort.Run(folder), 2 if how == "standby" else 4
+    eventually(lambda: len(run.metrics) == number, "the skipped round")
+    first, start = run.weights(1), initial_weights()
+    assert_same_weights(run.weights(), {name: 2 * first[name] - start[name] for name in first}, 1e-6)
 
 
 def test_a_restart_before_unmasking_leaves_the_cohort_free(serve):

@@ -138,6 +138,21 @@ def test_a_client_that_was_away_at_the_end_finds_out(fed, caplog):
     fed.standing("bob", "first", "stopped"), fed.standing("bob", "second", "joined")
 
 
+def test_a_client_that_does_not_stay_keeps_to_its_own_job_even_after_a_restart(fed):
+    fed.submit("own", {"rounds": ENDLESS}), fed.submit("other")
+    once, _ = fed.client("ada", stay=False), fed.client("bob")
+    fed.standing("ada", "own", "joined"), fed.standing("bob", "own", "joined")
+    fed.queue.set_aside("own", "paused")
+    fed.standing("bob", "other", "complete")
+    once.stop()
+    fed.queue.set_aside("own", "cancelled")
+    fed.standing("bob", "own", "stopped")
+    once.start()
+    with pytest.raises(fedort.FedortError, match="cancelled"):
+        once.wait(PATIENCE)
+    assert list(fed.record("ada")) == ["own"]
+
+
 def test_the_state_of_old_runs_is_pruned_and_their_record_is_kept(fed, monkeypatch):
     monkeypatch.setattr("fedort.client.membership._KEPT_RUNS", 2)
     for name in "abc":

@@ -86,6 +86,59 @@ def test_a_request_waits_for_the_server_and_counts_once(serve, tmp_path):
     assert 0 < lines[0]["epsilon"] < lines[1]["epsilon"] < lines[2]["epsilon"]
 
 
+def test_clients_carry_on_when_a_run_is_restarted_with_more_rounds(serve, experiment_file, tmp_path):
+    first = serve({"rounds": 3}, on_round=lambda _: first.stop())
+    with fedort.Client(first.address, tmp_path / "clients/ada.npz") as client:
+        first.wait(PATIENCE)
+        first.stop()
+        longer = fedort.Experiment.load(experiment_file, {"rounds": 5, "round.clients": 1})
+        assert len(fedort.Server(longer, tmp_path / "run", listen=first.address).run().metrics) == 5
+        assert client.wait(PATIENCE)
+
+
+def test_a_lower_rate_rescues_a_run_that_diverged(serve, tmp_path):
+    keys, data = {"local.lr": 1e30}, tmp_path / "clients/ada.npz"
+    with fedort.Client((server := serve(keys)).address, data), pytest.raises(fedort.DivergedError):
+        server.wait(PATIENCE)
+    steer(tmp_path / "run", {"local.lr": 0.1})
+    fedort.Client((server := serve(keys)).address, data).run()
+    assert server.wait(PATIENCE).experiment["changes"] == [{"round": 1, "lr": 0.1}]
+
+
+def test_a_skip_after_a_rollback_repeats_a_step_that_stands_and_the_best_round_is_kept(serve, tmp_path):
+    def score(round):
+        round.metrics["score"] = [0, 5, 1, 1, 9, 1, 0, 0][round.number]
+
+    best = {"keep_rounds": 4, "keep_best": True, "stopping.metric": "score", "stopping.mode": "max"}
+    device = Device(serve({"rounds": 9} | best, callbacks=[score]).address, "only")
+    for change in 1, 2, 4, 8, 16:
+        device.take_lease()
+        device.send(device.delta(change))
+    device.take_lease()
+    steer(tmp_path / "run", back_to=3)
+    device.take_lease()
+    steer(tmp_path / "run", skip_round=True)
+    run = fedort.Run(tmp_path / "run")
+    eventually(lambda: len(run.metrics) == 7, "the skip")
+    assert_same_weights(run.weights(), {name: w + 7 + 3 for name, w in run.weights(0).items()}, 1e-5)
+    assert_same_weights(run.weights("best"), run.weights(1))
+
+
+def test_an_evaluation_waits_for_its_quorum_until_that_is_lowered(serve, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("fedort.server.dispatcher._RETRY_SECONDS", 0.1)
+    server = serve({"evaluation.only": True, "round.clients": 2, "round.deadline": 1})
+    with fedort.Client(server.address, tmp_path / "clients/ada.npz", model=tmp_path / "own.onnx"):
+        (silent := Device(server.address, "silent")).caller.task_format = 2
+        silent.take_lease()
+        eventually(lambda: "fewer than 2 clients sent their scores" in caplog.text, "the retry")
+        silent.leave()
+        with pytest.raises(fedort.InputError, match="no round left"):
+            steer(tmp_path / "run", write_off=5)
+        steer(tmp_path / "run", {"round.min_clients": 1})
+        assert server.wait(PATIENCE).metrics[0]["holdout_examples"] == 37
+    assert not (tmp_path / "own.onnx").exists()
+
+
 def test_refusals_leave_the_run_as_it_was(serve, finished_run, tmp_path):
     keys = {"rounds": 6, "keep_rounds": 4, "strategy.personal": "b2", "server.keep_states": 2}
     device = Device((server := serve(keys)).address, "only")

@@ -105,6 +105,12 @@ class Schema(Section, frozen=True, kw_only=True, omit_defaults=True):
     def scales_target(self) -> bool:
         return bool(self.target_mean or self.target_std or self.standardize_target)
 
+    @property
+    def columns_read(self) -> tuple[str, ...]:
+        """The columns that it names as inputs and targets."""
+        groups = self.features, self.text, self.prompt, (self.response, self.messages), self.target
+        return tuple(name for group in groups for name in group or () if name)
+
     def portable(self) -> Self:
         """A copy to store or send. It says only that there is a tokenizer, which the bundle holds."""
         return replace(self, tokenizer="bundle") if self.tokenizer else self

@@ -87,7 +87,7 @@ def _state(run: ServedRun, awaited: list[Awaited]) -> tuple[str, str]:
             "running",
         )
     if attempt := manager.collector.attempt:
-        return f"round {manager.newest.round + 1} has had to start again: attempt {attempt + 1}", "stalled"
+        return f"round {writer.journal.recorded + 1} has had to start again: attempt {attempt + 1}", "stalled"
     return "training" if awaited else "waiting for clients", "running"
 
 
