@@ -115,8 +115,10 @@ async def summary(t: Trial, server: subprocess.Popen[bytes], run: str, crowd: Aw
         await asyncio.wait([crowd], timeout=0.2)
     await crowd
     t.finish(server)
-    seconds = statistics.median(line["seconds"] for line in fedort.Run(t.folder / run).metrics)
-    return f"{seconds:.1f} s each, {slowest('Download', 'Upload', 'Report')}; {peak:.0f} MB at the peak"
+    seconds = fedort.Run(t.folder / run).metrics[-1]["seconds"]  # the first includes the probe
+    return (
+        f"{seconds:.1f} s for the last, {slowest('Download', 'Upload', 'Report')}; {peak:.0f} MB at the peak"
+    )
 
 
 async def all_at_once(t: Trial, count: int) -> None:
