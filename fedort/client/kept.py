@@ -30,7 +30,11 @@ class KeptState:
                 source = counted if counted in rounds else rounds[-1]
                 if source != counted:
                     states.add(owner, counted, states.read_round(owner, source))
-                what = f"keeps what it had learned by round {source}"
+                what = (
+                    "goes back with it"
+                    if source == counted
+                    else f"keeps what it had learned by round {source}"
+                )
                 self._warn(offer, f"the server has gone back to an earlier round, and this device {what}")
             elif counted and not home.exists():
                 states.add(owner, counted, {})

@@ -216,7 +216,7 @@ def test_a_device_keeps_its_personal_layers_when_the_server_is_restored(
 ):
     federate(PERSONAL) if restored else serve(PERSONAL).stop()
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
-    federate(PERSONAL | {"rounds": 5})
+    federate(PERSONAL | {"rounds": 5, "server.keep_states": 2})  # too few to go back that far
     learned = personal_layer(tmp_path / "kept.onnx")
     assert not np.array_equal(learned, federation.initial_weights()["b2"])
 
@@ -234,7 +234,7 @@ def personal_layer(path):
 
 def test_a_devices_lost_state_is_an_error_whose_advice_works(federate, tmp_path, caplog):
     federate(PERSONAL)
-    (path := next((tmp_path / "state/kept").rglob("*.safetensors"))).unlink()
+    (path := max((tmp_path / "state/kept").rglob("*.safetensors"))).unlink()
     with pytest.raises(fedort.InputError, match=re.escape(f"or delete {path.parent} to start")):
         federate(PERSONAL | {"rounds": 2})
     shutil.rmtree(path.parent)
