@@ -14,6 +14,7 @@ from fedort.data.dataset import Dataset
 from fedort.data.partition.schemes import hold_out
 from fedort.engine.compute import DEFAULT, Compute
 from fedort.engine.divergence import explained
+from fedort.engine.dp_sgd.learner import PrivateLearner
 from fedort.engine.evaluator import Evaluator, Score, load_formula
 from fedort.engine.loading import load_module
 from fedort.engine.loop import Progress, fit
@@ -56,6 +57,7 @@ class Participant:
         self._split = ParameterSplit(bundle.manifest)
         self._traced: tuple[object, Program] | None = None
         self._loaded: tuple[Program, Learner] | None = None
+        self._private: PrivateLearner | None = None
         self._statistics: Learner | None = None  # follows BatchNorm's, under an algorithm's own weights
         self._evaluator: Evaluator | None = None
         self._stages: Stages | None = None
@@ -86,7 +88,7 @@ class Participant:
 
     def load(self, task: Task) -> None:
         """Load everything that this run's tasks need, so that the bundle's files can be removed."""
-        self._learner(self.stages(task).program)
+        (self._private_learner if task.dp_sgd else self._learner)(self.stages(task).program)
         self._evaluator = Evaluator(self._bundle, self._compute)
 
     def stages(self, task: Task) -> Stages:
@@ -119,7 +121,7 @@ class Participant:
         try:
             vectors, loss, kept = fitted or self._fit(task, program, weights, given, client, data, state)
         except DivergedError as error:
-            if not task.clipping:
+            if not task.is_private:
                 raise
             # Reporting a failure would leak something about the data that ε does not account for.
             log.warning("%s: round %d: %s, so it sends no change", client, task.round, error)
@@ -141,7 +143,8 @@ class Participant:
         data: Dataset,
         state: State,
     ) -> Fitted:
-        module, seed = self._learner(program), training_seed(task, client)
+        private = self._private_learner(program) if task.dp_sgd else None
+        module, seed = private.module if private else self._learner(program), training_seed(task, client)
 
         def start() -> None:
             module.set_weights(weights)
@@ -153,7 +156,10 @@ class Participant:
 
         start()
         try:
-            result = fit(module, data, task.local, seed, self._on_step)
+            if private:
+                result = private.fit(data, task, self.noise, client, self._on_step)
+            else:
+                result = fit(module, data, task.local, seed, self._on_step)
             vectors, kept = self._results(module, program, given, state)
             if self._statistics and OWN_WEIGHTS in kept:
                 # Other weights give other activations, so the shared statistics would not fit them.
@@ -161,7 +167,7 @@ class Participant:
                 fit(self._statistics, data, task.local, seed)
                 kept[OWN_STATISTICS] = self._statistics.get_weights()[len(kept[OWN_WEIGHTS]) :].copy()
         except DivergedError as error:
-            if task.clipping:
+            if task.is_private:
                 raise
             raise explained(error, module, start, data, task.local, seed, task.round == 1) from None
         return vectors, result.loss * task.local.examples_seen(len(data)), kept
@@ -202,6 +208,11 @@ class Participant:
             if has_own and manifest.size > manifest.trainable_size:
                 self._statistics = load_module(self._bundle, plain.statistics(manifest), self._compute)
         return self._loaded[1]
+
+    def _private_learner(self, program: Program) -> PrivateLearner:
+        if self._private is None or self._private.program is not program:
+            self._private = PrivateLearner(self._bundle, program, self._compute)
+        return self._private
 
     def _evaluate(self, task: Task, weights: Weights, client: str, data: Dataset) -> Update:
         what, tally = self._bundle.index.prediction, None

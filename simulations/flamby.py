@@ -60,8 +60,8 @@ def standardized(part: Split, like: Split) -> Split:
     return (part[0] - like[0].mean(0)) / (like[0].std(0, ddof=1) + 1e-9), part[1]
 
 
-def heart(folder: Path) -> tuple[dict[str, Split], Split, Split]:
-    """Each site's training data by its own statistics, and the pooled training and test data by theirs."""
+def heart_sites(folder: Path) -> tuple[dict[str, Split], list[Split]]:
+    """Each site's training data, and its test data."""
     from sklearn.model_selection import train_test_split
 
     train, test = {}, []
@@ -76,6 +76,12 @@ def heart(folder: Path) -> tuple[dict[str, Split], Split, Split]:
         first, second = train_test_split(np.arange(len(y)), **sizes, random_state=43, stratify=strata)
         train[site] = x[first], y[first]
         test.append((x[second], y[second]))
+    return train, test
+
+
+def heart(folder: Path) -> tuple[dict[str, Split], Split, Split]:
+    """Each site's training data by its own statistics, and the pooled training and test data by theirs."""
+    train, test = heart_sites(folder)
     pooled = joined(list(train.values()))
     sites = {site: standardized(own, own) for site, own in train.items()}
     return sites, standardized(pooled, pooled), standardized(joined(test), pooled)

@@ -16,7 +16,7 @@ from benchmarks.speed.contenders.job import OUTPUT
 from benchmarks.speed.usage import MemoryWatch, cpu_seconds, descendants
 
 PATIENCE = 900  # seconds for one round
-_ROUND = re.compile(r"round (\d+)/\d+(?:.*test_accuracy (\S+))?")
+_ROUND = re.compile(r"(?:\S+ )?round (\d+)/\d+(?:.*test_accuracy (\S+))?")  # a server gives the time first
 
 Command = Sequence[object]
 

@@ -29,7 +29,7 @@ class QFedAvg(Algorithm):
         client.delta = loss**self.q * delta
 
     def check(self, experiment: Experiment) -> None:
-        if experiment.privacy.clip:
+        if experiment.privacy.clips_updates:
             raise InputError("differential privacy does not go with q-FedAvg: it would divide by a noisy sum")
 
 

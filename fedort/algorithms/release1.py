@@ -57,7 +57,7 @@ def check(rule: LocalRule | None, experiment: Experiment, weighted: bool, is_pla
         return
     is_scaffold = isinstance(rule, ControlVariates)
     name, released = ("SCAFFOLD", "control variates") if is_scaffold else ("FedNova", "step counts")
-    if experiment.privacy.clip:  # release 1's devices clip Δ alone
+    if experiment.privacy.clips_updates:  # release 1's devices clip Δ alone
         raise InputError(
             f"differential privacy does not go with {name}: its {released} would be released without noise"
         )

@@ -174,6 +174,8 @@ def _conclude(run: "api.Run") -> None:
               help="Decline a run without differential privacy, or with more ε than this.")  # fmt: skip
 @click.option("--max-delta", type=float, metavar="DELTA", default=1e-5, help="Its δ. Default: 1e-5.")
 @click.option("--local-noise", is_flag=True, help="Require that this device adds the noise, and counts ε.")
+@click.option("--budget", type=float, metavar="EPSILON",
+              help="Require DP-SGD, and spend no more on an example in all runs together.")  # fmt: skip
 @click.option("--proxy", metavar="http://HOST:PORT", help="An HTTP proxy. Default: $https_proxy.")
 @flags.log_format
 @flags.credential
@@ -202,13 +204,14 @@ def export(run: Path, output: Path, round: Any, **options: Any) -> None:
 
 
 @fedort.command()
-@click.argument("folder", type=flags.PATH, metavar="BUNDLE|RUN|STATE")
+@click.argument("folder", type=flags.PATH, metavar="BUNDLE|RUN|STATE|EXPERIMENT.toml")
+@flags.overrides
 @click.option("--json", "as_json", is_flag=True, help="Print everything, for programs.")
-def inspect(folder: Path, as_json: bool) -> None:
-    """Show what a bundle or a run holds, or what a client has taken part in."""
+def inspect(folder: Path, overrides: dict[str, Any], as_json: bool) -> None:
+    """Show what a bundle or a run holds, what a client has taken part in, or an experiment's privacy."""
     from fedort.cli.inspection import facts_of, show
 
-    facts = facts_of(folder)
+    facts = facts_of(folder, overrides)
     if as_json:
         say(*json.dumps(facts, indent=2).splitlines())
     else:

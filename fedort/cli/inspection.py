@@ -1,5 +1,6 @@
 """What `fedort inspect` prints."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,12 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from fedort.cli import records
+from fedort.cli import guarantees, records
 from fedort.cli.progress import scores
 from fedort.cli.terminal import say
 from fedort.config.validation import flatten
 from fedort.core.errors import InputError, listing, shape_text
 from fedort.core.text import escaped, moment
-from fedort.privacy.noise import SEEDED_NOISE
 from fedort.reporting.text import setting_text
 from fedort.store.bundle import Bundle, is_bundle
 from fedort.store.operations import read_operations
@@ -38,12 +38,20 @@ _OF_A_BUNDLE = (
 )
 
 
-def facts_of(folder: Path) -> Facts:
-    """Everything that `fedort inspect --json` prints about a bundle, a run or a client's state."""
+def facts_of(folder: Path, overrides: Mapping[str, Any] | None = None) -> Facts:
+    """All that `fedort inspect --json` prints of a bundle, a run, a client's state or an experiment."""
+    if folder.suffix.lower() == ".toml" and not folder.is_dir():
+        return {
+            "kind": "experiment",
+            "file": str(folder),
+            "privacy": guarantees.of_experiment(folder, overrides or {}),
+        }
+    if overrides:
+        raise InputError(f"{folder}: --set changes only an experiment's file")
     if is_bundle(folder):
         return {"kind": "bundle", "folder": str(folder)} | _bundle_facts(Bundle.open(folder).verify())
     if records.is_client_state(folder):
-        return records.client_facts(folder)
+        return records.client_facts(folder) | {"privacy": guarantees.of_site(folder)}
     if not is_run(folder):
         lacks = "neither a bundle nor a run, since it has no bundle.json or run.json"
         cause = lacks if folder.exists() else "No such file or directory"
@@ -58,7 +66,8 @@ def facts_of(folder: Path) -> Facts:
         **_chosen(read_header(folder), _OF_A_RUN),
         **_chosen(read_operations(folder), _OF_A_SERVER),
         "kept_rounds": run.kept_rounds,
-        "metrics": run.metrics,
+        "metrics": (metrics := run.metrics),
+        "privacy": guarantees.of_run(read_header(folder), metrics),
         "bundle": _bundle_facts(Bundle.open(folder / BUNDLE)),
     }
 
@@ -73,18 +82,26 @@ def show(facts: Facts) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000  # never fold a line that a program may search
+    privacy = list((facts.get("privacy") or {}).items())
+    if facts["kind"] == "experiment":
+        say(
+            f"{facts['file']}: "
+            + ("what a deployment would guarantee" if privacy else "no differential privacy")
+        )
+        _table(console, "Privacy", privacy)
+        return
     if facts["kind"] == "client":
         say(f"{facts['folder']}: a client's state, with a record of {len(facts['runs'])} runs")
         for run in facts["runs"]:
             _table(console, escaped(str(msgspec.convert(run["job"], Job))), records.client_rows(run))
+        _table(console, "Privacy spent", privacy)
         return
     if facts["kind"] == "run":
         metrics, experiment = facts["metrics"], flatten(facts["experiment"])
         say(
             f"{facts['folder']}: {len(metrics)} of {experiment['rounds']} rounds, by fedort {facts['driver']}"
         )
-        if facts["driver"] == "simulate" and facts["experiment"]["privacy"]["clip"]:
-            say(SEEDED_NOISE)
+        _table(console, "Privacy", privacy)
         _table(console, "Settings", [(k, setting_text(v)) for k, v in experiment.items() if v is not None])
         _table(
             console, "Last rounds", [(m["round"], f"{m['clients']} clients", scores(m)) for m in metrics[-5:]]

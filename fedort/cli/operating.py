@@ -117,7 +117,7 @@ def resume(queue: Path, name: str, rounds: int | None) -> None:
 @flags.overrides
 @click.option("--back-to", type=click.IntRange(min=0), metavar="N", help="Go on from that round's model.")
 @click.option("--skip-round", is_flag=True, help="Give up a secure round whose clients will not come back.")
-@click.option("--write-off", type=click.IntRange(min=1), metavar="N",
+@click.option("--write-off", type=click.IntRange(min=0), metavar="N",
               help="Count the rounds up to this one as spent, without training.")  # fmt: skip
 @click.option("--wait", type=click.FloatRange(min=0), metavar="SECONDS", default=60,
               help="For the server's answer. Default: 60.")  # fmt: skip

@@ -81,6 +81,7 @@ class Client:
         max_epsilon: float | None = None,
         max_delta: float = 1e-5,
         local_noise: bool = False,
+        budget: float | None = None,
         proxy: str | None = None,
     ) -> None:
         address = Address.parse(server, anywhere=insecure or credential is not None)
@@ -106,7 +107,11 @@ class Client:
             raise InputError("a client whose data is not a file needs an id")
         self._compute = Compute(engine, device, threads).resolved()
         self._terms = Terms(secure_only, min_cohort)
-        self._demands = Demands(max_epsilon, max_delta, local_noise)
+        self._demands = Demands(max_epsilon, max_delta, local_noise, budget)
+        if budget and state_dir is None:
+            raise InputError(
+                "a budget needs a state_dir (--state-dir), which keeps the ledger from run to run"
+            )
         self.id = protocol.check_id(id)
         self._state_dir = None if state_dir is None else Path(state_dir)
         self._model = None if model is None else Path(model)

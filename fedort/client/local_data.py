@@ -12,6 +12,7 @@ import numpy as np
 from fedort.client.control import Unavailable
 from fedort.config.settings import Schema, TextFormat
 from fedort.config.user_code import users_code
+from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
@@ -20,11 +21,14 @@ from fedort.data.formats.folders import may_be_prose
 from fedort.data.formats.tables.table import FormatError
 from fedort.data.loading import DEVICE_BYTES, gather
 from fedort.data.schema.preprocessing import preprocess
+from fedort.data.schema.private_statistics import noisy_sums
 from fedort.data.schema.statistics import Moments, for_site, measure
 from fedort.data.sources import Source, read
 from fedort.data.summary import describe
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
+from fedort.privacy.noise import secret_noise
+from fedort.rounds.messages import NoisyMoments
 from fedort.store.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -86,6 +90,9 @@ class LocalData:
 
     def moments(self, schema: Schema, signature: Signature) -> Moments:
         return measure(self._raw(schema, signature), schema, signature)
+
+    def noisy_sums(self, schema: Schema, signature: Signature, terms: NoisyMoments, client: str) -> Array:
+        return noisy_sums(self._raw(schema, signature), schema, signature, terms, secret_noise, client)
 
     def site_schema(self, schema: Schema, signature: Signature) -> Schema:
         """The schema with this site's statistics, if it standardizes by its own."""

@@ -12,6 +12,7 @@ from fedort.client.connection import Connection
 from fedort.client.demands import Demands
 from fedort.client.secure import Terms
 from fedort.client.sending import Declined
+from fedort.client.spending import Charge
 from fedort.client.state import StateFolder
 from fedort.config.user_code import users_code
 from fedort.core.errors import FedortError
@@ -51,6 +52,7 @@ class Membership:
     ) -> None:
         self._id, self._connection, self._state, self._record = client, connection, state, state.record
         self.terms, self._demands, self._approve = terms, demands, approve
+        self._ledger = state.ledger(client)
         self._runs = {run.key: run for run in self._record.runs()}
 
     @property
@@ -143,6 +145,11 @@ class Membership:
             raise NotApproved(f"this site has not approved {self.job}")
         if self._demands.check_task(task, self.job, self.run):
             self._record.write(self.run)
+
+    def charge_for(self, lease: pb.Lease, task: Task, examples: int) -> Charge | None:
+        """What the task costs the site's ledger, if anything. Raises Declined if a budget forbids that."""
+        is_by_example = task.moments and task.moments.by_example if task.kind == "measure" else task.dp_sgd
+        return Charge(self._ledger, self._demands, lease.run_id, task, examples) if is_by_example else None
 
     def allow_statistics(self, values: int) -> None:
         """Record that the features' sums are sent in the clear, or raise Declined."""

@@ -38,8 +38,14 @@ class Terms:
     def sender(self, connection: Connection, lease: pb.Lease, task: Task, packing: Packing) -> Sender:
         """The plain or the secure sender, as the task asks and these terms allow."""
         if task.masking:
-            return _SecureSender(connection, lease, task, packing, self._min_cohort)
-        if task.kind == "measure":
+            return _SecureSender(
+                connection,
+                lease,
+                task,
+                packing,
+                max(self._min_cohort, task.shares.survivors if task.shares else 0),
+            )
+        if task.kind == "measure" and not task.moments:
             raise InputError(
                 "the server asks for the sums of the features in a task without secure aggregation"
             )

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedort.client.connection import Connection
 from fedort.codecs.packing import as_bytes
 from fedort.core.arrays import Array
@@ -50,7 +52,10 @@ class Sender:
             "scalars": update.scalars,
         }
         line |= {"vectors": list(update.vectors), "bytes": sum(array.nbytes for array in update.packed)}
+        # These let an auditor see that a repeated round had the same weights, and got the same update.
+        line |= {"weights": self._lease.weights.digest, "digest": _digest(update)} if task.is_private else {}
         line |= {} if update.statistics is None else {"values": len(update.statistics)}
+        line |= {"example_clip": task.dp_sgd.norm} if task.dp_sgd else {}
         return line | ({"clip": task.clipping.norm, "noise": task.clipping.noise} if task.clipping else {})
 
     def send(self, update: Update) -> None:
@@ -76,3 +81,10 @@ class Sender:
         )
         if refusal := self._connection.report(pb.ReportRequest(lease_id=lease.id, result=result)).refusal:
             raise Refused(protocol.printable(refusal))
+
+
+def _digest(update: Update) -> str:
+    digest = protocol.VectorDigest()
+    for array in update.packed:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

@@ -33,8 +33,9 @@ class SentUpdate:
         self._states, self._client, self._task = states, client, task
         self._owner = f"{lease.run_id}/{client}/sent"
         self._receipt = states.home(self._owner).with_suffix(".json")
-        self._is_noisy = bool(task.clipping and task.clipping.noise)
-        form = task.rule, task.weighted, task.clipping, task.compression, *filter(None, [task.algorithm])
+        self._is_noisy = task.draws_noise
+        later = task.algorithm, task.shares, task.dp_sgd, task.moments  # keys that release 1's digests lack
+        form = task.rule, task.weighted, task.clipping, task.compression, *filter(None, later)
         asked = msgspec.json.encode([lease.weights.digest, task.round, *form])
         self._asked = np.frombuffer(hashlib.sha256(asked).digest(), np.uint8)
 
@@ -46,13 +47,17 @@ class SentUpdate:
             return None
         self._write_receipt()
         scalars = msgspec.json.decode(kept["scalars"].tobytes())
+        if "statistics" in kept:
+            return Update((self._client,), scalars, statistics=kept["statistics"])
         vectors: State = {name: kept[name] for name in names}
         packed = (kept["packed"],) if "packed" in kept else tuple(vectors.values())
         return Update((self._client,), scalars, vectors, scalars["weight"], packed)
 
     def keep(self, update: Update) -> None:
         kept = {"asked": self._asked, "scalars": np.frombuffer(msgspec.json.encode(update.scalars), np.uint8)}
-        if self._task.compression != UNCOMPRESSED:
+        if update.statistics is not None:
+            kept["statistics"] = update.statistics
+        elif self._task.compression != UNCOMPRESSED:
             kept["packed"] = np.frombuffer(as_bytes(update.packed), np.uint8)
         self._states.write(self._owner, self._task.round, kept | update.vectors, valid_up_to=0)
         self._write_receipt()
@@ -61,16 +66,17 @@ class SentUpdate:
         self._states.remove(self._owner)
 
     def _write_receipt(self) -> None:
-        if self._is_noisy:
+        if self._is_noisy and self._task.round > self._receipted():
             write_document(self._receipt, _Receipt(self._task.round))
+
+    def _receipted(self) -> int:
+        exists = self._receipt.exists()
+        return read_document(self._receipt, _Receipt, FORMAT, "client state").round if exists else -1
 
     def _refuse_a_second_draw(self) -> None:
         if not self._is_noisy:
             return
-        drawn = max(self._states.rounds(self._owner), default=0)
-        if self._receipt.exists():
-            drawn = max(drawn, read_document(self._receipt, _Receipt, FORMAT, "client state").round)
-        if drawn >= self._task.round:
+        if (drawn := max([self._receipted(), *self._states.rounds(self._owner)])) >= self._task.round:
             raise Declined(
                 f"this device has already drawn its noise for round {drawn}, and another draw would spend "
                 f"more than the run's ε. Either {self._states.path(self._owner, drawn)} is lost, or the "

@@ -1,6 +1,7 @@
 """A device's check-in loop: it takes leases, does their tasks and sends the results."""
 
 import logging
+import math
 import threading
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from fedort.client.programs import fetch_program
 from fedort.client.sending import Declined, Refused, Sender, Withheld
 from fedort.client.sent import SentUpdate
 from fedort.client.state import StateFolder
+from fedort.client.turns import Turns
 from fedort.client.vectors import Vectors
 from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
@@ -56,7 +58,10 @@ class Session:
         self._membership, self._max_bytes = membership, max_bytes
         self._id, self._connection, self._control = client, connection, connection.control
         self._bundle, self._schema, self._data, self._folder = bundle, schema, data, folder
-        self._kept = KeptState(folder.kept, client)
+        self._kept, self._turns = (
+            KeptState(folder.kept, client),
+            Turns(folder.kept, membership.job.id, client),
+        )
         self._manifest_digest = bundle.manifest.digest
         self._participant = Participant(bundle, compute, self._on_step)
         self._vectors = Vectors(connection)
@@ -73,9 +78,14 @@ class Session:
 
     def run(self, request: pb.CheckInRequest) -> pb.End:
         """Check in and work until the run is over."""
-        while (end := self._answer(self._connection.check_in(request))) is None:
+        while True:
+            request.participations, request.last_participation = (
+                self._turns.past.count,
+                self._turns.past.last_round,
+            )
+            if (end := self._answer(self._connection.check_in(request))) is not None:
+                return end
             self._control.check_eligible()
-        return end
 
     def _answer(self, reply: pb.CheckInReply) -> pb.End | None:
         if self._model_path and reply.HasField("newest"):
@@ -112,13 +122,16 @@ class Session:
         self._round = task.round
         try:
             self._membership.check_task(lease, task)
+            self._turns.check(task)
             known = self._participant.program
             check_wanted(task.wanted, self._bundle)
             if task.algorithm and not (known and known.fingerprint == task.algorithm.fingerprint):
                 self._participant.program = fetch_program(self._connection, lease, task, self._max_bytes)
             packing = self._participant.stages(task).packing
             sender = self._membership.terms.sender(self._connection, lease, task, packing)
-            self._membership.note_sent(sender.account(update := self._update_for(lease, task, sender)))
+            update = self._update_for(lease, task, sender)
+            self._turns.take(task)
+            self._membership.note_sent(sender.account(update))
             self._control.advance(pb.STAGE_UPLOADING)
             sender.send(update)
         except Refused as refusal:
@@ -132,7 +145,13 @@ class Session:
             raise type(error)(f"round {task.round}: {error}") from error.__cause__
         else:
             if task.kind == "train":
-                how = "sent again" if self._loss is None else f"loss {self._loss:.4f}"
+                how = (
+                    "sent"
+                    if task.dp_sgd
+                    else "sent again"
+                    if self._loss is None
+                    else f"loss {self._loss:.4f}"
+                )
                 log.info("%s: round %d, %s", self._id, task.round, how)
                 self._control.tell("reported", task.round, self._steps, self._steps, self._loss)
 
@@ -141,12 +160,14 @@ class Session:
         request = (lease.run_id, lease.weights.digest, lease.counted_round, replace(task, attempt=0))
         if self._last_work is None or self._last_work[0] != request:
             self._last_work = None
-            if task.kind == "train" and (sender.must_repeat or (task.clipping and task.clipping.noise)):
+            if task.draws_noise or (task.kind == "train" and sender.must_repeat):
                 self._sent = SentUpdate(self._folder.kept, self._id, lease, task)
                 if (update := self._sent.recall(self._participant.stages(task).packing.sizes)) is None:
                     self._sent.keep(update := self._work(lease, task, sender))
             else:
                 update = self._work(lease, task, sender)
+            if task.draws_noise:  # only once it is stored, or the refusal would tell of a draw that is redone
+                sender.check(update)
             self._last_work = request, update
         return self._last_work[1]
 
@@ -159,9 +180,7 @@ class Session:
         training, schema, signature = task.kind == "train", self._schema, self._bundle.signature
         self._control.advance(pb.STAGE_READING)
         if task.kind == "measure":
-            if not schema.awaits_statistics:
-                raise InputError("the server asks for the sums of the features, and its schema needs none")
-            return Update((self._id,), {}, statistics=self._data.moments(schema, signature).as_sums())
+            return self._measure(lease, task)
         data = (
             self._data.for_test(schema, signature)
             if task.scope == "test"
@@ -173,8 +192,12 @@ class Session:
             self._split = ParameterSplit(self._bundle.manifest, task.personal)
         read = self._participant.stages(task).program.of("server") if training else []
         given = self._vectors.fetch(lease, task.round, self._split, state, read)
+        charge = None
         if training:
-            self._steps = task.local.step_count(len(data) - held_out_count(len(data), task.holdout))
+            self._steps = task.local.step_count(
+                trained := len(data) - held_out_count(len(data), task.holdout)
+            )
+            charge = self._membership.charge_for(lease, task, trained)
         self._control.advance(pb.STAGE_TRAINING if training else pb.STAGE_EVALUATING)
         with self._folder.watching_cache():  # here too, so that the server is not told of a failure
             update, state = self._participant.work(task, given, self._id, data, state)
@@ -182,10 +205,24 @@ class Session:
             figures = own_figures(self._bundle.index.prediction, task.wanted, update).items()
             shown = "  ".join(f"{name} {value:.4g}" for name, value in figures)
             log.info("%s: round %d, on its own %d examples: %s", self._id, task.round, examples, shown)
-        sender.check(update)
+        if charge:
+            charge.pay(self._id)
+        if not task.draws_noise:
+            sender.check(update)
         if training and task.keeps_state:  # durable before the update can count
             self._kept.write(lease, task.round, state)
         return update
+
+    def _measure(self, lease: pb.Lease, task: Task) -> Update:
+        schema, signature = self._schema, self._bundle.signature
+        if not schema.awaits_statistics:
+            raise InputError("the server asks for the sums of the features, and its schema needs none")
+        if not task.moments:
+            return Update((self._id,), {}, statistics=self._data.moments(schema, signature).as_sums())
+        sums = self._data.noisy_sums(schema, signature, task.moments, self._id)
+        if charge := self._membership.charge_for(lease, task, 0):
+            charge.pay(self._id)
+        return Update((self._id,), {}, statistics=sums)
 
     def _keep_model(self, model: pb.Model, path: Path) -> None:
         """Export the server's newest model to `path`, for prediction on the device."""
@@ -210,6 +247,6 @@ class Session:
     def _on_step(self, progress: Progress) -> None:
         if self._unwanted.is_set():
             raise Outdated
-        self._loss = progress.loss
+        self._loss = None if math.isnan(progress.loss) else progress.loss  # DP-SGD computes none
         self._control.check_eligible()
-        self._control.tell("training", self._round, progress.steps, self._steps, progress.loss)
+        self._control.tell("training", self._round, progress.steps, self._steps, self._loss)

@@ -17,6 +17,7 @@ from fedort.engine.compute import Compute
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
+from fedort.store.site_ledger import LEDGER, SiteLedger
 from fedort.store.site_record import SiteRecord
 from fedort.wire import federation_pb2 as pb
 
@@ -42,11 +43,16 @@ class StateFolder:
 
     def __init__(self, path: Path | None, default: Path | None = None) -> None:
         self.path = path or default or Path(tempfile.mkdtemp(prefix="fedort-client-"))
-        self._is_temporary = not (path or default)
+        self._given, self._is_temporary = path, not (path or default)
         self.record = SiteRecord(self.path, is_durable=not self._is_temporary)
         self._fetched: list[Path] = []
         # Unlike the bundle, a strategy's state cannot be fetched again, so its folder is never temporary.
         self.kept = ClientStates((path or state_folder()) / "kept")
+
+    def ledger(self, client: str) -> SiteLedger:
+        """The site's privacy ledger. Without a folder of its own, a client is known by its id."""
+        shared = state_folder() / "ledgers" / hashlib.sha256(client.encode()).hexdigest()[:16]
+        return SiteLedger(self._given / LEDGER if self._given else shared)
 
     def close(self) -> None:
         if self._is_temporary:

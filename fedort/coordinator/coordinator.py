@@ -85,7 +85,7 @@ class Coordinator:
         self._make_task = make_task
         self._stopwatch = stopwatch
         self._seats = Seats()
-        self._cohorts = Cohorts(aggregator.channels.strategy.cohort_rule, experiment.privacy.hides_clients)
+        self._cohorts = Cohorts(aggregator.channels.strategy.cohort_rule, experiment.privacy)
         self._candidates = 0
         for flight in checkpoint.timeline.flights:
             self._seats.working[flight.client] = make_task(checkpoint, "train", flight.round, 0)
@@ -276,10 +276,10 @@ class Coordinator:
     def _skip(self, event: events.Skip) -> Commit:
         last, mechanism, base = self.checkpoint, self._aggregator.mechanism, event.base or self.checkpoint
         self._seats.clear()
-        ledger = mechanism.write_off(last) if mechanism else None  # never the base's: ε is not given back
-        reached = Checkpoint(
-            last.round + 1, base.weights, base.state, (), event.notes, ledger=ledger, excluded=event.excluded
-        )
+        # Never the base's: ε is not given back.
+        ledger, buffers = mechanism.write_off(last) if mechanism else (None, {})
+        reached = Checkpoint(last.round + 1, base.weights, base.state, (), event.notes)
+        reached = replace(reached, ledger=ledger, noise=buffers, excluded=event.excluded)
         return self._commit(reached, {}, event.timeline, base)
 
     def _aggregate(self, timeline: Timeline | None) -> Commit:
@@ -309,7 +309,7 @@ class Coordinator:
             | (self._initial if reached.round == 1 else {}),
             timeline=timeline or reached.timeline,
             counted=base.counted | counted,
-            participation=self._cohorts.after(base, tasks),
+            participation=self._cohorts.after(last, base, tasks),
         )
         return Commit(self._newest)
 
@@ -337,7 +337,7 @@ class Coordinator:
         self._schedule = self._schedules(self.checkpoint.round + 1)  # which a change may have made a survey's
         # A skipped round has the last one's weights, so its sum would show the scores of whoever is missing.
         is_new = bool(self.checkpoint.cohort) or self._experiment.evaluation.only
-        is_safe = is_new or not self._experiment.privacy.hides_clients
+        is_safe = is_new or not self._experiment.privacy.secure_aggregation
         self._questions = list(questions(self._experiment, self._scorer)) * (
             self._is_evaluation_due and is_safe
         )

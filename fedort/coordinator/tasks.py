@@ -22,10 +22,10 @@ def make_task(
     attempt: int,
 ) -> Task:
     """The task for one attempt at a round, with that round's learning rate and clipping norm."""
-    local, strategy = experiment.local.relative(), channels.strategy
+    local, strategy = experiment.traced_local.relative(), channels.strategy
     if local.schedule:
         local = replace(local, lr=local.lr * local.schedule.at(max(round_number, 1)), schedule=None)
-    return Task(
+    task = Task(
         kind,
         round_number,
         experiment.seed,
@@ -33,9 +33,9 @@ def make_task(
         experiment.data.holdout,
         attempt,
         strategy.local_rule,
-        strategy.weighted and not mechanism,
+        strategy.weighted,
         channels.split.personal_names,
         experiment.compression.upload.resolved(),
-        mechanism.clipping(last) if mechanism else None,
         algorithm=channels.traced,
     )
+    return mechanism.protect(task, last) if mechanism and kind == "train" else task

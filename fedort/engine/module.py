@@ -140,6 +140,11 @@ class TrainingModule(ABC):
         identity = variable.identity
         return self._shared[identity] if identity in self._shared else self._banks[identity].read()
 
+    def write(self, variable: Variable, flat: Array) -> None:
+        """Give one variable new values, between two steps."""
+        self._settle()
+        self._banks[variable.identity].write(flat)
+
     def set_scalars(self, **values: float) -> None:
         if "lr" in values:
             values[STEP_SIZE] = -values["lr"]

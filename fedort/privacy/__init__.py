@@ -1,1 +1,1 @@
-"""Client-level differential privacy. docs/privacy.md states what it guarantees."""
+"""Differential privacy, for a client or for an example. docs/privacy.md states what it guarantees."""

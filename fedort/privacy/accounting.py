@@ -1,17 +1,29 @@
 """Privacy accounting with dp-accounting: exact without sampling, by privacy-loss distributions with it."""
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedort.core.extras import require
 
-_BUCKETS = 10_000  # over the range of one round's privacy loss. Fewer would only overstate ε
+_BUCKETS = 10_000  # over the range of one release's privacy loss. Fewer would only overstate ε
+_MOST_BUCKETS = 200_000  # for the widest of several kinds of release
 _DIGITS = 4  # of a calibrated noise multiplier
 _LEAST_NOISE = 0.01  # below which ε is in the thousands, and sampling is given no credit
+_ORDERS = 1 + np.geomspace(1e-2, 1e5, 1000)  # of Rényi divergence, among which the best is taken
+ROUNDING = 1 + 1e-4  # by which two machines' figures for one ε may differ
+
+
+class Gaussian(NamedTuple):
+    """So many releases of the Gaussian mechanism, each on a Poisson sample."""
+
+    noise_multiplier: float
+    sampling_rate: float = 1.0
+    releases: int = 1
 
 
 def accountant() -> Any:
@@ -19,51 +31,79 @@ def accountant() -> Any:
     return require("dp_accounting", "privacy", "differential privacy")
 
 
-@lru_cache(maxsize=4)
-def epsilon(noise_multiplier: float, sampling_rate: float, releases: int, delta: float) -> float:
-    """The ε at `delta` of that many releases of the sampled Gaussian mechanism."""
-    if not noise_multiplier:
-        return math.inf
-    if sampling_rate == 1 or noise_multiplier < _LEAST_NOISE:  # Gaussians compose to a Gaussian
-        return float(accountant().get_epsilon_gaussian(noise_multiplier / math.sqrt(releases), delta))
-    losses = _one_round(noise_multiplier, sampling_rate).self_compose(releases)
-    return float(losses.get_epsilon_for_delta(delta))
+def epsilon(events: Iterable[Gaussian], delta: float) -> float:
+    """The ε at `delta` of all these releases together."""
+    counts, events = Counter[tuple[float, float]](), [event for event in events if event.releases]
+    is_faint = any(event.noise_multiplier < _LEAST_NOISE for event in events)
+    for multiplier, rate, releases in events:
+        counts[multiplier, 1 if is_faint else rate] += releases
+    return _epsilon(tuple(Gaussian(*kind, count) for kind, count in sorted(counts.items())), delta)
 
 
-def calibrate(
-    budget: float,
-    sampling_rate: float,
-    releases: int,
-    delta: float,
-    effective: Callable[[float], float] = float,
-) -> float:
-    """The least noise multiplier, to four digits, that stays within the budget.
-
-    `effective` gives the multiplier that the accountant may count on, if that is less than the nominal one.
-    """
-
-    def is_enough(multiplier: float) -> bool:
-        return epsilon(effective(multiplier), sampling_rate, releases, delta) <= budget
-
-    high = 1.001 * accountant().get_sigma_gaussian(budget, delta) * math.sqrt(releases)
-    while not is_enough(high):
-        high *= 2
-    low = high * sampling_rate / 2
-    while is_enough(low):
-        low, high = low / 2, low
-    while low < (middle := _short(math.sqrt(low * high))) < high:
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
-    return float(high)
+def rho(events: Iterable[Gaussian]) -> float:
+    """Their ρ in zero-concentrated differential privacy, with no credit for sampling."""
+    return sum(count / (2 * z**2) if z else math.inf for z, _, count in events if count)
 
 
-def _short(number: float) -> float:
+def concentrated_epsilon(events: Iterable[Gaussian], delta: float) -> float:
+    """The ε that follows from their ρ alone, which is all that is proved of integer noise."""
+    if (total := rho(events)) in (0, math.inf):
+        return total
+    return float(accountant().rdp.compute_epsilon(_ORDERS, total * _ORDERS, delta)[0])
+
+
+def calibrate(spent: Callable[[float], float], budget: float, guess: float = 1.0) -> float:
+    """The least noise multiplier, to four digits, for which `spent` is within the budget. One must exist."""
+    from scipy import optimize  # which comes with dp-accounting
+
+    @cache
+    def excess(log_multiplier: float) -> float:
+        return math.log(max(spent(math.exp(log_multiplier)) / budget, 1e-9))
+
+    low = high = math.log(guess)
+    while excess(high) > 0:
+        low, high = high, high + 0.5
+    while excess(low) <= 0:
+        low, high = low - 0.5, low
+    found = short(math.exp(optimize.brentq(excess, low, high, xtol=2e-5)))
+    while spent(found) > budget:
+        found = short(found + 10 ** (math.floor(math.log10(found)) + 1 - _DIGITS))
+    return found
+
+
+def single_multiplier(budget: float, delta: float) -> float:
+    """The noise multiplier with which one release spends this budget."""
+    return float(accountant().get_sigma_gaussian(budget, delta))
+
+
+def short(number: float) -> float:
     return float(f"{number:.{_DIGITS}g}")
 
 
-@lru_cache(maxsize=1)
-def _one_round(noise_multiplier: float, sampling_rate: float) -> Any:
-    unsampled = 10 / noise_multiplier + 0.5 / noise_multiplier**2  # the loss, ten deviations out
-    reach = np.logaddexp(math.log1p(-sampling_rate), math.log(sampling_rate) + unsampled)
+@lru_cache(maxsize=256)
+def _epsilon(events: tuple[Gaussian, ...], delta: float) -> float:
+    sampled = [event for event in events if event.sampling_rate < 1]
+    if (whole := rho(event for event in events if event.sampling_rate >= 1)) == math.inf:
+        return math.inf
+    joined = [Gaussian((2 * whole) ** -0.5)] if whole else []  # Gaussians compose to a Gaussian
+    if not sampled:
+        return float(accountant().get_epsilon_gaussian(joined[0].noise_multiplier, delta)) if joined else 0.0
+    reaches = [_reach(z, rate) for z, rate, _ in sampled + joined]
+    interval = max(min(reaches) / _BUCKETS, max(reaches) / _MOST_BUCKETS)
+    losses = (_one_release(z, rate, interval).self_compose(count) for z, rate, count in sampled + joined)
+    return float(reduce(lambda a, b: a.compose(b), losses).get_epsilon_for_delta(delta))
+
+
+def _reach(noise_multiplier: float, sampling_rate: float) -> float:
+    """One release's privacy loss, ten deviations out."""
+    unsampled = 10 / noise_multiplier + 0.5 / noise_multiplier**2
+    if sampling_rate >= 1:
+        return unsampled
+    return float(np.logaddexp(math.log1p(-sampling_rate), math.log(sampling_rate) + unsampled))
+
+
+@lru_cache(maxsize=32)
+def _one_release(noise_multiplier: float, sampling_rate: float, interval: float) -> Any:
     return accountant().pld.privacy_loss_distribution.from_gaussian_mechanism(
-        noise_multiplier, sampling_prob=sampling_rate, value_discretization_interval=float(reach) / _BUCKETS
+        noise_multiplier, sampling_prob=sampling_rate, value_discretization_interval=interval
     )

@@ -48,7 +48,11 @@ def summary(groups: Groups) -> str:
             "<p>On the sites' data, rankings such as the AUC come from binned scores, and are within "
             f"{max(bounds):.2g} of the exact figures.</p>"
         )
-    return table + f"<p>Whatever ε is, {escape(SEEDED_NOISE)}.</p>" * seeded
+    scored = any(column.key.partition("_")[2].startswith(("holdout_", "unseen_")) for column in columns)
+    unprotected = (
+        " The scores on the clients' own data have no noise, so they are not private either." * scored
+    )
+    return table + f"<p>Whatever ε is, {escape(SEEDED_NOISE)}.{unprotected}</p>" * seeded
 
 
 def _figure(column: Column, group: Group, rivals: Iterable[Group]) -> str:

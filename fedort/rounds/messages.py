@@ -1,13 +1,14 @@
 """The messages that pass between the coordinator, the participants and the run's store."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
 from fedort.config.settings import UNCOMPRESSED, Compression, LocalSettings, Names
-from fedort.config.settings.base import Amount, Fraction, Positive
+from fedort.config.settings.base import Amount, Count, Fraction, Number, Positive
 from fedort.core.arrays import Array, Weights
 from fedort.core.randomness import chance
 from fedort.rounds import local_rules
@@ -16,7 +17,8 @@ from fedort.rounds.program import Traced
 
 Metrics = dict[str, Any]  # one line of metrics.jsonl
 BACK_TO = "back_to"  # the metric of a round that has gone back to an earlier one
-TaskKind = Literal["train", "evaluate", "measure"]  # the last sums the features, under secure aggregation
+SITE = "site/"  # with "examples/steps": the scalar by which an update of DP-SGD says what it was made of
+TaskKind = Literal["train", "evaluate", "measure"]  # the last sums the features, if they are private
 Scope = Literal["holdout", "test", "all"]  # which of its data a client evaluates on
 State = dict[str, Array]  # what a server rule, or a client, keeps from round to round
 
@@ -31,6 +33,60 @@ class Clipping(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     adaptive: bool = False  # whether the client reports if Δ was within the norm
     noise: Amount = 0.0  # standard deviations of the client's own noise: on Δ, and on that report
     count_noise: Amount = 0.0
+
+
+class Shares(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Says that a client's noise is one share of the sum's, in whole multiples of `grid`."""
+
+    grid: Positive
+    survivors: Count  # the fewest clients whose shares together are enough
+
+
+class DpSgd(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of example-level privacy. Without a multiplier, each site calibrates its own."""
+
+    norm: Positive  # of each example's gradient
+    noise_multiplier: Amount | None
+    epsilon: Positive | None  # the most that the run may spend
+    delta: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)]
+    rounds: Count  # in which a site is expected to take part
+    statistics: Amount | None = None  # the multiplier with which the features are measured, if they are
+    piece_size: Count | None = None
+
+
+class NoisyMoments(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of a task that measures the features under differential privacy."""
+
+    lows: tuple[Number, ...]
+    highs: tuple[Number, ...]
+    by_example: bool  # whether each example weighs 1, or else each client
+    noise_multiplier: Amount  # of the client's own noise, so 0 if the server adds it
+
+
+class Participation(msgspec.Struct, frozen=True, array_like=True):
+    """How often a client's update has counted, and what it reported the last time."""
+
+    count: int = 0
+    last_round: int = 0
+    examples: int | None = None
+    loss: float | None = None
+
+
+class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How often a client may take part in a run, and how many rounds apart."""
+
+    most: Count | None = None
+    separation: Count = 1
+
+    def allow(self, past: Participation, number: int) -> bool:
+        """Whether a client with this past may train in a round. Repeating its last one adds nothing."""
+        if not past.count or number == past.last_round:
+            return True
+        return past.count < (self.most or math.inf) and number - past.last_round >= self.separation
+
+    def within(self, rounds: int) -> int:
+        """The most participations that so many rounds allow."""
+        return min(self.most or rounds, -(-rounds // self.separation))
 
 
 class Masking(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,6 +126,21 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     algorithm: Traced | None = None  # in place of `rule`
     scope: Scope = "holdout"
     wanted: Wanted | None = None
+    limits: Limits | None = None
+    shares: Shares | None = None
+    dp_sgd: DpSgd | None = None
+    moments: NoisyMoments | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether nothing of the data may leave the client but the protected update."""
+        return bool(self.clipping or self.dp_sgd)
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether the client adds noise of its own, which it must not draw twice."""
+        noisy = self.clipping and self.clipping.noise, self.moments and self.moments.noise_multiplier
+        return bool(self.dp_sgd or any(noisy))
 
     @property
     def version(self) -> int:
@@ -85,7 +156,7 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
     @property
     def measured(self) -> tuple[str, ...]:
         """The names of the scalars in a training update that depend on the content of the data."""
-        return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",)
+        return ("unclipped",) * self.clipping.adaptive if self.clipping else ("loss",) * (not self.dp_sgd)
 
     def for_client(self, client: str) -> Self:
         """The task with this client's own number of epochs or steps."""
@@ -94,7 +165,7 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
 
     def scalars(self, examples: int, loss: float) -> dict[str, float]:
         """The scalars that a client reports of its training, given its summed loss."""
-        return self.counts(examples) | ({} if self.clipping else {"loss": loss})
+        return self.counts(examples) | ({} if self.is_private else {"loss": loss})
 
     def counts(self, examples: int) -> dict[str, float]:
         """The scalars of a training update that follow from the number of examples.
@@ -105,7 +176,10 @@ class Task(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
             return {"weight": 1}
         weight, local = examples if self.weighted else 1, self.local
         implied = {name: weight * x for name, x in local_rules.implied(self.rule, local, examples).items()}
-        return {"examples": examples, "weight": weight, "seen": local.examples_seen(examples)} | implied
+        site = {f"{SITE}{examples}/{local.step_count(examples)}": 1} if self.dp_sgd else {}
+        return (
+            {"examples": examples, "weight": weight, "seen": local.examples_seen(examples)} | implied | site
+        )
 
 
 @dataclass(frozen=True)
@@ -141,22 +215,14 @@ class Timeline(msgspec.Struct, frozen=True):
     flights: tuple[Flight, ...] = ()
 
 
-class Participation(msgspec.Struct, frozen=True, array_like=True):
-    """How often a client's update has counted, and what it reported the last time."""
-
-    count: int = 0
-    last_round: int = 0
-    examples: int | None = None
-    loss: float | None = None
-
-
-class Ledger(msgspec.Struct, frozen=True):
+class Ledger(msgspec.Struct, frozen=True, omit_defaults=True):
     """The privacy ledger: how many noisy sums have been released, and the next clipping norm."""
 
     releases: int
     noise_multiplier: float
     sampling_rate: float
     norm: float
+    sites: tuple[tuple[int, int], ...] = ()  # under DP-SGD, each kind of site's examples and steps a round
 
 
 @dataclass(frozen=True)
@@ -173,4 +239,5 @@ class Checkpoint:
     counted: dict[str, int] = field(default_factory=dict)
     ledger: Ledger | None = None
     excluded: tuple[str, ...] = ()  # clients that may not train until the weights change
-    participation: dict[str, Participation] = field(default_factory=dict)  # only for a cohort rule
+    participation: dict[str, Participation] = field(default_factory=dict)  # for limits or a cohort rule
+    noise: State = field(default_factory=dict)  # the buffers of correlated noise, which are secret

@@ -11,6 +11,7 @@ from fedort.config.user_code import portable
 from fedort.config.validation import flatten, plain
 from fedort.core.errors import InputError
 from fedort.data.schema.sizing import SIZED_KEYS, SIZED_MODELS
+from fedort.privacy.calibration import FITTED
 from fedort.run.driver import Driver
 from fedort.store.journal import Journal
 from fedort.store.run import RunHeader
@@ -31,7 +32,8 @@ _FREE = (
     *(f"evaluation.{key}" for key in ("metrics", "clients", "initial", "by_client", "bins")),
     "data.site_test",
     "privacy.epsilon",
-    "privacy.noise_multiplier",
+    "privacy.blt",
+    *FITTED,
     "privacy.range",
     "privacy.max_dropout",
     "privacy.max_colluding",

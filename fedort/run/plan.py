@@ -19,17 +19,19 @@ from fedort.data.examples import Examples
 from fedort.data.loading import HOST_BYTES, gather
 from fedort.data.partition.training_data import TrainingData, sized
 from fedort.data.schema.infer_schema import infer
+from fedort.data.schema.private_statistics import noisy_moments
 from fedort.data.schema.sizing import from_columns
 from fedort.data.sources import read_test
 from fedort.data.text.tokenizer import load_tokenizer, packed
 from fedort.engine.compute import DEFAULT, Compute
+from fedort.engine.dp_sgd.learner import check_private_training
 from fedort.preparation.given import GivenModel
 from fedort.preparation.prepare import build_bundle
-from fedort.privacy.mechanism import Mechanism
-from fedort.rounds.messages import Checkpoint, Task, TaskKind
+from fedort.privacy.mechanism import Mechanism, make_mechanism
+from fedort.rounds.messages import Checkpoint, NoisyMoments, Task, TaskKind
 from fedort.rounds.personal import ParameterSplit, personal_names
 from fedort.run.algorithm import trace_algorithm, with_parts
-from fedort.run.budget import resolve_noise
+from fedort.run.budget import noise_identity, resolve_noise
 from fedort.run.callbacks import Callback, Callbacks, OnRound
 from fedort.run.course import Course, with_recorded_changes
 from fedort.run.driver import Clients, Driver
@@ -82,6 +84,7 @@ class Plan:
     mechanism: Mechanism | None
     callbacks: Callbacks
     judging: Judging
+    moments: NoisyMoments | None  # how the features are measured, if that is under differential privacy
 
     @cached_property
     def manifest_digest(self) -> str:
@@ -91,6 +94,7 @@ class Plan:
         """The task that a client is sent in this run."""
         experiment = self.course.experiment(round_number)
         task = make_task(experiment, self.channels, self.mechanism, last, kind, round_number, attempt)
+        task = structs.replace(task, moments=self.moments) if kind == "measure" else task
         return self.driver.amend_task(task, experiment)
 
 
@@ -120,6 +124,8 @@ def make_plan(
     """
     if hooks.eager and experiment.local.micro_batch_size:
         raise InputError("--eager takes each batch whole; unset local.micro_batch_size to debug")
+    if hooks.eager and experiment.privacy.unit == "example":
+        raise InputError("--eager has no DP-SGD; debug the algorithm with --set 'privacy={}'")
     if hooks.strategy is not None:
         _check_not_overruled(experiment.strategy)
     experiment = with_recorded_changes(resolve_defaults(experiment, journal), journal)
@@ -147,13 +153,15 @@ def make_plan(
     program = None
     if algorithm := strategy.algorithm:
         traced = trace_algorithm(
-            algorithm, strategy.server_rule, experiment.local, bundle, split, hooks.eager
+            algorithm, strategy.server_rule, experiment.traced_local, bundle, split, hooks.eager
         )
         soundness.check_program(strategy, traced.program)
         if not is_built_in(algorithm):
             identity["the traced algorithm"] = f"sha256:{traced.program.fingerprint}"
         program = with_parts(traced, bundle)
     channels = Channels(strategy, split, experiment, program)
+    if experiment.privacy.unit == "example":
+        check_private_training(bundle, channels.program)
 
     data, has_callbacks = experiment.data, bool(experiment.callbacks or hooks.callbacks)
     judging = plan_judging(experiment, bundle.index.prediction, has_callbacks)
@@ -163,7 +171,7 @@ def make_plan(
     test = gather(examples, schema, bundle.signature, HOST_BYTES) if examples else None
     sizes = _sizes(experiment, clients)
     experiment = resolve_noise(experiment.override(sizes), journal)
-    identity |= _data_identity(experiment, schema, test, clients) | sizes
+    identity |= _data_identity(experiment, schema, test, clients) | sizes | noise_identity(experiment)
     check_resumable(journal, driver, experiment.rounds, identity, whole=True)
 
     driver.check(strategy, experiment)  # again, now that the cohort's size is known
@@ -182,9 +190,10 @@ def make_plan(
         test=test,
         course=Course(experiment, strategy, driver.check),
         channels=channels,
-        mechanism=Mechanism(experiment, driver.noise(experiment.seed)) if experiment.privacy.clip else None,
+        mechanism=make_mechanism(experiment, driver.noise(experiment.seed)),
         callbacks=callbacks,
         judging=judging,
+        moments=noisy_moments(experiment.privacy, schema, bundle.signature),
     )
     return plan, clients
 
@@ -249,7 +258,6 @@ def _data_identity(
             else {}
         ),
         "data.test": test and f"sha256:{test.digest()}",
-        "privacy.noise_multiplier": experiment.privacy.noise_multiplier,
         **{key: digest and f"sha256:{digest}" for key, digest in clients.digests.items()},
     }
 

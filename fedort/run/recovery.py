@@ -46,8 +46,8 @@ def resume(plan: Plan, journal: Journal) -> Checkpoint:
 
 def _check_ledger(journal: Journal, mechanism: Mechanism, checkpoint: Checkpoint) -> None:
     """Compare the ledger with what the settings imply, since in format 1 it has no checksum."""
-    ledger, first = checkpoint.ledger, mechanism.write_off(Checkpoint(0, checkpoint.weights))
-    if ledger is None or ledger != structs.replace(first, releases=checkpoint.round, norm=ledger.norm):
+    ledger, implied = checkpoint.ledger, structs.replace(mechanism.opening, releases=checkpoint.round)
+    if ledger is None or ledger != structs.replace(implied, norm=ledger.norm, sites=ledger.sites):
         path = journal.checkpoints.path(checkpoint.round)
         raise DamagedError(f"{path}: the checkpoint is damaged: its privacy ledger does not fit the run")
 
@@ -56,8 +56,10 @@ def _write_off(last: Checkpoint, through: int, mechanism: Mechanism) -> list[Che
     """Checkpoints that replace lost rounds: each spends its share of ε and leaves the weights unchanged."""
     rounds = []
     for number in range(last.round + 1, through + 1):
-        ledger = mechanism.write_off(last)
+        ledger, buffers = mechanism.write_off(last)
         metrics: Metrics = {"round": number, "seconds": 0.0, "clients": 0, "train_loss": None}
         metrics |= {"bytes_up": 0, "bytes_down": 0} | mechanism.metrics(ledger, last)
-        rounds.append(last := replace(last, round=number, cohort=(), metrics=metrics, ledger=ledger))
+        rounds.append(
+            last := replace(last, round=number, cohort=(), metrics=metrics, ledger=ledger, noise=buffers)
+        )
     return rounds

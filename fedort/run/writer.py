@@ -13,11 +13,13 @@ from fedort.config.settings import Schema
 from fedort.coordinator.coordinator import Coordinator, RoundState
 from fedort.coordinator.effects import Assign, Commit, Effect, Record, Unanswered
 from fedort.coordinator.events import Committed, Skip, Stop
+from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError, InputError
+from fedort.data.schema.private_statistics import estimated
 from fedort.data.schema.statistics import Moments, standardized
 from fedort.engine.wheels import WHEELS
 from fedort.rounds.messages import Checkpoint, Metrics
-from fedort.run.budget import announce, correct_epsilon
+from fedort.run.budget import announce, check_written_off, correct_epsilon
 from fedort.run.plan import Plan
 from fedort.run.recorder import Recorder
 from fedort.run.recovery import resume
@@ -52,15 +54,14 @@ class Writer:
         for source in plan.course.sources(checkpoint.round):
             if 0 < source < checkpoint.round and source not in journal.checkpoints.rounds():
                 raise InputError(f"{journal.folder}: a change needs round {source}, which is no longer kept")
-        if plan.mechanism and journal.header and journal.header.copied and not plan.mechanism.is_seeded:
-            log.warning(
-                "%s is a backup, and its ε leaves out any round after %d that the first server began. "
-                "To count those, run: fedort steer %s --write-off ROUND",
-                *(journal.folder, journal.committed, journal.folder),
-            )
+        is_secret = bool(plan.mechanism and not plan.mechanism.is_seeded)
+        if is_secret and journal.header and journal.header.copied and checkpoint.round < self.rounds:
+            check_written_off(journal)
 
         self._recorder.prune(checkpoint)  # first, in case the disk is full
         journal.start(self._header(plan.schema))
+        if is_secret and plan.experiment.privacy.blt:  # the buffers would undo the noise
+            journal.checkpoints.folder.chmod(0o700)
         if plan.mechanism:
             checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
             announce(plan.experiment, plan.mechanism)
@@ -108,6 +109,18 @@ class Writer:
         self._recorder.preprocess_test(schema)
         log.info("standardizing by the statistics of %d clients", clients)
 
+    def standardize_privately(self, sums: Array, clients: int) -> None:
+        """The same from the clients' bounded sums, with the server's noise unless they have added theirs."""
+        terms, mechanism, statistics = (
+            self.plan.moments,
+            self.plan.mechanism,
+            self.plan.experiment.privacy.statistics,
+        )
+        assert terms and mechanism and statistics
+        self.standardize(
+            estimated(sums, clients, terms, statistics.noise_multiplier or 0, mechanism.noise), clients
+        )
+
     def recover(self, now: float) -> list[Effect]:
         """The effects that finish a round which an earlier process committed but did not record."""
         unrecorded = self.journal.committed > self.journal.recorded
@@ -151,11 +164,12 @@ class Writer:
         return others
 
     def note_assignment(self, assignment: Assign) -> None:
-        """Call this before real clients get a task: one that draws local noise must be on record first."""
+        """Call this before real clients get a task: one that draws noise must be on record first."""
         if assignment.task.kind == "train":
             self.start_stopwatch()
-            if self.plan.experiment.privacy.local_noise:
-                self.journal.note_asked(assignment.task.round)
+        # The features' sums bind the run as round 1 does: a fresh start would release them again.
+        if assignment.task.draws_noise or assignment.task.moments:
+            self.journal.note_asked(max(1, assignment.task.round))
 
     def start_stopwatch(self) -> None:
         """Start timing the round, unless that has begun. Its `seconds` leave out the wait for clients."""

@@ -34,6 +34,8 @@ class FixedPoint:
 
     def step(self, clients: int, total_weight: float) -> float:
         """The value of one unit. It leaves room below 2³¹ for each client's rounding."""
+        if self._task.shares:  # their noise is whole on this grid, which fits the largest cohort
+            return self._task.shares.grid
         return self._range * total_weight / (2**31 - 1 - clients)
 
     def check(self, update: Update) -> None:

@@ -1,15 +1,18 @@
 """How the server gets a round's updates from its leases to the coordinator."""
 
+import logging
 import math
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
 from fedort.aggregation.schedules import Schedule
+from fedort.coordinator.cohorts import NEVER
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Collect, Effect
-from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received
+from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received, Skip
 from fedort.core.arrays import Array
+from fedort.privacy.calibration import limits_of
 from fedort.run.writer import Writer
 from fedort.server.admission import Code, Denied
 from fedort.server.leases import Lease, UpdateRefused
@@ -18,6 +21,8 @@ from fedort.server.waiting import Doorbell
 from fedort.server.work_queue import WorkQueue
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
+
+log = logging.getLogger(__name__)
 
 Refuse = Callable[[UpdateRefused], str]
 
@@ -36,6 +41,8 @@ class Collector:
         self.attempt = 0  # how often the current round has started again, as the dispatcher reports it
         self._plan, self._journal, self._coordinator = writer.plan, writer.journal, writer.coordinator
         self._queue, self._news = queue, news
+        privacy = writer.plan.experiment.privacy
+        self._limits = limits_of(privacy) if privacy.has_limits else None
 
     @property
     def schedule(self) -> Schedule:
@@ -53,22 +60,45 @@ class Collector:
 
     def is_short(self, roster: Roster, client: str) -> bool:
         """Whether a round has any use for this newcomer. Twice a cohort leaves room for over-selection."""
-        return len(roster) < 2 * self.schedule.goal + len(self._coordinator.checkpoint.excluded)
+        last, limits = self._coordinator.checkpoint, self._limits
+        # Those that may not train fill the roster too.
+        idle = min(len(last.participation), self.schedule.goal * last.round) if limits else 0
+        return len(roster) < 2 * self.schedule.goal + len(last.excluded) + idle
+
+    def is_eligible(self, roster: Roster, client: str) -> bool:
+        """Whether the limits let a client into the next round, by the run's record and by its own."""
+        last, limits = self._coordinator.checkpoint, self._limits
+        pasts = last.participation.get(client, NEVER), roster.sent(client)
+        return not limits or all(limits.allow(past, last.round + 1) for past in pasts)
 
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""
         excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
-        missing = self._coordinator.shortfall(len(roster.training()) - excluded)
+        resting = (
+            sum(not self.is_eligible(roster, client) for client in roster.training()) if self._limits else 0
+        )
+        missing = self._coordinator.shortfall(max(0, len(roster.training()) - excluded - resting))
         if self._coordinator.state is RoundState.CANVASSING:
             missing = max(0, self.schedule.quorum - len(roster.training()))
         lacking = f"{missing} more of its clients" if missing else ""
-        way_out = "--skip-round" if excluded else "--set round.min_clients=N"
+        if missing and resting and self._coordinator.state is RoundState.TRAINING:
+            lacking = f"{missing} more eligible clients, since the participation limits keep {resting} out"
+        is_fixed = self._plan.experiment.privacy.noise == "distributed"
+        way_out = "--skip-round" if excluded or is_fixed else "--set round.min_clients=N"
         return lacking, f"to go on without them, run: fedort steer {self._journal.folder} {way_out}"
 
-    def invite(self, clients: list[str], now: float) -> list[Effect]:
+    def invite(self, roster: Roster, now: float) -> list[Effect]:
         """Offer the round's open seats to the connected clients."""
-        excluded = set(self._coordinator.checkpoint.excluded)
-        return self._coordinator.handle(Invite(clients, now, lambda client: client not in excluded))
+        last, population = self._coordinator.checkpoint, self._plan.experiment.data.clients or math.inf
+        is_everyone = self._limits and len(roster) >= population
+        if is_everyone and sum(self.is_eligible(roster, c) for c in roster.training()) < self.schedule.quorum:
+            # Only the passing of rounds makes anyone eligible, so waiting would never end.
+            log.warning("round %d is given up: the participation limits keep too many out", last.round + 1)
+            return self._coordinator.handle(Skip(last.excluded))
+        excluded = set(last.excluded)
+        return self._coordinator.handle(
+            Invite(roster.clients(), now, lambda c: c not in excluded and self.is_eligible(roster, c))
+        )
 
     def accept(self, lease: Lease, result: pb.Result) -> None:
         """Queue a complete upload to be summed, or raise UpdateRefused."""

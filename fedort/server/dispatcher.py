@@ -92,7 +92,7 @@ class Dispatcher:
             elif (
                 coordinator.open_seats
                 and self._has_gathered(now)
-                and (effects := collector.invite(manager.roster.clients(), now))
+                and (effects := collector.invite(manager.roster, now))
             ):
                 await self._carry_out(effects)
             else:

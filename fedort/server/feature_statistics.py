@@ -18,7 +18,7 @@ class FeatureStatistics:
     """Holds the devices' reports until the first round, and the schema that is `published` to them."""
 
     def __init__(self, writer: Writer, is_hidden: bool) -> None:
-        self._writer, self._is_hidden = writer, is_hidden
+        self._writer, self._is_hidden = writer, is_hidden or bool(writer.plan.moments)
         self.reports: dict[str, Moments] = {}  # by client
         self._publish()
 
@@ -28,7 +28,7 @@ class FeatureStatistics:
 
     @property
     def is_masked(self) -> bool:
-        """Whether they are still wanted, and come as one secure sum."""
+        """Whether they are still wanted, and come from a survey: as a secure sum, or for noise."""
         return self.is_open and self._is_hidden
 
     @property
@@ -49,11 +49,13 @@ class FeatureStatistics:
         return moments
 
     def close(self, masked: Update | None = None) -> None:
-        """Store the schema with the statistics that have come, or with their secure sum.
+        """Store the schema with the statistics that have come, or with a survey's sum.
 
         Only then publish it.
         """
-        if masked and masked.statistics is not None:
+        if masked and masked.statistics is not None and self._writer.plan.moments:
+            self._writer.standardize_privately(masked.statistics, len(masked.clients))
+        elif masked and masked.statistics is not None:
             if not self._are_possible(total := Moments.from_sums(masked.statistics), len(masked.clients)):
                 raise FedortError("the secure sum of the features cannot be right, so some device is faulty")
             self._writer.standardize(total, len(masked.clients))

@@ -204,7 +204,6 @@ class LeaseManager:
         self.end = pb.End(error=error)
         self.news.ring_all()
         grace = _RETURN_HEARTBEATS * HEARTBEAT_SECONDS
-        patience = _FAREWELL_SECONDS + self.roster.slack if self.roster else grace
         expecting, start = bool(self.roster), time.monotonic()
         busy_at, sent = start, self.monitor.traffic["down"]
         while (now := time.monotonic()) < start + _LONGEST_FAREWELL_SECONDS:
@@ -213,7 +212,7 @@ class LeaseManager:
                 return
             if self.monitor.traffic["down"] != sent:
                 busy_at, sent = now, self.monitor.traffic["down"]
-            if now > busy_at + patience:
+            if now > busy_at + (_FAREWELL_SECONDS + self.roster.slack if expecting or self.roster else grace):
                 return
             await asyncio.sleep(0.02)
 

@@ -118,6 +118,8 @@ class Lease:
                 0 if self.task.clipping else self.checked_examples(claimed("examples", 1))
             )
             return counts | measured | {"bytes_up": upload.size}
+        if self.task.kind == "measure":
+            return {}
         loss, examples = claimed("loss"), self.checked_examples(claimed("examples", 0))
         labels = int(claimed("labels", 0, examples * self._labels_each))
         return {
@@ -136,7 +138,7 @@ class Lease:
             raise UpdateRefused(
                 f"the update has {len(statistics)} statistics, not {wanted.wholes + wanted.reals}"
             )
-        counts, most = statistics[: wanted.wholes], result.scalars["examples"] * self._labels_each
+        counts, most = statistics[: wanted.wholes], result.scalars.get("examples", 0) * self._labels_each
         if not ((abs(statistics) <= _MAX_SCALAR).all() and ((counts >= 0) & (counts <= most)).all()):
             raise UpdateRefused("the update's statistics are out of bounds")
         return statistics

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
+from fedort.rounds.messages import Participation
+
 HEARTBEAT_SECONDS = 2.0
 TAKEOVER_SECONDS = 3 * HEARTBEAT_SECONDS  # of silence, after which a newcomer may have the id
 EXPIRY_SECONDS = 30.0  # of silence, after which a client is given up
@@ -27,6 +29,7 @@ class _Holder:
     slack: float  # how much longer than usual it was told to wait
     excused: float  # the roster's total of excused seconds when it was heard
     rivals: dict[str, float] = field(default_factory=dict)  # when each first asked for this id
+    sent: Participation = field(default_factory=Participation)  # by its own count
 
 
 class Roster:
@@ -56,6 +59,13 @@ class Roster:
     def silence(self, client: str, now: float) -> float:
         """For how long the client has been silent, apart from the time that it was told to wait."""
         return self._silence(self._holders[client], now)
+
+    def sent(self, client: str) -> Participation:
+        """The rounds for which the client says that it has sent an update, whether or not they counted."""
+        return self._holders[client].sent
+
+    def note_sent(self, client: str, sent: Participation) -> None:
+        self._holders[client].sent = sent
 
     def clients(self) -> list[str]:
         return sorted(self._holders)

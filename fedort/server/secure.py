@@ -187,12 +187,15 @@ class SecureCollector(Collector):
             return f"{listing(absent)} again", why
         return super().stall(roster)
 
-    def invite(self, clients: list[str], now: float) -> list[Effect]:
+    def invite(self, roster: Roster, now: float) -> list[Effect]:
         if not (pinned := self._pinned):
-            return super().invite(clients, now)
-        last = self._coordinator.checkpoint
+            return super().invite(roster, now)
+        last, clients = self._coordinator.checkpoint, roster.clients()
         experiment, others = self._plan.experiment, set(clients).difference(pinned, last.excluded)
-        able = sum(not experiment.evaluation.is_unseen(client, experiment.seed) for client in others)
+        able = sum(
+            self.is_eligible(roster, c) and not experiment.evaluation.is_unseen(c, experiment.seed)
+            for c in others
+        )
         has_others = able >= super().schedule.quorum
         is_hopeless = has_others and self.attempt >= _MOST_REPEATS
         candidates = pinned if set(clients).issuperset(pinned) and not is_hopeless else ()
@@ -241,6 +244,7 @@ class SecureCollector(Collector):
             return self._coordinator.handle(CollectionFailed(f"their secure sum needs {lacking}"))
         is_of_few = task.kind == "evaluate" and task.scope != "holdout"  # only some clients have such data
         least = 0 if is_of_few else self._plan.course.experiment(task.round).round.min_clients or 0
+        least = task.shares.survivors if task.shares else least
         self._running = _Attempt(leases, len(pinned) or least)
         return [
             Revoke(tuple(effect.owed.keys() - leases)),

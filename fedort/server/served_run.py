@@ -7,12 +7,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 
-import numpy as np
-from msgspec.structs import replace
-
 from fedort.config.experiment import Experiment
 from fedort.core.errors import InputError, listing
-from fedort.rounds.messages import Checkpoint
+from fedort.privacy.guarantee import unprotected_scores
 from fedort.run.driver import Clients, Driver
 from fedort.run.plan import Hooks, Plan, make_plan
 from fedort.run.writer import Writer
@@ -42,6 +39,11 @@ def check_servable(experiment: Experiment) -> None:
         raise InputError(
             'privacy.sampling = "poisson" is for simulations: real devices choose when to check in, so a '
             "server can claim no amplification"
+        )
+    for key in unprotected_scores(experiment):
+        raise InputError(
+            f"differential privacy does not go with {key} on a server, which would release the clients' "
+            "scores without noise; evaluate on data.test, or in a simulation"
         )
 
 
@@ -112,10 +114,10 @@ class ServedRun:
 def _job(writer: Writer) -> Job:
     """The terms that devices are told."""
     plan, experiment = writer.plan, writer.plan.experiment
-    spent = math.inf
-    if mechanism := plan.mechanism:
-        whole = replace(mechanism.write_off(Checkpoint(0, np.empty(0, np.float32))), releases=writer.rounds)
-        spent = min(mechanism.epsilon(whole), experiment.privacy.epsilon or math.inf)
+    privacy, spent = (
+        experiment.privacy,
+        plan.mechanism.planned_epsilon(writer.rounds) if plan.mechanism else math.inf,
+    )
     job = Job(
         id=plan.run_id,
         name=writer.journal.folder.absolute().name,
@@ -125,7 +127,11 @@ def _job(writer: Writer) -> Job:
         parameters=plan.channels.split.shared.size,
         columns=plan.schema.columns_read,
         epsilon=spent if spent < math.inf else None,
-        delta=experiment.privacy.delta if spent < math.inf else None,
-        local_noise=experiment.privacy.local_noise,
+        delta=privacy.delta if spent < math.inf else None,
+        local_noise=privacy.local_noise or privacy.unit == "example",
+        unit=privacy.unit,
+        noise=privacy.noise,
+        max_participations=privacy.max_participations,
+        min_separation=privacy.min_separation,
     )
     return amend_job(job, experiment)

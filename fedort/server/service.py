@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from fedort.coordinator.survey import questions
 from fedort.core.errors import listing
+from fedort.rounds.messages import Participation
 from fedort.server.admission import Code, Denied
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.leases import Lease, UpdateRefused
@@ -42,7 +43,8 @@ class Service:
         asked = questions(self._plan.experiment, self._plan.judging.sites)
         tasks = [task, *(replace(task, kind="evaluate", scope=q.scope, wanted=q.wanted) for q in asked)]
         self._novelties = sorted({key for task in tasks for key in protocol.beyond_format_1(task)})
-        self._novelties += ["secure sums of the features"] * manager.statistics.is_masked
+        how = "noisy" if self._plan.moments else "secure"
+        self._novelties += [f"{how} sums of the features"] * manager.statistics.is_masked
         self.uploads = Slots(self.limits.max_uploads, "uploads")
         self.downloads = Slots(self.limits.max_downloads, "downloads")
 
@@ -70,6 +72,8 @@ class Service:
         if manager.end is not None:
             reply.end.CopyFrom(manager.end)
         if request.wants_model:
+            if manager.end is not None:  # so that the server stays until it has the model
+                manager.claim(request)
             newest, personal = manager.newest, self._plan.channels.split.personal_names
             given = self._given(manager.published, newest.counted.get(client, 0))
             reply.newest.CopyFrom(pb.Model(round=newest.round, personal=personal, **given))
@@ -148,6 +152,7 @@ class Service:
             raise Denied(Code.ALREADY_EXISTS, "twin", twin)
         if claim is Claim.UNDECIDED:
             return pb.CheckInReply(wait=pb.Wait(seconds=HEARTBEAT_SECONDS / 4))
+        self._roster.note_sent(client, Participation(request.participations, request.last_participation))
         if statistics:
             manager.statistics.reports[client] = statistics
         pace = self._pace

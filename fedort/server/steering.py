@@ -64,7 +64,7 @@ def send_request(folder: Path, request: Request, patience: float) -> list[str]:
             return []
         time.sleep(0.05)
     made = (entry.changes for entry in read_header(folder).steered if entry.id == key)
-    return [describe_change(change) for changes in made for change in changes]
+    return [describe_change(change) for changes in made for change in changes] or ["no round to write off"]
 
 
 def steer(writer: Writer, key: str, request: Request) -> list[Effect]:
@@ -101,9 +101,9 @@ def _changes(writer: Writer, request: Request) -> tuple[Change, ...]:
     if request.skip_round:
         tables.append({"round": free, "extrapolate": _last_other_weights(writer, last)})
     if request.write_off is not None:
-        if request.write_off < current:
+        if request.write_off < current - 1:
             raise InputError(f"round {request.write_off} is counted already: the run has {current - 1}")
-        through = max(current, min(request.write_off, writer.rounds))
+        through = min(request.write_off, max(current, writer.rounds))
         tables += [{"round": number, "back_to": number - 1} for number in range(current, through + 1)]
     if any(table["round"] > writer.rounds for table in tables):
         raise InputError(f"the run has no round left for that; it has {writer.rounds} in all")

@@ -80,8 +80,10 @@ class Clock:
                 and coordinator.deadline == math.inf
                 and self.now - last_event > self._fleet.period
             ):
+                has_limits = self._course.experiment(1).privacy.has_limits
                 raise self._hopeless(
-                    f"never has its quorum of {schedule.quorum} clients online", "fleet.availability"
+                    f"never has its quorum of {schedule.quorum} {'eligible ' * has_limits}clients online",
+                    "privacy.max_participations or " * has_limits + "fleet.availability",
                 )
         return self._closed
 

@@ -35,8 +35,8 @@ _ROUNDING = 1e-6  # of the length of the weights, of which a client's own Δ is 
 def suits(bundle: Bundle, program: Program, compute: Compute, task: Task, population: Population) -> bool:
     """Whether lockstep covers this run, would be quicker for a typical client, and passes its check."""
     try:
-        if task.personal or compute.gpu is not None:
-            raise Unsupported("clients have personal parameters, or a GPU")
+        if task.personal or task.dp_sgd or compute.gpu is not None:
+            raise Unsupported("clients have personal parameters, DP-SGD or a GPU")
         lockstep, clients = Lockstep(bundle, program, compute), population.clients
         some = [clients[at * len(clients) // _LOOKED_AT] for at in range(_LOOKED_AT)]
         gains = [lockstep.pays(population.data_of(c), task.for_client(c).local) for c in some]

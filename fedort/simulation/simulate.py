@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ from fedort.data.examples import Examples
 from fedort.data.partition.population import MakeData, Population, class_target, label_counts
 from fedort.data.partition.training_data import TrainingData
 from fedort.data.schema.labels import misspelt
+from fedort.data.schema.private_statistics import noisy_sums
 from fedort.data.schema.problems import toml
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
@@ -152,10 +155,18 @@ def simulate(
 def finish_data(writer: Writer, population: Population) -> None:
     """Standardize and preprocess the clients' data, and store their label counts for reports."""
     plan, experiment = writer.plan, writer.plan.experiment
-    if writer.schema.awaits_statistics:
-        sites = population.statistics(
-            lambda client: not experiment.evaluation.is_unseen(client, experiment.seed)
+
+    def trains(client: str) -> bool:
+        return not experiment.evaluation.is_unseen(client, experiment.seed)
+
+    if plan.moments:
+        noise, clients = SeededNoise(experiment.seed), list(filter(trains, population.measured()))
+        terms = population.schema, population.signature, plan.moments, noise
+        writer.standardize_privately(
+            reduce(add, (noisy_sums(population.data_of(c), *terms, c) for c in clients)), len(clients)
         )
+    elif writer.schema.awaits_statistics:
+        sites = population.statistics(trains)
         writer.standardize(pool_moments(sites, experiment), len(sites))
     population.finish(writer.schema)
     if not writer.journal.committed and not plan.mechanism:

@@ -91,10 +91,12 @@ class _Copy:
         self._source, self._target = source, target
         self._staged: dict[Path, Path] = {}
         self.copied_bytes = 0
+        rounds = source / ROUNDS  # whose permissions may guard secret noise
+        self._mode = rounds.stat().st_mode & 0o777 | 0o700 if rounds.exists() else 0o700
 
     def stage_a_moment(self, header: RunHeader) -> tuple[History, set[Path]]:
         """Stage the checkpoints and clients' states of one moment. Returns its history, and their paths."""
-        (self._target / _STAGING).mkdir(exist_ok=True)
+        (self._target / _STAGING).mkdir(self._mode, exist_ok=True)
         for _ in range(_TRIES):
             history = read_history(self._source, header)
             try:
@@ -114,7 +116,7 @@ class _Copy:
     def finish(self, header: RunHeader, lines: list[Metrics], wanted: set[Path]) -> None:
         """Put the staged files in place. A copy that is cut short here resumes from an earlier round."""
         target = self._target
-        (target / ROUNDS).mkdir(exist_ok=True)
+        (target / ROUNDS).mkdir(self._mode, exist_ok=True)
         for name in LABELS, BASELINES, OPERATIONS, OLD_FIXED_COHORT:
             with suppress(FileNotFoundError):
                 self._copy(self._source / name, target / name)

@@ -8,7 +8,7 @@ from fedort.rounds.messages import Checkpoint, Ledger, Metrics, Participation, T
 from fedort.store.checksums import reading
 from fedort.store.tensors import numbered, numbers_in, read_facts, read_tensors, write_tensors
 
-_STATE = "state/"
+_STATE, _NOISE = "state/", "noise/"
 _WHAT = "checkpoint"
 
 
@@ -42,6 +42,7 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint, previous_line: Metrics | None = None) -> None:
         tensors = {"weights": checkpoint.weights} | {_STATE + k: v for k, v in checkpoint.state.items()}
+        tensors |= {_NOISE + name: buffers for name, buffers in checkpoint.noise.items()}
         facts = msgspec.to_builtins(CheckpointFacts(**{name: getattr(checkpoint, name) for name in _FIELDS}))
         write_tensors(self.path(checkpoint.round), tensors, facts | {"previous_line": previous_line})
 
@@ -49,8 +50,13 @@ class Checkpoints:
         with reading(self.path(number), _WHAT):
             tensors, stored = read_tensors(self.path(number), _WHAT)
             weights, facts = tensors.pop("weights"), msgspec.convert(stored, CheckpointFacts)
-        state = {name.removeprefix(_STATE): tensor for name, tensor in tensors.items()}
-        return Checkpoint(number, weights, state, **{name: getattr(facts, name) for name in _FIELDS})
+        state, noise = (
+            {name.removeprefix(kind): tensor for name, tensor in tensors.items() if name.startswith(kind)}
+            for kind in (_STATE, _NOISE)
+        )
+        return Checkpoint(
+            number, weights, state, noise=noise, **{name: getattr(facts, name) for name in _FIELDS}
+        )
 
     def facts(self, number: int) -> CheckpointFacts:
         """Read a checkpoint's metadata alone, which is quick however large the model is."""

@@ -17,7 +17,7 @@ from fedort.config.user_code import users_code
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
 from fedort.core.slices import in_slices
-from fedort.privacy.mechanism import Mechanism
+from fedort.privacy.mechanism import ClientLevel, ExampleLevel, Mechanism
 from fedort.rounds.messages import Checkpoint, State, Update
 from fedort.rounds.program import SENT
 from fedort.strategies.channels import Channels
@@ -70,7 +70,7 @@ class Aggregator:
         """The next weights, state and ledger, and the round's summed scalars."""
         total, split, state = self._sum.result(), self._split, dict(last.state)
         shared, personal = split.apart(last.weights)
-        shared, ledger = shared.view(), None
+        shared, ledger, buffers = shared.view(), None, State()
         shared.flags.writeable = False
         weights = shared[split.trainable]
         own = {
@@ -78,11 +78,13 @@ class Aggregator:
         }
         with np.errstate(over="ignore", invalid="ignore"):  # the caller looks for non-finite weights
             clients = len(total.clients)
-            if self.mechanism:
+            if isinstance(self.mechanism, ExampleLevel):
+                ledger = self.mechanism.count(total.scalars, last)
+            if isinstance(self.mechanism, ClientLevel):
                 means = {
                     n: total.vectors.get(n, np.zeros(len(v))) * total.scale for n, v in self._totals.items()
                 }
-                ledger = self.mechanism.release(means, total.scalars.get("unclipped", 0), last)
+                ledger, buffers = self.mechanism.release(means, total.scalars.get("unclipped", 0), last)
                 clients = self.mechanism.denominator
             elif (updates := self._updates) is None:
                 means = self._means(total)
@@ -112,7 +114,7 @@ class Aggregator:
             state |= {_REDUCER + name: array for name, array in own.items()}
             self.clear()
             whole = split.together(reached, personal)
-            return Checkpoint(last.round + 1, whole, state, ledger=ledger), total.scalars
+            return Checkpoint(last.round + 1, whole, state, ledger=ledger, noise=buffers), total.scalars
 
     def _means(self, total: Update) -> dict[str, Array]:
         sums, statistics = total.scalars, total.vectors["delta"][self._split.statistics].copy()

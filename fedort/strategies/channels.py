@@ -29,7 +29,7 @@ class Channels:
         program: Program | None = None,
     ) -> None:
         self.strategy, self.split = strategy, split
-        self.program = program or release1.program_for(strategy.local_rule, experiment.local, split)
+        self.program = program or release1.program_for(strategy.local_rule, experiment.traced_local, split)
         self.traced = Traced(program.fingerprint, bool(program.of("kept"))) if program else None
         self.encoded_program = msgspec.msgpack.encode(program) if program else None
         compression, shared = experiment.compression, split.shared

@@ -72,6 +72,7 @@ def make_schedule(strategy: Strategy, experiment: Experiment) -> Schedule:
     check(strategy, experiment)
     rounds, population = experiment.round, population_of(experiment)
     assert rounds.clients is not None
+    protection.check_population(experiment, population)
     algorithm = strategy.algorithm or release1.algorithm_for(strategy.local_rule, experiment.local)
     with users_code(f"{type(algorithm).__name__}.check"):
         algorithm.check(experiment)

@@ -9,6 +9,7 @@ from fedort.core.arrays import Array
 from fedort.core.randomness import derive
 from fedort.privacy.clipping import shrinkage, shrinkage_from
 from fedort.privacy.noise import Noise
+from fedort.privacy.shares import with_share
 from fedort.rounds.messages import Clipping, State, Task, Update
 from fedort.rounds.personal import ParameterSplit
 from fedort.rounds.program import Program
@@ -43,7 +44,7 @@ class Stages:
     @property
     def only_scales(self) -> bool:
         """Whether what goes out is a multiple of the client's vectors."""
-        return self.packing.is_exact and not (self.task.clipping and self.task.clipping.noise)
+        return self.packing.is_exact and not (self.task.draws_noise or self.task.shares)
 
     def as_factor(self, scalars: dict[str, float], length: float) -> tuple[dict[str, float], float]:
         """If so, what `outgoing` makes of vectors of this length: the scalars, and that multiple."""
@@ -56,15 +57,20 @@ class Stages:
         self, client: str, vectors: Mapping[str, Array], clipping: Clipping, noise: Noise
     ) -> dict[str, float]:
         """Clip all that is sent as one vector, so that one ε covers it, and add any local noise."""
-        labels, factor = (self.task.round, client), shrinkage(vectors.values(), clipping.norm)
-        unclipped = 0.5 if factor == 1 else -0.5
+        shares, factor = self.task.shares, shrinkage(vectors.values(), clipping.norm)
+
+        def add_noise(values: Array, deviation: float, name: str) -> None:
+            labels = name, self.task.round, client
+            if shares:
+                values[...] = with_share(values, deviation, shares.grid, noise, *labels)
+            elif deviation:
+                values += deviation * noise(len(values), *labels)
+
         for name, vector in vectors.items():
             vector *= factor
-            if clipping.noise:
-                vector += clipping.noise * noise(len(vector), name, *labels)
-        if clipping.noise:
-            unclipped += clipping.count_noise * float(noise(1, "count", *labels)[0])
-        return {"unclipped": unclipped} if clipping.adaptive else {}
+            add_noise(vector, clipping.noise, name)
+        add_noise(unclipped := np.array([0.5 if factor == 1 else -0.5]), clipping.count_noise, "count")
+        return {"unclipped": float(unclipped[0])} if clipping.adaptive else {}
 
     def _compress(self, client: str, vectors: Mapping[str, Array]) -> tuple[Parts, dict[str, Array]]:
         task, packing, clipping = self.task, self.packing, self.task.clipping

@@ -30,6 +30,7 @@ class Failure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_DIVERGED: _ClassVar[Failure]
     FAILURE_OUT_OF_RANGE: _ClassVar[Failure]
     FAILURE_DECLINED: _ClassVar[Failure]
+    FAILURE_INELIGIBLE: _ClassVar[Failure]
 
 class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -53,6 +54,7 @@ FAILURE_UNSPECIFIED: Failure
 FAILURE_DIVERGED: Failure
 FAILURE_OUT_OF_RANGE: Failure
 FAILURE_DECLINED: Failure
+FAILURE_INELIGIBLE: Failure
 PHASE_KEYS: Phase
 PHASE_SHARES: Phase
 PHASE_VECTOR: Phase
@@ -129,7 +131,7 @@ class Description(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ..., job_json: _Optional[str] = ..., end: _Optional[_Union[End, _Mapping]] = ..., earlier_ends: _Optional[_Mapping[str, End]] = ..., wait_seconds: _Optional[float] = ..., time: _Optional[float] = ..., has_queue: bool = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model", "job_sha256")
+    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model", "job_sha256", "participations", "last_participation")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_SHA256_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +139,8 @@ class CheckInRequest(_message.Message):
     EARLIER_INSTANCES_FIELD_NUMBER: _ClassVar[int]
     WANTS_MODEL_FIELD_NUMBER: _ClassVar[int]
     JOB_SHA256_FIELD_NUMBER: _ClassVar[int]
+    PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
+    LAST_PARTICIPATION_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     bundle_sha256: str
     schema_sha256: str
@@ -144,7 +148,9 @@ class CheckInRequest(_message.Message):
     earlier_instances: _containers.RepeatedScalarFieldContainer[str]
     wants_model: bool
     job_sha256: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ..., job_sha256: _Optional[str] = ...) -> None: ...
+    participations: int
+    last_participation: int
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ..., job_sha256: _Optional[str] = ..., participations: _Optional[int] = ..., last_participation: _Optional[int] = ...) -> None: ...
 
 class Statistics(_message.Message):
     __slots__ = ("counts", "sums", "squares")

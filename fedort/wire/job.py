@@ -25,14 +25,21 @@ class Job:
     secure_aggregation: bool = False
     epsilon: float | None = None
     delta: float | None = None
-    local_noise: bool = False
+    local_noise: bool = False  # whether each device adds all the noise that protects it
+    unit: str = "client"  # or "example": what ε protects
+    noise: str = "independent"
+    max_participations: int | None = None
+    min_separation: int = 1
 
     def __str__(self) -> str:
         work = f"trains for {self.rounds} rounds with {self.strategy}" if self.rounds else "trains a model"
         protections = ["secure aggregation"] * self.secure_aggregation
         if self.epsilon is not None:
-            where = "the devices" if self.local_noise else "the server"
-            protections.append(f"ε = {self.epsilon:.4g} at δ = {self.delta}, with noise from {where}")
+            where = "the devices" if self.local_noise or self.noise == "distributed" else "the server"
+            whom = " for each example" * (self.unit == "example")
+            protections.append(f"ε = {self.epsilon:.4g} at δ = {self.delta}{whom}, with noise from {where}")
+        elif self.unit == "example":
+            protections.append("DP-SGD, whose ε depends on the site's size")
         work = work if self.kind == "train" else "only evaluates a model"
         return f"{self.name or 'the run'} ({work}; {' and '.join(protections) or 'no privacy'})"
 

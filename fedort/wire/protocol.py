@@ -27,6 +27,7 @@ FAILURES: dict[int, str] = {
     pb.FAILURE_DIVERGED: "diverged",
     pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
     pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
+    pb.FAILURE_INELIGIBLE: "declined: by its own count, the participation limits keep it out",
 }
 # And why a device stays out of a run, and what one is doing.
 ABSTENTIONS: dict[int, str] = {
@@ -48,7 +49,13 @@ _FIRST_KEYS = {
     "kind", "round", "seed", "local", "holdout", "attempt", "rule", "weighted", "personal", "compression",
     "clipping", "masking",
 }  # fmt: skip
-_NOVELTIES = {"wanted": "evaluation.metrics", "scope": "evaluation on other data than the holdout"}
+_NOVELTIES = {
+    "wanted": "evaluation.metrics",
+    "scope": "evaluation on other data than the holdout",
+    "limits": "participation limits",
+    "shares": "distributed noise",
+    "dp_sgd": "DP-SGD",
+}
 _FIRST_LOCAL_KEYS = {
     "epochs", "steps", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "betas", "eps",
 }  # fmt: skip

@@ -9,7 +9,7 @@ from scipy import optimize, signal, stats
 
 import fedort
 from fedort.privacy.calibration import calibrated_multiplier, split_noise
-from fedort.privacy.mechanism import Mechanism
+from fedort.privacy.mechanism import ClientLevel
 from fedort.rounds.messages import Ledger
 from tests.formats import make
 from tests.privacy.test_mechanism import Federation
@@ -105,7 +105,7 @@ def test_with_sampling_epsilon_covers_the_exact_privacy_loss(cohort, count_noise
         drawn = np.exp(-((delta - change / on_delta) ** 2 + (count - vote / count_noise) ** 2) / 2)
         return ((1 - rate) * absent + rate * drawn).ravel() / absent.sum()
 
-    mechanism = Mechanism(experiment, None)
+    mechanism = ClientLevel(experiment, None)
     reported = mechanism.epsilon(Ledger(16, 1, rate, 0.1))
     real, zeros = released(1, -0.5), released(0, 0.5)
     for first, second in (real, zeros), (zeros, real):

@@ -11,7 +11,7 @@ from fedort.codecs.packing import as_bytes
 from fedort.config.validation import plain
 from fedort.coordinator.tasks import make_task
 from fedort.core.manifest import Manifest
-from fedort.privacy.mechanism import Mechanism, enforced
+from fedort.privacy.mechanism import ClientLevel, enforced
 from fedort.privacy.noise import SeededNoise
 from fedort.rounds.messages import Checkpoint, Update
 from fedort.rounds.personal import ParameterSplit
@@ -34,7 +34,7 @@ class Federation:
         )
         self.split = ParameterSplit(Manifest.pack([("w", (size,), "weight")]))
         self.channels = Channels(Strategy(), self.split, self.experiment)
-        self.mechanism = Mechanism(self.experiment, SeededNoise(0))
+        self.mechanism = ClientLevel(self.experiment, SeededNoise(0))
         self.aggregator = Aggregator(self.channels, self.mechanism, None, io.BytesIO)
         self.last = Checkpoint(0, np.zeros(size, np.float32))
 

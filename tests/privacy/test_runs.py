@@ -183,7 +183,6 @@ REFUSED = [
     (PRIVATE | {"stopping.metric": "train_loss"}, "withheld"),
     *[(both | {"strategy.name": "median"}, "a reducer") for both in (PRIVATE, SECURE)],
     (PRIVATE | {"data.standardize": True}, "data.standardize"),
-    (PRIVATE | {"data.holdout": 0.2}, "data.holdout"),
     (SECURE | {"strategy.name": "fedbuff"}, "FedBuff"),
     (SECURE | {"compression.upload": "fp16"}, "compression.upload"),
     (SECURE | {"round.clients": 1}, "a round of one client"),

@@ -163,7 +163,7 @@ def test_a_servers_lost_private_rounds_stay_spent(federate, tmp_path, caplog):
     assert "round 3 may have been published" in caplog.text
     assert [line["clients"] for line in run.metrics] == [1, 0, 0, 1] and run.metrics[0] == before[0]
     assert [line["epsilon"] for line in run.metrics] == [
-        accounting.epsilon(1.5, 1, n, 1e-5) for n in (1, 2, 3, 4)
+        accounting.epsilon([accounting.Gaussian(1.5, 1, n)], 1e-5) for n in (1, 2, 3, 4)
     ]
     assert_same_weights(run.weights(3), run.weights(1))
 

@@ -69,13 +69,14 @@ def test_a_backup_never_replaces_what_would_be_lost(simulate, finished_run, tmp_
         back_up(tmp_path / "run", copy)
 
 
-def test_a_standby_of_a_private_run_says_what_its_epsilon_lacks(serve, experiment_file, tmp_path, caplog):
+def test_a_standby_of_a_private_run_waits_to_be_told_what_was_released(serve, experiment_file, tmp_path, cli):
     private = {"rounds": 3, "round.clients": 1, "privacy.clip": 0.1, "privacy.noise_multiplier": 2}
     serve(private)
     back_up(tmp_path / "run", tmp_path / "copy")
-    with fedort.Server(
-        fedort.Experiment.load(experiment_file, private), tmp_path / "copy", listen="127.0.0.1:0"
-    ):
-        assert "is a backup" in caplog.text and "--write-off" in caplog.text
-        with pytest.raises(fedort.InputError, match="another fedort process is writing"):
-            back_up(tmp_path / "run", tmp_path / "copy")
+    experiment = fedort.Experiment.load(experiment_file, private)
+    with pytest.raises(fedort.InputError, match=r"is a backup.* --write-off ROUND.* or 0 if"):
+        fedort.Server(experiment, tmp_path / "copy", listen="127.0.0.1:0").start()
+    cli("steer", tmp_path / "copy", "--write-off", "0").exits(0)
+    standby = fedort.Server(experiment, tmp_path / "copy", listen="127.0.0.1:0")
+    with standby, pytest.raises(fedort.InputError, match="another fedort process is writing"):
+        back_up(tmp_path / "run", tmp_path / "copy")

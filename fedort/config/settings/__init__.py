@@ -8,7 +8,7 @@ from fedort.config.settings.data import BUILTIN_DATA, DataSettings, Partition
 from fedort.config.settings.evaluation import EvaluationSettings
 from fedort.config.settings.fleet import Distribution, Faulty, FleetSettings
 from fedort.config.settings.model import LOSS_KINDS, Head, Lora, Loss, ModelSettings
-from fedort.config.settings.privacy import Clip, PrivacySettings
+from fedort.config.settings.privacy import Blt, Clip, PrivacySettings
 from fedort.config.settings.schema import PLAIN, Schema, Window
 from fedort.config.settings.server import ServerSettings
 from fedort.config.settings.strategy import StrategySettings
@@ -22,6 +22,7 @@ __all__ = [
     "PLAIN",
     "UNCOMPRESSED",
     "Augmentation",
+    "Blt",
     "Change",
     "Clip",
     "Compression",

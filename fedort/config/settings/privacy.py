@@ -4,12 +4,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from fedort.config.settings.base import Amount, Choice, Fraction, Positive, Section
+from fedort.config.settings.base import Amount, Choice, Count, Fraction, Number, Positive, Proportion, Section
 
 _Open = Annotated[float, Meta(gt=0, lt=1)]
 _Norm = Annotated[float, Meta(ge=1e-8, le=1e12)]
 
-_DIFFERENTIAL = ("noise_multiplier", "epsilon", "delta", "sampling", "local_noise")
+_Multiplier = Annotated[float, Meta(ge=0, le=1e6)]
+
+_DIFFERENTIAL = (
+    *("noise_multiplier", "epsilon", "delta", "sampling", "local_noise", "unit", "noise"),
+    *("max_participations", "min_separation", "planned_rounds", "blt", "statistics"),
+)
 _SECURE = ("max_dropout", "max_colluding", "range")
 
 
@@ -37,15 +42,48 @@ class Clip(Choice, frozen=True, kw_only=True):
         return "kind" if isinstance(value, str) and not value[:1].isdecimal() else "norm"
 
 
+class Blt(Section, frozen=True, kw_only=True):
+    """The parameters of a buffered linear Toeplitz mechanism: a decay θ and a scale ω for each buffer."""
+
+    decays: tuple[Proportion, ...]
+    scales: tuple[Proportion, ...]
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.decays) == len(self.scales) <= 16:
+            raise ValueError("give as many decays as scales, from 1 to 16 of each")
+        if sum(self.scales) > 1:
+            raise ValueError("the scales must add up to at most 1, or the sensitivity is not known")
+
+
+class PrivateStatistics(Section, frozen=True, kw_only=True):
+    """How the features' means and deviations are measured within the budget."""
+
+    bounds: tuple[Number, ...] | dict[str, tuple[Number, ...]]  # of all values, or by column
+    share: _Open = 0.1
+    noise_multiplier: _Multiplier | None = None
+
+    def __post_init__(self) -> None:
+        for pair in self.bounds.values() if isinstance(self.bounds, dict) else [self.bounds]:
+            if len(pair) != 2 or pair[0] >= pair[1]:
+                raise ValueError("bounds are the least value and the greatest, as in [0, 120]")
+
+
 class PrivacySettings(Section, frozen=True, kw_only=True):
     """Differential privacy and secure aggregation."""
 
     clip: Clip | None = None
-    noise_multiplier: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    noise_multiplier: _Multiplier | None = None
     epsilon: Annotated[float, Meta(ge=1e-3, le=1e6)] | None = None
     delta: Annotated[float, Meta(ge=1e-12, lt=1)] = 1e-5
     sampling: Literal["none", "poisson"] = "none"
     local_noise: bool = False
+    unit: Literal["client", "example"] = "client"
+    noise: Literal["independent", "correlated", "distributed"] = "independent"
+    max_participations: Count | None = None
+    min_separation: Count = 1
+    planned_rounds: Count | None = None
+    blt: Blt | None = None
+    statistics: PrivateStatistics | None = None
     secure_aggregation: bool = False
     max_dropout: Fraction = 1 / 3
     max_colluding: Fraction = 0.05
@@ -62,11 +100,42 @@ class PrivacySettings(Section, frozen=True, kw_only=True):
             raise ValueError("range follows from clip, so give only that")
         if self.max_dropout + self.max_colluding >= 1:
             raise ValueError("max_dropout and max_colluding must leave some clients, so add up to below 1")
+        self._check_mechanism()
+
+    @property
+    def clips_updates(self) -> bool:
+        """Whether the unit of privacy is a client, so that its whole update is clipped."""
+        return bool(self.clip) and self.unit == "client"
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.max_participations) or self.min_separation > 1
+
+    @property
+    def devices_add_noise(self) -> bool:
+        return self.local_noise or self.noise == "distributed" or self.unit == "example"
 
     @property
     def hides_clients(self) -> bool:
         """Whether the server is kept from learning a single client's loss."""
         return bool(self.clip or self.secure_aggregation)
+
+    def _check_mechanism(self) -> None:
+        chosen = {
+            'unit = "example"': self.unit == "example",
+            f'noise = "{self.noise}"': self.noise != "independent",
+            "local_noise": self.local_noise,
+        }
+        if len(names := [name for name, is_set in chosen.items() if is_set]) > 1:
+            raise ValueError(f"{names[0]} and {names[1]} are different mechanisms; choose one")
+        if self.unit == "example" and self.clip and self.clip.kind != "fixed":
+            raise ValueError('with unit = "example", clip is a fixed norm for each example\'s gradient')
+        if self.noise == "distributed" and not self.secure_aggregation:
+            raise ValueError('noise = "distributed" needs secure_aggregation = true, to hide each share')
+        if self.blt and self.noise != "correlated":
+            raise ValueError('blt belongs to noise = "correlated"')
+        if self.statistics and self.statistics.noise_multiplier is None and self.epsilon is None:
+            raise ValueError("statistics takes a share of epsilon; give that, or statistics.noise_multiplier")
 
     def _first_given(self, keys: tuple[str, ...]) -> str | None:
         defaults = dict(zip(self.__struct_fields__, self.__struct_defaults__, strict=True))

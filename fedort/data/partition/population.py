@@ -88,16 +88,14 @@ class Population(ABC):
             for at in np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist()
         ]
 
-    def statistics(self, counts: Callable[[str], bool] = bool) -> dict[str, Moments]:
-        """The feature statistics of each client that `counts`.
+    def measured(self) -> Sequence[str]:
+        """The clients that give feature statistics: all, or of a virtual population a sample."""
+        return self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
 
-        For a virtual population, those of a sample.
-        """
-        clients = self.sample(_VIRTUAL_SAMPLE) if isinstance(self, Virtual) else self.clients
+    def statistics(self, counts: Callable[[str], bool] = bool) -> dict[str, Moments]:
+        """The feature statistics of each of those that `counts`."""
         return {
-            client: measure(self.data_of(client), self.schema, self.signature)
-            for client in clients
-            if counts(client)
+            c: measure(self.data_of(c), self.schema, self.signature) for c in self.measured() if counts(c)
         }
 
 

@@ -244,9 +244,9 @@ def _standardizing(
     is_scaled = data.standardize_target is not None or data.target_mean or data.target_std
     if is_regression and not is_scaled and (is_new or largest > _LARGE):
         wanted["standardize_target"] = True
-    if wanted and experiment.privacy.clip:
+    if wanted and experiment.privacy.clip and not experiment.privacy.statistics:
         log.warning(
-            'differential privacy keeps the data from being standardized; set data.standardize = "site", or '
+            "differential privacy keeps the data from being standardized; set privacy.statistics, or "
             "give data.mean and data.std, and for a quantity data.target_mean and data.target_std"
         )
         return {}

@@ -1,6 +1,6 @@
 """Federated statistics: each feature's pooled mean and deviation, from sums that each site computes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -102,26 +102,35 @@ def moment_count(schema: Schema, signature: Signature) -> int:
 
 
 def measure(data: Dataset, schema: Schema, signature: Signature, least: int = MIN_VALUES) -> Moments:
-    """A site's moments: of the first input after `scale`, and then of the target.
-
-    Missing values do not count.
-    """
-    parts = []
-    if schema.measures_features:
-        field = signature[0]
-        axis, width = 1 + channel_axis(schema, field.shape), feature_count(schema, signature)
-        chunks = (np.moveaxis(chunk.arrays[field.name], axis, -1) for chunk in data.chunks())
-        parts.append(_moments(chunks, width, schema.scale or 1, least))
-    if schema.measures_target:
-        target, width = quantity(schema, signature)
-        parts.append(_moments((chunk.arrays[target.name] for chunk in data.chunks()), width, 1, least))
+    """A site's moments. Missing values do not count."""
+    parts = [_moments(chunks, width, least) for width, chunks in measured_values(data, schema, signature)]
     return Moments(*np.concatenate(parts, axis=1))
 
 
-def _moments(chunks: Iterable[Array], width: int, scale: float, least: int) -> Array:
+def measured_values(
+    data: Dataset, schema: Schema, signature: Signature
+) -> Iterator[tuple[int, Iterable[Array]]]:
+    """What the schema awaits statistics of: the first input after `scale`, and then the target.
+
+    Each has a number of features, and chunks of values by example, position and feature.
+    """
+
+    def chunks(name: str, axis: int, width: int, scale: float) -> Iterator[Array]:
+        for chunk in data.chunks():
+            values = np.ascontiguousarray(np.moveaxis(chunk.arrays[name], axis, -1), np.float64)
+            yield values.reshape(len(chunk), -1, width) * scale
+
+    if schema.measures_features:
+        field, width = signature[0], feature_count(schema, signature)
+        yield width, chunks(field.name, 1 + channel_axis(schema, field.shape), width, schema.scale or 1)
+    if schema.measures_target:
+        target, width = quantity(schema, signature)
+        yield width, chunks(target.name, -1, width, 1)
+
+
+def _moments(chunks: Iterable[Array], width: int, least: int) -> Array:
     total, examples = Moments(*np.zeros((3, width))), np.zeros(width)
-    for chunk in chunks:
-        values = np.ascontiguousarray(chunk, np.float64).reshape(len(chunk), -1, width) * scale
+    for values in chunks:
         present = ~np.isnan(values)
         counts, sums = present.sum(axis=(0, 1)).astype(float), np.nansum(values, axis=(0, 1))
         total += Moments(counts, sums, np.nansum((values - sums / np.maximum(counts, 1)) ** 2, axis=(0, 1)))

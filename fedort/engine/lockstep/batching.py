@@ -16,7 +16,7 @@ from fedort.graph.proto import attributes_of
 
 
 class Unsupported(Exception):
-    """The clients cannot train in lockstep. The message says why."""
+    """A graph cannot be run for several clients, or examples, at once. The message says why."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,14 @@ def find_factorings(
     return found
 
 
+def gradient_terms(weight: str, makers: Mapping[str, onnx.NodeProto]) -> list[Term] | None:
+    """The products that add up to a matrix's gradient, unless it is made in another way."""
+    try:
+        return list(_terms(GRADIENT + weight, False, makers))
+    except _Whole:
+        return None
+
+
 def _input_layer(
     product: onnx.NodeProto, term: Term, makers: Mapping[str, onnx.NodeProto]
 ) -> InputLayer | None:

@@ -121,7 +121,7 @@ function show(facts) {
     "Sent": bytes(facts.traffic.down),
     ...(facts.attempt > 1 ? { "Attempt": facts.attempt } : {}),
     ...(facts.restarts ? { "Restarts": facts.restarts } : {}),
-    ...(facts.latest.epsilon === undefined ? {} : { "Privacy spent": `ε = ${+facts.latest.epsilon.toPrecision(4)}` }),
+    ...(typeof facts.latest.epsilon !== "number" ? {} : { "Privacy spent": `ε = ${+facts.latest.epsilon.toPrecision(4)}` }),
   };
   patch(part("figures"), Object.entries(figures).map(([key, value]) => ({ key, value })),
     ({ key }) => html("div", {}, html("dt", {}, key), html("dd")), (figure, { value }) => write(figure.lastChild, value));
