@@ -81,11 +81,6 @@ class Experiment(Section, frozen=True, kw_only=True):
             if not is_reference(callback):
                 raise ValueError(f"callbacks: write module:function or file.py:function, not {callback!r}")
 
-    @property
-    def traced_local(self) -> LocalSettings:
-        """`local` as an algorithm is traced with it. DP-SGD cuts its own batches into pieces."""
-        return replace(self.local, micro_batch_size=None) if self.privacy.unit == "example" else self.local
-
     @classmethod
     def load(cls, path: PathLike, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read an experiment file. Its paths are relative to its folder."""

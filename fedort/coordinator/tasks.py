@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fedort.config.experiment import Experiment
 from fedort.privacy.mechanism import Mechanism
 from fedort.rounds.messages import Checkpoint, Task, TaskKind
-from fedort.strategies.channels import Channels
+from fedort.strategies.channels import Channels, traced_local
 
 MakeTask = Callable[[Checkpoint, TaskKind, int, int], Task]  # the last four arguments of `make_task`
 
@@ -22,7 +22,7 @@ def make_task(
     attempt: int,
 ) -> Task:
     """The task for one attempt at a round, with that round's learning rate and clipping norm."""
-    local, strategy = experiment.traced_local.relative(), channels.strategy
+    local, strategy = traced_local(experiment).relative(), channels.strategy
     if local.schedule:
         local = replace(local, lr=local.lr * local.schedule.at(max(round_number, 1)), schedule=None)
     task = Task(

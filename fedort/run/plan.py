@@ -48,7 +48,7 @@ from fedort.store.bundle import Bundle
 from fedort.store.journal import Journal
 from fedort.store.run import BUNDLE, read_bundle
 from fedort.strategies import Strategy, protection, soundness
-from fedort.strategies.channels import Channels
+from fedort.strategies.channels import Channels, traced_local
 from fedort.strategies.named import make_strategy
 
 C = TypeVar("C", bound=Clients)
@@ -153,7 +153,7 @@ def make_plan(
     program = None
     if algorithm := strategy.algorithm:
         traced = trace_algorithm(
-            algorithm, strategy.server_rule, experiment.traced_local, bundle, split, hooks.eager
+            algorithm, strategy.server_rule, traced_local(experiment), bundle, split, hooks.eager
         )
         soundness.check_program(strategy, traced.program)
         if not is_built_in(algorithm):

@@ -6,7 +6,7 @@ import numpy as np
 from fedort.algorithms import release1
 from fedort.codecs.packing import Packing
 from fedort.config.experiment import Experiment
-from fedort.config.settings import Compression
+from fedort.config.settings import Compression, LocalSettings
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError, shape_text
 from fedort.rounds.messages import Broadcast, Checkpoint, State
@@ -29,7 +29,7 @@ class Channels:
         program: Program | None = None,
     ) -> None:
         self.strategy, self.split = strategy, split
-        self.program = program or release1.program_for(strategy.local_rule, experiment.traced_local, split)
+        self.program = program or release1.program_for(strategy.local_rule, traced_local(experiment), split)
         self.traced = Traced(program.fingerprint, bool(program.of("kept"))) if program else None
         self.encoded_program = msgspec.msgpack.encode(program) if program else None
         compression, shared = experiment.compression, split.shared
@@ -59,6 +59,16 @@ class Channels:
                 )
             found[variable.key] = np.broadcast_to(value, variable.shape)
         return found
+
+
+def traced_local(experiment: Experiment) -> LocalSettings:
+    """`[local]` as an algorithm is traced with it. DP-SGD cuts its own batches into pieces."""
+    local = experiment.local
+    return (
+        msgspec.structs.replace(local, micro_batch_size=None)
+        if experiment.privacy.unit == "example"
+        else local
+    )
 
 
 def upload_packing(compression: Compression, split: ParameterSplit, program: Program) -> Packing:
