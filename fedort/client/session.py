@@ -93,7 +93,7 @@ class Session:
                 self._keep_model(reply.newest, self._model_path)
         match reply.WhichOneof("answer"):
             case "lease":
-                task = protocol.decode_task(reply.lease.task_json)
+                task = protocol.decode_task(reply.lease.task_json).for_client(self._id)
                 beating = self._connection.heartbeats(task.version, reply.lease.heartbeat_seconds)
                 try:
                     with beating as self._unwanted:
@@ -178,6 +178,8 @@ class Session:
     def _work(self, lease: pb.Lease, task: Task, sender: Sender) -> Update:
         """Download the weights, train or evaluate, and store the new state."""
         training, schema, signature = task.kind == "train", self._schema, self._bundle.signature
+        if task.dp_sgd and schema.standardize == "site":
+            raise Declined("under DP-SGD, standardizing by the site's own data would not be private")
         self._control.advance(pb.STAGE_READING)
         if task.kind == "measure":
             return self._measure(lease, task)

@@ -22,8 +22,12 @@ class Charge:
     """What one task costs a site with so many examples. Making it raises Declined if that is too much."""
 
     def __init__(self, ledger: SiteLedger, demands: Demands, run: str, task: Task, examples: int) -> None:
-        self._ledger, self._demands, self._terms = ledger, demands, task.dp_sgd
-        if terms := task.dp_sgd:
+        self._ledger, self._demands, self._terms = (
+            ledger,
+            demands,
+            task.dp_sgd if task.kind == "train" else None,
+        )
+        if terms := self._terms:
             cost = dp_sgd.one_round(terms, task.local.batch_size, examples, task.local.step_count(examples))
         else:
             cost = Gaussian(task.moments.noise_multiplier if task.moments else 0)

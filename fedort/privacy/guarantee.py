@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fedort.config.experiment import Experiment
+from fedort.core.errors import InputError
 from fedort.privacy import blt, calibration, dp_sgd
 from fedort.privacy.accounting import rho
 from fedort.privacy.mechanism import ExampleLevel
@@ -36,7 +37,8 @@ def guarantee(experiment: Experiment, epsilon: float | None, rounds: int) -> dic
     unit = "One client, with all of its data"
     if privacy.unit == "example":
         unit = (
-            "One example: a row, a picture or a window of a series. A person with several is protected less"
+            "One example: a row, a picture, or a window or block as it is cut from a series or from plain "
+            "text. A person with several is protected less"
         )
     if epsilon is not None:
         factor = f"{math.exp(epsilon):.3g}" if epsilon < 100 else "an astronomical factor"
@@ -68,6 +70,8 @@ def forecast(experiment: Experiment) -> dict[str, str]:
     multiplier = privacy.noise_multiplier or 0.0
     while rounds and calibration.spent(experiment, multiplier, rounds) > (privacy.epsilon or math.inf):
         rounds -= max(1, rounds // 1000)  # the budget would stop it sooner
+    if not rounds:
+        raise InputError("round 1 would exceed privacy.epsilon; raise that, or privacy.noise_multiplier")
     spent, events = (
         calibration.spent(experiment, multiplier, rounds),
         calibration.releases(experiment, multiplier, rounds),
@@ -75,7 +79,7 @@ def forecast(experiment: Experiment) -> dict[str, str]:
     own = calibration.split_noise(experiment, multiplier)[0]
     if privacy.devices_add_noise:
         own *= math.sqrt(cohort / (honest_survivors(experiment) if privacy.noise == "distributed" else 1))
-    error = own * blt.running_error(privacy.blt, max(1, min(rounds, blt.MAX_ROUNDS)))
+    error = own * blt.running_error(privacy.blt, min(rounds, blt.MAX_ROUNDS))
     noise = (
         f"{own:.4g} clips are drawn for each value of a round's sum, which is "
         f"{own * privacy.clip.norm / cohort:.3g} in the mean of {cohort} clients. The running sum is off by "
@@ -90,13 +94,19 @@ def forecast(experiment: Experiment) -> dict[str, str]:
 def _by_size(experiment: Experiment) -> Iterator[tuple[str, str]]:
     mechanism, local = ExampleLevel(experiment, secret_noise), experiment.local
     for size in _SIZES:
-        each = dp_sgd.one_round(mechanism.terms, local.batch_size, size, local.step_count(size))
+        try:
+            each = dp_sgd.one_round(mechanism.terms, local.batch_size, size, local.step_count(size))
+        except InputError as error:
+            yield f"With {size:,} examples", f"Refused: {error}"
+            continue
         spent = dp_sgd.spent(mechanism.terms, each, mechanism.limits.within(experiment.rounds))
         deviation = each.noise_multiplier * mechanism.terms.norm / (each.sampling_rate * size)
         yield (
             f"With {size:,} examples",
             f"Noise multiplier {each.noise_multiplier:g}, which is {deviation:.3g} in each value of a step's "
-            f"gradient. All the rounds spend ε = {spent:.4g}",
+            f"gradient. All the rounds would spend ε = {spent:.4g}"
+            + ", so the budget stops the run sooner"
+            * (spent > (mechanism.terms.epsilon or math.inf)),
         )
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from fedort.config.settings import UNCOMPRESSED, Compression, LocalSettings, Names
 from fedort.config.settings.base import Amount, Count, Fraction, Number, Positive
+from fedort.config.settings.privacy import Norm
 from fedort.core.arrays import Array, Weights
 from fedort.core.randomness import chance
 from fedort.rounds import local_rules
@@ -29,7 +30,7 @@ Broadcast = Mapping[str, Weights]
 class Clipping(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The differential-privacy settings of a task: the clipping norm, and any local noise."""
 
-    norm: Positive
+    norm: Norm
     adaptive: bool = False  # whether the client reports if Δ was within the norm
     noise: Amount = 0.0  # standard deviations of the client's own noise: on Δ, and on that report
     count_noise: Amount = 0.0
@@ -45,7 +46,7 @@ class Shares(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class DpSgd(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The settings of example-level privacy. Without a multiplier, each site calibrates its own."""
 
-    norm: Positive  # of each example's gradient
+    norm: Norm  # of each example's gradient
     noise_multiplier: Amount | None
     epsilon: Positive | None  # the most that the run may spend
     delta: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)]

@@ -75,7 +75,8 @@ def correct_epsilon(mechanism: Mechanism, journal: Journal, last: Checkpoint) ->
 
 def check_written_off(journal: Journal) -> None:
     """Refuse to go on from a backup, until its operator has said which rounds the first server began."""
-    if all(request.write_off is None for _, request in Requests(journal.folder).pending()):
+    rounds = (request.write_off for _, request in Requests(journal.folder).pending())
+    if not any(number is not None and number >= journal.committed for number in rounds):
         raise InputError(
             f"{journal.folder} is a backup, and repeating a round that the first server released would "
             f"spend more than its ε. Run: fedort steer {journal.folder} --write-off ROUND, with the last "

@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 
 from fedort.aggregation.schedules import Schedule
-from fedort.coordinator.cohorts import NEVER
 from fedort.coordinator.coordinator import RoundState
 from fedort.coordinator.effects import Collect, Effect
 from fedort.coordinator.events import Cause, Collected, Dropped, Invite, Received, Skip
@@ -67,9 +66,11 @@ class Collector:
 
     def is_eligible(self, roster: Roster, client: str) -> bool:
         """Whether the limits let a client into the next round, by the run's record and by its own."""
-        last, limits = self._coordinator.checkpoint, self._limits
-        pasts = last.participation.get(client, NEVER), roster.sent(client)
-        return not limits or all(limits.allow(past, last.round + 1) for past in pasts)
+        coordinator, limits = self._coordinator, self._limits
+        return not limits or (
+            coordinator.is_eligible(client)
+            and limits.allow(roster.sent(client), coordinator.checkpoint.round + 1)
+        )
 
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""

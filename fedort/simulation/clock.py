@@ -94,7 +94,8 @@ class Clock:
         elif online is None:
             self._send(Invite(self._clients, self.now, self._is_online))
             if coordinator.open_seats:
-                self._online = _OnlineClients(self._fleet, self._clients, self.now)
+                eligible = list(filter(coordinator.is_eligible, self._clients))
+                self._online = _OnlineClients(self._fleet, eligible, self.now)
         elif len(candidates := online.advance(self.now)) >= self._least_to_invite:
             self._send(Invite(sorted(candidates), self.now, self._is_online))
             candidates.clear()  # each is now seated or busy, unless the seats are full
@@ -147,7 +148,7 @@ class _OnlineClients:
 
     @property
     def next_change(self) -> float:
-        return self._changes[0][0]
+        return self._changes[0][0] if self._changes else math.inf
 
     def advance(self, now: float) -> set[str]:
         while self.next_change <= now:

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import fedort
-from fedort.config.settings import LocalSettings
+from fedort.config.settings import LocalSettings, Schema
 from fedort.data.dataset import Dataset
 from fedort.engine.compute import DEFAULT
 from fedort.engine.dp_sgd.gradients import ClippedGradients
@@ -99,6 +99,26 @@ def test_lora_on_rows_with_more_or_fewer_labels(tmp_path):
     batch, target = made_up(bundle, 4), next(field for field in bundle.signature if field.target)
     batch.arrays[target.name][0, :3], batch.arrays[target.name][2] = target.ignored, target.ignored
     assert_each_example_counts_alone(bundle, batch, bundle.initial_weights() + np.float32(0.1))
+
+
+def test_a_long_text_does_not_change_the_gradients_of_a_model_that_sees_its_padding(tmp_path):
+    graph = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        mean (int64[N, T] input_ids, int64[N, T] attention_mask) => (float[N, 2] logits)
+        <float[3, 2] table = {0.1, -0.3, 0.5, 0.2, -0.4, 0.6}, int64[1] last = {2}> {
+            mask = Cast<to = 1>(attention_mask)
+            column = Unsqueeze(mask, last)
+            rows = Gather(table, input_ids)
+            kept = Mul(rows, column)
+            logits = ReduceMean<axes = [1], keepdims = 0>(kept)
+        }""")
+    onnx.save(graph, tmp_path / "model.onnx")
+    bundle, mask = prepared(tmp_path, path=tmp_path / "model.onnx"), np.ones((30, 40), np.int64)
+    mask[1:, 3:] = 0
+    arrays = {"input_ids": mask, "attention_mask": mask, bundle.signature[-1].name: np.zeros(30, np.int64)}
+    batch, clipped = Dataset(arrays, "", schema=Schema(tokenizer="{}")), ClippedGradients(bundle, DEFAULT)
+    both = [summed(clipped, bundle.initial_weights(), batch.take(slice(at, None)), 0.3) for at in (0, 1)]
+    assert not clipped.obstacle and np.linalg.norm(np.subtract(*both)) <= 0.3
 
 
 def test_a_class_s_weight_scales_its_examples_gradients(tmp_path, small_model):

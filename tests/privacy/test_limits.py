@@ -40,9 +40,10 @@ def test_the_least_population_that_is_allowed_fills_every_round(cohort, gap, mos
         FLEET | {"round.over_select": 1.4},
         FLEET | {"fleet.dropout": 0.3, "round.min_clients": 1},
         FLEET | {"strategy": {"name": "fedbuff", "concurrency": 4}},
+        FLEET | {"fleet.availability": 0.5, "fleet.period": 100, "privacy.min_separation": 4},
         {"changes": [{"round": 6, "back_to": 1}]},
     ],
-    ids=["plain", "over-selection", "drop-outs", "fedbuff", "rollback"],
+    ids=["plain", "over-selection", "drop-outs", "fedbuff", "absences", "rollback"],
 )
 def test_no_client_passes_the_limits_and_epsilon_counts_on_them(simulate, more):
     simulate(LIMITED | more | {"rounds": 7})
@@ -51,7 +52,8 @@ def test_no_client_passes_the_limits_and_epsilon_counts_on_them(simulate, more):
         for client in read_checkpoint(run.folder, number).cohort:
             taken[client].append(number)
     assert max(map(len, taken.values())) in (2, 3) and all(all(np.diff(own) >= 3) for own in taken.values())
-    expected = [gaussian_epsilon(times**0.5 / 2) for times in (1, 1, 1, 2, 2, 2, *[3] * 6)]
+    gap = run.experiment["privacy"]["min_separation"]
+    expected = [gaussian_epsilon(min(3, 1 + at // gap) ** 0.5 / 2) for at in range(12)]
     assert [line["epsilon"] for line in run.metrics] == pytest.approx(expected, rel=1e-6)
 
 

@@ -6,16 +6,20 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import fedort
 from fedort.cli.inspection import facts_of
 from fedort.client.spending import spent
 from fedort.client.turns import Turns
+from fedort.config.settings.training import Length, LocalSettings
 from fedort.rounds.messages import Limits, Task
 from fedort.store.backup import back_up
 from fedort.store.client_states import ClientStates
+from fedort.store.requests import Request, Requests
 from fedort.store.run import read_checkpoint, read_header
 from fedort.store.site_ledger import SiteLedger
+from fedort.wire import protocol
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import Device
 from tests.support.federation import CLIENT_SIZES
@@ -133,6 +137,34 @@ def test_a_repeated_round_of_dp_sgd_is_sent_again_and_charged_once(serve, device
         first["digest"] == second["digest"]
         and spent(SiteLedger(tmp_path / "ada/ledger").accounts(), 1e-5) <= 2
     )
+
+
+def test_a_site_is_charged_for_the_steps_that_it_takes_however_they_are_asked_for(
+    federate, monkeypatch, tmp_path
+):
+    def encode(task, encode=protocol.encode_task):
+        return encode(replace(task, local=LocalSettings(steps=1, clients={"ada": Length(steps=7)})))
+
+    monkeypatch.setattr(protocol, "encode_task", encode)
+    federate(DP_SGD, ["ada"], budget=3)
+    assert [
+        steps for run in SiteLedger(tmp_path / "ada/ledger").accounts() for *_, steps in run.releases
+    ] == [14]
+
+
+def test_a_site_refuses_to_standardize_by_its_own_data_under_dp_sgd(federate, monkeypatch):
+    monkeypatch.setattr("fedort.strategies.protection._against_dp_sgd", lambda _: ())
+    with pytest.raises(fedort.InputError, match="by the site's own data would not be private"):
+        federate(DP_SGD | {"data.standardize": "site"}, ["ada"])
+
+
+def test_a_write_off_that_leaves_out_rounds_unlocks_no_backup(federate, experiment_file, tmp_path):
+    settings = {"privacy": {"clip": 0.1, "noise_multiplier": 2}, "rounds": 2, "round.clients": 1}
+    back_up(federate(settings, ["ada"]).folder, tmp_path / "copy")
+    Requests(tmp_path / "copy").post(Request(write_off=1))
+    experiment = fedort.Experiment.load(experiment_file, settings | {"rounds": 4})
+    with pytest.raises(fedort.InputError, match="is a backup"):
+        fedort.Server(experiment, tmp_path / "copy", listen="127.0.0.1:0").start()
 
 
 @pytest.mark.parametrize(

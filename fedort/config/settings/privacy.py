@@ -7,7 +7,7 @@ from msgspec import Meta
 from fedort.config.settings.base import Amount, Choice, Count, Fraction, Number, Positive, Proportion, Section
 
 _Open = Annotated[float, Meta(gt=0, lt=1)]
-_Norm = Annotated[float, Meta(ge=1e-8, le=1e12)]
+Norm = Annotated[float, Meta(ge=1e-8, le=1e12)]  # beyond which float32 could not square it
 
 _Multiplier = Annotated[float, Meta(ge=0, le=1e6)]
 
@@ -27,7 +27,7 @@ class Clip(Choice, frozen=True, kw_only=True):
     }
 
     kind: str = "fixed"
-    norm: _Norm | None = None
+    norm: Norm | None = None
     quantile: _Open | None = None
     lr: Annotated[float, Meta(gt=0, le=10)] | None = None
     count_noise: Amount | None = None

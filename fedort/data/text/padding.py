@@ -88,14 +88,21 @@ def as_dataset(
 
 def trimmed(batch: Dataset, schema: Schema, signature: Signature) -> Dataset:
     """A batch of text without the columns that hold only padding."""
-    if not schema.tokenizer or not (free := [field for field in signature if field.shape == (None,)]):
+    if (lengths := row_lengths(batch, schema, signature)) is None:
         return batch
+    free, length = (field.name for field in signature if field.shape == (None,)), lengths.max(initial=2)
+    cut = {name: np.ascontiguousarray(batch.arrays[name][:, :length]) for name in free}
+    return replace(batch, arrays={**batch.arrays, **cut}, schema=schema)
+
+
+def row_lengths(batch: Dataset, schema: Schema, signature: Signature) -> Array | None:
+    """Where each row's padding begins, in a batch of text that can be trimmed."""
+    if not schema.tokenizer or not (free := [field for field in signature if field.shape == (None,)]):
+        return None
     if _MASK in batch.arrays:
         is_real = batch.arrays[_MASK] != 0
     elif labels := next((field for field in free if field.target), None):
         is_real = batch.arrays[labels.name] != IGNORED
     else:
-        return batch
-    length = max(2, int(np.flatnonzero(is_real.any(axis=0)).max(initial=0)) + 1)
-    cut = {field.name: np.ascontiguousarray(batch.arrays[field.name][:, :length]) for field in free}
-    return replace(batch, arrays={**batch.arrays, **cut}, schema=schema)
+        return None
+    return np.asarray((is_real * np.arange(1, is_real.shape[1] + 1)).max(axis=1, initial=2))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from fedort.core.arrays import Array, Weights
 from fedort.data.dataset import Dataset
-from fedort.data.text.padding import trimmed
+from fedort.data.text.padding import row_lengths, trimmed
 from fedort.engine.compute import Compute
 from fedort.engine.dp_sgd.clipping_graph import NORM, PROBED, SCALES, clipping_graph
 from fedort.engine.faults import run_error
@@ -63,30 +63,31 @@ class ClippedGradients:
         self, total: Array, weights: Weights, batch: Dataset, norm: float, key: int, piece_size: int | None
     ) -> None:
         """Add the batch's clipped gradients to the flat `total`. `key` decides any dropout."""
-        parameters, size = (
-            self._manifest.split(weights),
-            1 if self.obstacle else piece_size or self._piece_size,
-        )
-        norm *= _MARGIN
+        parameters, norm = self._manifest.split(weights), _MARGIN * norm
         try:
-            for at in range(0, len(batch), size):
-                piece = batch.take(slice(at, at + size))
-                if self.obstacle or not self._add_together(total, parameters, piece, norm, key + at):
-                    for row in range(len(piece)):
-                        self._add_one(
-                            total, parameters, piece.take(slice(row, row + 1)), norm, key + at + row
-                        )
+            for rows in self._pieces(batch, piece_size):
+                piece = trimmed(batch.take(rows), batch.schema, self._bundle.signature)
+                if self.obstacle or not self._add_together(
+                    total, parameters, piece, norm, key + int(rows[0])
+                ):
+                    for at, row in enumerate(rows.tolist()):
+                        self._add_one(total, parameters, piece.take(slice(at, at + 1)), norm, key + row)
         except Exception as error:  # ORT's errors share no narrower base
             raise run_error(batch.source, error) from None
+
+    def _pieces(self, batch: Dataset, size: int | None) -> Iterator[Array]:
+        """Rows of text share a piece only with others of their length, since a model may see its padding."""
+        lengths = row_lengths(batch, batch.schema, self._bundle.signature)
+        lengths = np.zeros(len(batch)) if lengths is None else lengths
+        size = len(batch) if self.obstacle else size or self._piece_size
+        for rows in (np.flatnonzero(lengths == length) for length in np.unique(lengths)):
+            yield from np.split(rows, range(size, len(rows), size))
 
     def _add_one(
         self, total: Array, parameters: Mapping[str, Array], one: Dataset, norm: float, key: int
     ) -> None:
-        weight, labels = loss_weights(one := trimmed(one, one.schema, self._bundle.signature), self._bundle)
-        gradient, scale = (
-            _joined(self._plain.run({**parameters, **one.arrays}, key)),
-            weight[0] / max(1, labels[0]),
-        )
+        (weight,), (labels,) = loss_weights(one, self._bundle)
+        gradient, scale = _joined(self._plain.run({**parameters, **one.arrays}, key)), weight / max(1, labels)
         if math.isfinite(length := scale * norm_of(gradient)):
             gradient *= np.float32(scale) * shrinkage_from(length, norm)
             total += gradient
@@ -94,7 +95,6 @@ class ClippedGradients:
     def _add_together(
         self, total: Array, parameters: Mapping[str, Array], piece: Dataset, norm: float, key: int
     ) -> bool:
-        piece = trimmed(piece, piece.schema, self._bundle.signature)
         norms, sums = self._one_pass(parameters, piece, self._scales(piece), norm, key)
         if not math.isfinite(norms.sum()):
             return False
