@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +23,6 @@ import numpy as np
 import xxhash
 from harness import Trial, free_addresses, get, peak_megabytes, trial
 
-import fedort
 from fedort.wire import federation_pb2 as pb
 from fedort.wire.federation_pb2_grpc import FederationStub
 
@@ -106,25 +104,8 @@ def slowest(*methods: str) -> str:
     )
 
 
-async def summary(t: Trial, server: subprocess.Popen[bytes], run: str, crowd: Awaitable[object]) -> str:
-    """Wait for a run's end, and give its times and the server's memory."""
-    crowd, peak = asyncio.ensure_future(crowd), 0.0
-    while not crowd.done():
-        with suppress(TypeError, OSError):  # it has just ended
-            peak = peak_megabytes(server)
-        await asyncio.wait([crowd], timeout=0.2)
-    await crowd
-    t.finish(server)
-    seconds = fedort.Run(t.folder / run).metrics[-1]["seconds"]  # the first includes the probe
-    return (
-        f"{seconds:.1f} s for the last, {slowest('Download', 'Upload', 'Report')}; {peak:.0f} MB at the peak"
-    )
-
-
-async def all_at_once(t: Trial, count: int) -> None:
+async def time_check_ins(devices: list[Device]) -> None:
     """Time check-ins while every client has a lease. Without one, the server would hold the call open."""
-    server = t.server("rounds=2", f"round.clients={count}", run="all")
-    devices = await gather(t, count)
     await asyncio.gather(*(device.next_lease() for device in devices))
     ANSWERS.clear()
     start = time.perf_counter()
@@ -134,56 +115,52 @@ async def all_at_once(t: Trial, count: int) -> None:
             share.append(device := share.pop(0))
             await device.call("CheckIn", device.request)
 
-    callers = min(CALLERS_AT_ONCE, count // 10)
+    callers = min(CALLERS_AT_ONCE, len(devices) // 10)
     await asyncio.gather(*(probe(devices[at::callers]) for at in range(callers)))
     rate = len(ANSWERS["CheckIn"]) / (time.perf_counter() - start)
     print(f"{rate:.0f} check-ins a second from {callers} callers at once, {slowest('CheckIn')}", flush=True)
-    crowd = asyncio.gather(*(device.take_part() for device in devices))
-    print(f"2 rounds of all {count} clients: {await summary(t, server, 'all', crowd)}", flush=True)
 
 
-async def many_rounds(t: Trial, count: int, rounds: int) -> None:
-    """Everyone arrives at once, and rounds of a twentieth are timed once all have been let in."""
-    [status], began = free_addresses(1), time.perf_counter()
-    options = "--listen", t.address, "--status", status, "--set", f"round.clients={count // 20}"
-    server, devices = t.fedort("server", "experiment.toml", "-o", "run", *options), [Device(t.address, 0)]
-    await devices[0].join()
-    devices += [Device(t.address, number) for number in range(1, count)]
-
-    async def live(device: Device) -> None:
-        await device.join()
-        await device.take_part()
-
-    async def reach(key: str, least: int) -> dict[str, Any]:
-        while (facts := json.loads(await asyncio.to_thread(get, status, "status.json")))[key] < least:
-            await asyncio.sleep(1)
+async def time_rounds(
+    server: subprocess.Popen[bytes], status: str, first: int, count: int, size: int
+) -> None:
+    async def reach(number: int) -> dict[str, Any]:
+        while (facts := json.loads(await asyncio.to_thread(get, status, "status.json")))["round"] < number:
+            await asyncio.sleep(0.2)
         return facts
 
-    crowd = asyncio.gather(*map(live, devices))
-    before = await reach("connected", count)
-    print(f"all {count} were connected after {time.perf_counter() - began:.0f} s", flush=True)
+    await reach(first - 1)
     ANSWERS.clear()
-    after = await reach("round", before["round"] + rounds)
-    seconds, calls = (
-        after["time"] - before["time"],
-        sum(after["calls"].values()) - sum(before["calls"].values()),
-    )
+    before = await reach(0)
+    after = await reach(before["round"] + count)
+    seconds, rounds = after["time"] - before["time"], after["round"] - before["round"]
+    calls = sum(after["calls"].values()) - sum(before["calls"].values())
     print(
-        f"{rounds} rounds of {count // 20}, with {after['connected']} connected: "
-        f"{seconds / (after['round'] - before['round']):.1f} s each, {calls / seconds:.0f} calls a second, "
-        f"{slowest('Download', 'Upload', 'Report')}; {peak_megabytes(server):.0f} MB at the peak"
+        f"{count} round{'s' * (count > 1)} of {size}, with {after['connected']} connected: "
+        f"{seconds / rounds:.1f} s each, {calls / seconds:.0f} calls a second, "
+        f"{slowest('Download', 'Upload', 'Report')}; "
+        f"{peak_megabytes(server):.0f} MB at the peak",
+        flush=True,
     )
-    crowd.cancel()
-    with suppress(asyncio.CancelledError):
-        await crowd
-    await asyncio.gather(*(device.channel.close() for device in devices))
 
 
-async def main(count: int = 10_000, rounds: int = 4) -> None:
+async def main(count: int = 10_000, rounds: int = 10) -> None:
+    """Two rounds are of all the clients, and the later ones of a twentieth."""
     with trial() as t:
         t.lay_out_vector(VALUES)
-        await all_at_once(t, count)
-        await many_rounds(t, count, rounds)
+        [status] = free_addresses(1)
+        sizes = "--set", f"round.clients={count}", "--set", f"changes=[{{round=3, clients={count // 20}}}]"
+        server = t.fedort(
+            "server", "experiment.toml", "-o", "run", "--listen", t.address, "--status", status, *sizes
+        )
+        await time_check_ins(devices := await gather(t, count))
+        crowd = asyncio.gather(*(device.take_part() for device in devices))
+        await time_rounds(server, status, 2, 1, count)
+        await time_rounds(server, status, 4, rounds, count // 20)
+        crowd.cancel()
+        with suppress(asyncio.CancelledError):
+            await crowd
+        await asyncio.gather(*(device.channel.close() for device in devices))
 
 
 if __name__ == "__main__":

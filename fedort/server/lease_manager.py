@@ -205,13 +205,13 @@ class LeaseManager:
         self.news.ring_all()
         grace = _RETURN_HEARTBEATS * HEARTBEAT_SECONDS
         expecting, start = bool(self.roster), time.monotonic()
-        busy_at, sent = start, self.monitor.traffic["down"]
+        busy_at, seen = start, (self.monitor.traffic["down"], len(self.roster))
         while (now := time.monotonic()) < start + _LONGEST_FAREWELL_SECONDS:
             # The first clients back may finish a resumed run before the others have found the server.
             if expecting and not self.roster and now > self._all_back_at:
                 return
-            if self.monitor.traffic["down"] != sent:
-                busy_at, sent = now, self.monitor.traffic["down"]
+            if (activity := (self.monitor.traffic["down"], len(self.roster))) != seen:
+                busy_at, seen = now, activity
             if now > busy_at + (_FAREWELL_SECONDS + self.roster.slack if expecting or self.roster else grace):
                 return
             await asyncio.sleep(0.02)
