@@ -95,7 +95,7 @@ class Demands:
 def _protects(task: Task, by_example: bool) -> bool:
     """Whether the task has differential privacy, for the unit that the site counts by."""
     if task.kind == "measure":
-        return task.moments is not None and task.moments.by_example == by_example
+        return task.moments is not None and task.moments.by_example == bool(task.dp_sgd) == by_example
     return task.kind == "train" and (task.dp_sgd if by_example else task.clipping) is not None
 
 

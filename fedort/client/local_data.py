@@ -12,7 +12,6 @@ import numpy as np
 from fedort.client.control import Unavailable
 from fedort.config.settings import Schema, TextFormat
 from fedort.config.user_code import users_code
-from fedort.core.arrays import Array
 from fedort.core.errors import InputError
 from fedort.core.signature import Signature
 from fedort.data.dataset import Dataset
@@ -21,14 +20,11 @@ from fedort.data.formats.folders import may_be_prose
 from fedort.data.formats.tables.table import FormatError
 from fedort.data.loading import DEVICE_BYTES, gather
 from fedort.data.schema.preprocessing import preprocess
-from fedort.data.schema.private_statistics import noisy_sums
 from fedort.data.schema.statistics import Moments, for_site, measure
 from fedort.data.sources import Source, read
 from fedort.data.summary import describe
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
-from fedort.privacy.noise import secret_noise
-from fedort.rounds.messages import NoisyMoments
 from fedort.store.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -82,17 +78,14 @@ class LocalData:
         """Read the data for a schema. Returns a description for the log."""
         self._ready = self._test_ready = None
         if schema.awaits_statistics:
-            return f"{len(self._raw(schema, signature))} examples"
+            return f"{len(self.raw(schema, signature))} examples"
         if self._is_function:
             return "a function"
         tests = "" if self._test is None else f" and {len(self.for_test(schema, signature))} to test on"
         return f"{len(self.for_task(schema, signature))} examples{tests}"
 
     def moments(self, schema: Schema, signature: Signature) -> Moments:
-        return measure(self._raw(schema, signature), schema, signature)
-
-    def noisy_sums(self, schema: Schema, signature: Signature, terms: NoisyMoments, client: str) -> Array:
-        return noisy_sums(self._raw(schema, signature), schema, signature, terms, secret_noise, client)
+        return measure(self.raw(schema, signature), schema, signature)
 
     def site_schema(self, schema: Schema, signature: Signature) -> Schema:
         """The schema with this site's statistics, if it standardizes by its own."""
@@ -105,7 +98,7 @@ class LocalData:
         if fresh and self._is_function:
             self._ready = self._gathered = None
         if self._ready is None:
-            self._site = for_site(schema, raw := self._raw(schema, signature), signature)
+            self._site = for_site(schema, raw := self.raw(schema, signature), signature)
             self._ready = preprocess(raw, schema, signature, self._site)
         return self._ready
 
@@ -153,7 +146,8 @@ class LocalData:
                 raise Unavailable("the client's data function has no data just now")
         return read(source, text_format=self._text_format)
 
-    def _raw(self, schema: Schema, signature: Signature) -> Dataset:
+    def raw(self, schema: Schema, signature: Signature) -> Dataset:
+        """The data before any preprocessing."""
         unmeasured = schema.unmeasured()
         if self._gathered is None or self._gathered[:2] != (unmeasured, signature):
             data = gather(self._take_examples(), schema, signature, DEVICE_BYTES)

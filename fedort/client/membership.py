@@ -148,8 +148,7 @@ class Membership:
 
     def charge_for(self, lease: pb.Lease, task: Task, examples: int) -> Charge | None:
         """What the task costs the site's ledger, if anything. Raises Declined if a budget forbids that."""
-        is_by_example = task.moments and task.moments.by_example if task.kind == "measure" else task.dp_sgd
-        return Charge(self._ledger, self._demands, lease.run_id, task, examples) if is_by_example else None
+        return Charge(self._ledger, self._demands, lease.run_id, task, examples) if task.dp_sgd else None
 
     def allow_statistics(self, values: int) -> None:
         """Record that the features' sums are sent in the clear, or raise Declined."""

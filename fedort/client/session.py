@@ -24,11 +24,13 @@ from fedort.client.vectors import Vectors
 from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.data.partition.schemes import held_out_count
+from fedort.data.schema.private_statistics import noisy_sums
 from fedort.engine.compute import Compute
 from fedort.engine.faults import EngineError
 from fedort.engine.loop import Progress
 from fedort.metrics.scorer import own_figures
 from fedort.participant import Participant
+from fedort.privacy.noise import secret_noise
 from fedort.rounds.messages import Task, Update
 from fedort.rounds.personal import ParameterSplit, with_own_weights
 from fedort.store.bundle import Bundle
@@ -221,8 +223,9 @@ class Session:
             raise InputError("the server asks for the sums of the features, and its schema needs none")
         if not task.moments:
             return Update((self._id,), {}, statistics=self._data.moments(schema, signature).as_sums())
-        sums = self._data.noisy_sums(schema, signature, task.moments, self._id)
-        if charge := self._membership.charge_for(lease, task, 0):
+        data = self._data.raw(schema, signature)
+        sums = noisy_sums(data, schema, signature, task.moments, secret_noise, self._id)
+        if charge := self._membership.charge_for(lease, task, len(data)):
             charge.pay(self._id)
         return Update((self._id,), {}, statistics=sums)
 

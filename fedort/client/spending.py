@@ -22,22 +22,18 @@ class Charge:
     """What one task costs a site with so many examples. Making it raises Declined if that is too much."""
 
     def __init__(self, ledger: SiteLedger, demands: Demands, run: str, task: Task, examples: int) -> None:
-        self._ledger, self._demands, self._terms = (
-            ledger,
-            demands,
-            task.dp_sgd if task.kind == "train" else None,
-        )
-        if terms := self._terms:
-            cost = dp_sgd.one_round(terms, task.local.batch_size, examples, task.local.step_count(examples))
-        else:
-            cost = Gaussian(task.moments.noise_multiplier if task.moments else 0)
+        self._ledger, self._demands, self._terms = ledger, demands, (terms := task.dp_sgd)
+        assert terms is not None
+        each = dp_sgd.one_round(terms, task.local.batch_size, examples, task.local.step_count(examples))
+        cost = Gaussian(task.moments.noise_multiplier) if task.kind == "measure" and task.moments else each
         before = ledger.read(run)
         # A round that is charged and has no stored update was cut short, and released nothing.
         is_paid = (before.last_round, before.last) == (task.round, cost)
         self._account = before if is_paid else _plus(before, cost, task.round)
-        if terms and before.last_round < 1 and None in (terms.epsilon, terms.noise_multiplier):
-            whole = cost._replace(releases=cost.releases * terms.rounds)  # rather than stop half way
-            self._check(_plus(before, whole, task.round), f"the run's {terms.rounds} rounds")
+        if before.last_round < 0 and None in (terms.epsilon, terms.noise_multiplier):
+            left = terms.rounds - (task.kind == "train")  # spend nothing on a run that cannot be finished
+            whole = _plus(self._account, each._replace(releases=each.releases * left), task.round)
+            self._check(whole, f"the run's {terms.rounds} rounds")
         self._check(self._account, "this task")
 
     def pay(self, client: str) -> None:

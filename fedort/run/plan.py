@@ -94,7 +94,8 @@ class Plan:
         """The task that a client is sent in this run."""
         experiment = self.course.experiment(round_number)
         task = make_task(experiment, self.channels, self.mechanism, last, kind, round_number, attempt)
-        task = structs.replace(task, moments=self.moments) if kind == "measure" else task
+        if kind == "measure":  # with DP-SGD's terms, so that a site can tell whether it can afford the run
+            task = structs.replace(task, moments=self.moments, dp_sgd=self.task(last, "train", 1).dp_sgd)
         return self.driver.amend_task(task, experiment)
 
 

@@ -26,7 +26,7 @@ NO_EXCHANGE = "the task has no secure aggregation"  # the refusal of an Exchange
 FAILURES: dict[int, str] = {
     pb.FAILURE_DIVERGED: "diverged",
     pb.FAILURE_OUT_OF_RANGE: "has an update beyond privacy.range; raise that, and restart",
-    pb.FAILURE_DECLINED: "declined: it asks for secure aggregation, or for a larger sum",
+    pb.FAILURE_DECLINED: "declined: it asks for more privacy, or for a larger secure sum",
     pb.FAILURE_INELIGIBLE: "declined: by its own count, the participation limits keep it out",
 }
 # And why a device stays out of a run, and what one is doing.

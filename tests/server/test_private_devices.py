@@ -124,6 +124,13 @@ def test_a_site_s_ledger_lasts_across_runs_and_no_server_raises_its_budget(feder
     assert len(sent(tmp_path / "ada")) == 4 and spent(ledger.accounts(), 1e-5) == totals[1]
 
 
+def test_a_site_spends_nothing_on_the_features_of_a_run_that_it_cannot_afford(federate, tmp_path):
+    measured = {"privacy.statistics": {"bounds": [-3, 3]}, "data.standardize": True}
+    with pytest.raises(fedort.InputError, match="the run's 2 rounds would bring this site"):
+        federate(DP_SGD | measured, ["ada"], budget=1.5)
+    assert not SiteLedger(tmp_path / "ada/ledger").accounts() and not sent(tmp_path / "ada")
+
+
 def test_a_repeated_round_of_dp_sgd_is_sent_again_and_charged_once(serve, device, tmp_path):
     for attempt in 1, 2:
         server = serve(DP_SGD | {"round.clients": 2, "rounds": 1})
