@@ -311,11 +311,12 @@ def test_a_label_that_only_the_test_data_has_is_named(folder, caplog):
         ({"evaluation__by_client": True, "privacy__secure_aggregation": True}, "shows each client's scores"),
         (
             {
-                "data__site_test": "tests",
+                "rounds": 1,
+                "evaluation__only": True,
                 "privacy": {"clip": 1, "noise_multiplier": 1},
                 "data__standardize": "site",
             },
-            "site_test",
+            "evaluation.only, which releases",
         ),
     ],
 )

@@ -7,9 +7,7 @@ from itertools import islice
 from fedort.aggregation.cohort_rules import Candidate, CohortRule, Draw, chosen_by
 from fedort.config.settings import PrivacySettings
 from fedort.core.randomness import generator
-from fedort.rounds.messages import Checkpoint, Participation, Task, Update
-
-NEVER = Participation()
+from fedort.rounds.messages import NEVER, Checkpoint, Participation, Task, Update
 
 
 class Cohorts:
@@ -25,7 +23,7 @@ class Cohorts:
         """Up to `wanted` of the shuffled free clients. `invited` counts this attempt's invitations."""
         record = last.participation
         if limits := task.limits:
-            free = (client for client in free if limits.allow(record.get(client, NEVER), task.round))
+            free = (client for client in free if limits.admit(client, last))
         if self._rule is None:
             return _longest_rested(free, wanted, record) if limits else tuple(islice(free, wanted))
         candidates = [Candidate(c, record.get(c, NEVER), self._is_private) for c in sorted(free)]

@@ -21,7 +21,7 @@ from msgspec import structs
 from fedort.aggregation.schedules import Poisson, Schedule
 from fedort.config.experiment import Experiment
 from fedort.coordinator import events
-from fedort.coordinator.cohorts import NEVER, Cohorts
+from fedort.coordinator.cohorts import Cohorts
 from fedort.coordinator.effects import (
     Assign,
     Collect,
@@ -39,7 +39,6 @@ from fedort.coordinator.tasks import MakeTask
 from fedort.core.errors import LOWER_RATE, diverged, listing
 from fedort.core.randomness import generator, lazy_shuffle
 from fedort.metrics.scorer import Scorer
-from fedort.privacy.calibration import limits_of
 from fedort.rounds.messages import Checkpoint, Metrics, Task, Timeline, Update, Wanted
 from fedort.strategies.aggregator import Aggregator
 
@@ -87,7 +86,7 @@ class Coordinator:
         self._stopwatch = stopwatch
         self._seats = Seats()
         self._cohorts = Cohorts(aggregator.channels.strategy.cohort_rule, experiment.privacy)
-        self._candidates, self._limits = 0, limits_of(experiment.privacy)
+        self._candidates = 0
         for flight in checkpoint.timeline.flights:
             self._seats.working[flight.client] = make_task(checkpoint, "train", flight.round, 0)
         self._scorer, self._survey = scorer or Scorer(None), None
@@ -157,11 +156,6 @@ class Coordinator:
     def open_seats(self) -> int:
         """How many clients an `Invite` could seat now."""
         return self._schedule.open_seats(self._seats.tally) if self.state is RoundState.TRAINING else 0
-
-    def is_eligible(self, client: str) -> bool:
-        """Whether the participation limits let a client into the next round."""
-        past = self.checkpoint.participation.get(client, NEVER)
-        return self._limits.allow(past, self.checkpoint.round + 1)
 
     def shortfall(self, connected: int) -> int:
         """How many more clients than the `connected` ones the round needs to reach its quorum."""
@@ -343,7 +337,7 @@ class Coordinator:
         self._schedule = self._schedules(self.checkpoint.round + 1)  # which a change may have made a survey's
         # A skipped round has the last one's weights, so its sum would show the scores of whoever is missing.
         is_new = bool(self.checkpoint.cohort) or self._experiment.evaluation.only
-        is_safe = is_new or not self._experiment.privacy.secure_aggregation
+        is_safe = is_new or not self._experiment.privacy.shows_only_sums
         self._questions = list(questions(self._experiment, self._scorer)) * (
             self._is_evaluation_due and is_safe
         )

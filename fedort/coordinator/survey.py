@@ -55,7 +55,7 @@ class Survey:
         self.waiting = set(clients)
         self.owed: set[str] = set()  # those that are ready to give their answers as one sum
         self._sum, self._is_whole = Sum(), True
-        self._is_hidden, by_client = experiment.privacy.secure_aggregation, experiment.evaluation.by_client
+        self._is_hidden, by_client = experiment.privacy.shows_only_sums, experiment.evaluation.by_client
         self._by_client = not self._is_hidden and (
             len(clients) <= _MOST_NAMED if by_client is None else by_client
         )

@@ -33,7 +33,7 @@ def make_task(
         experiment.data.holdout,
         attempt,
         strategy.local_rule,
-        strategy.weighted,
+        bool(strategy.weighted),
         channels.split.personal_names,
         experiment.compression.upload.resolved(),
         algorithm=channels.traced,

@@ -60,10 +60,13 @@ def releases(experiment: Experiment, multiplier: float, rounds: int) -> list[Gau
     measuring = statistics_releases(privacy)
     if not (multiplier and rounds):
         return [Gaussian(multiplier, 1, rounds), *measuring]
-    count = sigma**-2 if (sigma := _count_noise(experiment, multiplier)) else 0.0
-    times, squared = limits.within(rounds), blt.sensitivity(privacy.blt, limits, rounds) ** 2
-    each = max(0.0, multiplier**-2 - count / 4) * squared / times + count
-    return [Gaussian(each**-0.5, sampling_rate(experiment), times), *measuring]
+    times = limits.within(rounds)
+    stretch = blt.sensitivity(privacy.blt, limits, rounds) / times**0.5  # which is 1 for independent noise
+    if sigma := _count_noise(experiment, multiplier):
+        each = (max(0.0, multiplier**-2 - (2 * sigma) ** -2) * stretch**2 + sigma**-2) ** -0.5
+    else:
+        each = multiplier / stretch
+    return [Gaussian(each, sampling_rate(experiment), times), *measuring]
 
 
 def statistics_releases(privacy: PrivacySettings) -> list[Gaussian]:

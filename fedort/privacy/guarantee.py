@@ -151,7 +151,7 @@ def _trusted(experiment: Experiment) -> str:
             f"At least {honest_survivors(experiment)} of the {fewest_survivors(experiment)} or more devices "
             f"in each sum, to add their share and keep it secret. {honest}, and sees only noisy sums"
         )
-    sees = "each round's sum" if privacy.secure_aggregation else "each client's update"
+    sees = "each round's sum" if privacy.shows_only_sums else "each client's update"
     folder = ", and whoever can read the run's folder or its backups, whose buffers undo the noise"
     return f"The server, which sees {sees} before the noise{folder * bool(privacy.blt)}"
 

@@ -73,6 +73,9 @@ class Participation(msgspec.Struct, frozen=True, array_like=True):
     loss: float | None = None
 
 
+NEVER = Participation()
+
+
 class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How often a client may take part in a run, and how many rounds apart."""
 
@@ -84,6 +87,10 @@ class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not past.count or number == past.last_round:
             return True
         return past.count < (self.most or math.inf) and number - past.last_round >= self.separation
+
+    def admit(self, client: str, last: "Checkpoint") -> bool:
+        """Whether the run's own record lets a client into the round after this checkpoint."""
+        return self.allow(last.participation.get(client, NEVER), last.round + 1)
 
     def within(self, rounds: int) -> int:
         """The most participations that so many rounds allow."""

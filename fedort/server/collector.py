@@ -66,24 +66,23 @@ class Collector:
 
     def is_eligible(self, roster: Roster, client: str) -> bool:
         """Whether the limits let a client into the next round, by the run's record and by its own."""
-        coordinator, limits = self._coordinator, self._limits
+        last, limits = self._coordinator.checkpoint, self._limits
         return not limits or (
-            coordinator.is_eligible(client)
-            and limits.allow(roster.sent(client), coordinator.checkpoint.round + 1)
+            limits.admit(client, last) and limits.allow(roster.sent(client), last.round + 1)
         )
 
     def stall(self, roster: Roster) -> tuple[str, str]:
         """What the round lacks, if anything, and advice for the operator."""
         excluded = sum(client in roster for client in self._coordinator.checkpoint.excluded)
-        resting = (
+        ineligible = (
             sum(not self.is_eligible(roster, client) for client in roster.training()) if self._limits else 0
         )
-        missing = self._coordinator.shortfall(max(0, len(roster.training()) - excluded - resting))
+        missing = self._coordinator.shortfall(max(0, len(roster.training()) - excluded - ineligible))
         if self._coordinator.state is RoundState.CANVASSING:
             missing = max(0, self.schedule.quorum - len(roster.training()))
         lacking = f"{missing} more of its clients" if missing else ""
-        if missing and resting and self._coordinator.state is RoundState.TRAINING:
-            lacking = f"{missing} more eligible clients, since the participation limits keep {resting} out"
+        if missing and ineligible and self._coordinator.state is RoundState.TRAINING:
+            lacking = f"{missing} more eligible clients, since the participation limits keep {ineligible} out"
         is_fixed = self._plan.experiment.privacy.noise == "distributed"
         way_out = "--skip-round" if excluded or is_fixed else "--set round.min_clients=N"
         return lacking, f"to go on without them, run: fedort steer {self._journal.folder} {way_out}"

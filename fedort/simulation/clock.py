@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fedort.coordinator.effects import Assign, Collect, Retry, Revoke
 from fedort.coordinator.events import Arrived, Dropped, Event, Invite, Tick
 from fedort.core.errors import InputError
+from fedort.privacy.calibration import limits_of
 from fedort.rounds.messages import Flight, Timeline
 from fedort.run.writer import Writer
 from fedort.simulation.clients import SimulatedClients
@@ -31,6 +32,7 @@ class Clock:
         self._fleet, self._clients = clients.fleet, clients.population.clients
         collector = make_collector(plan.task(last, "train", 1), plan.channels.upload)
         self._nbytes = plan.channels.download_bytes, collector.upload_bytes
+        self._limits = limits_of(plan.experiment.privacy)
         self._closed: Collect | None = None
         self._online: _OnlineClients | None = None
 
@@ -94,7 +96,7 @@ class Clock:
         elif online is None:
             self._send(Invite(self._clients, self.now, self._is_online))
             if coordinator.open_seats:
-                eligible = list(filter(coordinator.is_eligible, self._clients))
+                eligible = [c for c in self._clients if self._limits.admit(c, coordinator.checkpoint)]
                 self._online = _OnlineClients(self._fleet, eligible, self.now)
         elif len(candidates := online.advance(self.now)) >= self._least_to_invite:
             self._send(Invite(sorted(candidates), self.now, self._is_online))

@@ -116,6 +116,11 @@ class PrivacySettings(Section, frozen=True, kw_only=True):
         return self.local_noise or self.noise == "distributed" or self.unit == "example"
 
     @property
+    def shows_only_sums(self) -> bool:
+        """Whether the server sees nothing of one client, not even its scores."""
+        return self.secure_aggregation
+
+    @property
     def hides_clients(self) -> bool:
         """Whether the server is kept from learning a single client's loss."""
         return bool(self.clip or self.secure_aggregation)
