@@ -31,7 +31,7 @@ test-slow: $(VENV)/dev
 test-torch: .venv-torch/ready
 	.venv-torch/bin/pytest tests/pytorch $(ARGS)
 
-# 1,000 random kills of servers and clients, which must change no weight. With -j2 it takes about 20 minutes.
+# 1,000 random kills of servers and clients, which must change no weight. With -j4 it takes about 15 minutes.
 SOAKS := soak-fedadam soak-scaffold soak-ditto soak-scaffold-secure
 .PHONY: soak $(SOAKS)
 soak: $(SOAKS)
