@@ -12,11 +12,8 @@ from fedort.privacy.calibration import fitted
 from fedort.privacy.guarantee import forecast, guarantee
 from fedort.privacy.noise import SEEDED_NOISE
 from fedort.rounds.messages import Metrics
-from fedort.run.plan import checked_strategy
-from fedort.simulation.simulate import DRIVER
 from fedort.store.run import RunHeader
 from fedort.store.site_ledger import LEDGER, SiteLedger
-from fedort.strategies.soundness import make_schedule
 
 Words = dict[str, str]
 _BEARING = ("rounds", "data", "round", "evaluation", "privacy")  # a run's strategy may be none that loads
@@ -35,6 +32,10 @@ def of_run(header: RunHeader, metrics: list[Metrics]) -> Words | None:
 
 def of_experiment(path: Path, overrides: Mapping[str, Any]) -> Words | None:
     """It reads no data and no model, so that it can be had before anyone has agreed to anything."""
+    from fedort.run.plan import checked_strategy  # late, since inspecting a folder needs no simulator
+    from fedort.simulation.simulate import DRIVER
+    from fedort.strategies.soundness import make_schedule
+
     experiment = Experiment.load(path, overrides)
     if not (clip := experiment.privacy.clip):
         return None
