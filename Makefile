@@ -38,11 +38,45 @@ soak: $(SOAKS)
 $(SOAKS): soak-%: $(VENV)/dev
 	$(BIN)/python benchmarks/deployment/crashes.py $(firstword $(subst -, ,$*)) 250 $(word 2,$(subst -, ,$*))
 
-test-gpu:
-	bash .ci/test-gpu $(PYTHON)
+# The tests that can use a GPU, on a real one: DEVICE=cuda, the default, or webgpu. RUNTIME=cuda-training gives both
+# engines. Without TF32, a GPU is held to the CPU's tolerances.
+GPU := $(or $(DEVICE),cuda)
+RUNTIME ?= $(firstword $(subst :, ,$(GPU)))
+GRADIENTS := tests/preparation/gradients tests/preparation/passes tests/preparation/test_random_graphs.py
+.PHONY: test-webgpu check-webgpu test-cuda-standin
+test-gpu: export TEST_GPU := $(GPU)
+test-gpu: export FEDORT_RUNTIME := $(abspath .runtimes/$(RUNTIME))
+test-gpu: .runtimes/$(RUNTIME)/fedort-runtime.txt
+	NVIDIA_TF32_OVERRIDE=0 $(PYTEST) $(or $(ARGS),tests/gpu tests/engine tests/cli/test_doctor.py \
+		tests/algorithms/test_engines.py $(GRADIENTS))
 
-bench: $(VENV)/dev
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+# The same with no GPU, on the software adapter that comes with Chromium. CI runs only the few of check-webgpu.
+CHROMIUM ?= /usr/lib/chromium
+test-webgpu:
+	LD_LIBRARY_PATH=$(CHROMIUM) VK_ICD_FILENAMES=$(CHROMIUM)/vk_swiftshader_icd.json \
+		ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 $(MAKE) test-gpu DEVICE=webgpu
+
+check-webgpu:
+	$(MAKE) test-webgpu ARGS="tests/gpu tests/engine/test_engines.py -m 'gpu and not slow' -k 'not (unet or fedprox)'"
+
+# Where CUDA's wheels place nodes and what they copy, with a stand-in for NVIDIA's libraries. It needs no GPU.
+STANDIN_training := onnxruntime-training==1.19.2
+STANDIN_cuda12 := onnxruntime-gpu==1.26.0
+STANDIN_cuda13 := onnxruntime-gpu==1.32.0
+test-cuda-standin: standin-training standin-cuda12 standin-cuda13
+standin-%: $(VENV)/dev
+	test -d .runtimes/$@ || $(BIN)/python -m pip install --quiet --no-deps --target .runtimes/$@ $(STANDIN_$*)
+	FEDORT_RUNTIME=.runtimes/$@ $(BIN)/python -m tests.gpu.standin.build build/$@
+	FEDORT_RUNTIME=$(abspath .runtimes/$@) LD_LIBRARY_PATH=$(abspath build/$@) FEDORT_GPU_CHECKS=0 \
+		$(PYTEST) tests/gpu/standin $(ARGS)
+
+.runtimes/%/fedort-runtime.txt: constraints.txt | $(VENV)/dev
+	FEDORT_RUNTIME=$(@D) PIP_QUIET=1 $(if $(filter webgpu,$*),PIP_CONSTRAINT=constraints.txt) $(BIN)/fedort install $*
+
+# With DEVICE=cuda or DEVICE=webgpu, it compares with PyTorch on that GPU.
+bench: $(VENV)/dev $(if $(DEVICE),.runtimes/$(RUNTIME)/fedort-runtime.txt)
+	$(if $(DEVICE),FEDORT_RUNTIME=$(abspath .runtimes/$(RUNTIME))) $(BIN)/python -m benchmarks.speed \
+		$(if $(DEVICE),--device $(DEVICE)) $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check
@@ -74,7 +108,7 @@ check-arm: $(VENV)/dev
 constraints: $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
 	$(BIN)/python -m pip list --format freeze --exclude fedort --exclude pip --exclude setuptools > constraints.txt
-	echo onnxruntime | $(BIN)/uv pip compile --quiet --no-deps --no-header --no-annotate - >> constraints.txt
+	printf '%s\n' onnxruntime onnxruntime-ep-webgpu | $(BIN)/uv pip compile --quiet --no-deps --no-header --no-annotate - >> constraints.txt
 
 $(VENV)/pyvenv.cfg:
 	@test -n "$(PYTHON)" || { echo "fedort needs Python 3.11 or later"; exit 1; }

@@ -27,16 +27,19 @@ from benchmarks.speed.results import (
 )
 from benchmarks.speed.turn import Failed
 from benchmarks.speed.usage import adopt_orphans
-from benchmarks.speed.workloads import BY_DEFAULT, SCALE_BASE, WORKLOADS
+from benchmarks.speed.workloads import BY_DEFAULT, ON_A_GPU, SCALE_BASE, WORKLOADS
 from benchmarks.speed.workspace import ROOT, Workspace
+from fedort.core.errors import InputError
 from fedort.data.formats.fashion_mnist import DEBIAN_FOLDER, read_fashion_mnist
+from fedort.engine.compute import Compute
+from fedort.engine.runtime import ort
 
 
 def parse() -> tuple[argparse.Namespace, list[Entry]]:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     contenders = dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contenders)
     add = parser.add_argument
-    add("workload", nargs="*", default=BY_DEFAULT, help=f"step, paper, scale, {', '.join(WORKLOADS)}")
+    add("workload", nargs="*", help=f"step, paper, scale, {', '.join(WORKLOADS)}")
     add(
         "--only",
         nargs="+",
@@ -46,14 +49,16 @@ def parse() -> tuple[argparse.Namespace, list[Entry]]:
         help=f"{', '.join(contenders)}; or one with its own settings, as in pfl:processes=1,threads=2",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=f"for all: {', '.join(SETTINGS)}")
+    add("--device", default="cpu", help="a GPU for fedort and PyTorch: cuda[:N] or webgpu[:N]")
     add("--repeats", type=int, default=1, metavar="N", help="turns for each contender")
     add("--json", type=Path, metavar="FILE", help="write every figure there too")
     add("--peers", type=Path, default=ROOT / ".venv-peers", metavar="FOLDER", help="the peers' environment")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats is at least 1")
+    workloads = options.workload or (BY_DEFAULT if options.device == "cpu" else ON_A_GPU)
     try:
-        return options, entries(options.workload, options.only, options.set)
+        return options, entries(workloads, options.only, [f"device={options.device}", *options.set])
     except ValueError as error:
         parser.error(str(error))
 
@@ -71,6 +76,14 @@ def go_offline(chosen: list[Entry], venv: Path) -> list[Entry]:
         os.execv(sys.executable, [sys.executable, isolation.__file__, *sys.orig_argv[1:]])
     print(f"NOT ISOLATED from the network ({obstacle}), so no peer may run\n")
     return [entry for entry in chosen if not entry.contender.is_peer]
+
+
+def describe_gpu(device: str) -> str:
+    try:
+        gpu = Compute(device=device).resolved().gpu
+    except InputError as error:
+        raise SystemExit(str(error)) from None
+    return f"{gpu}, {gpu.adapter.name}, with onnxruntime {ort.__version__}" if gpu else "the CPU"
 
 
 def compete(workspace: Workspace, rivals: list[Entry], repeats: int) -> list[Result]:
@@ -93,6 +106,8 @@ def compete(workspace: Workspace, rivals: list[Entry], repeats: int) -> list[Res
 def main() -> int:
     options, chosen = parse()
     allowed, results = go_offline(chosen, options.peers), []
+    if options.device != "cpu":
+        print(f"On {describe_gpu(options.device)}\n")
     adopt_orphans()
     for ending in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # so that cleanup kills the contenders
         signal.signal(ending, lambda number, _: sys.exit(128 + number))

@@ -23,6 +23,7 @@ Launcher = Callable[[Job, Path, Path], Launch]  # (job, working folder, Python i
 class Contender:
     launch: Launcher
     is_peer: bool = False
+    takes_gpu: bool = False
     on_stock: bool = False  # whether it gets stock onnxruntime, whatever is installed
     settings: tuple[str, ...] = ()  # override the workload's; the command line overrides these
 
@@ -77,7 +78,8 @@ def _fedort(job: Job, folder: Path, python: Path, command: str, tables: str, *op
 def _simulate(job: Job, folder: Path, python: Path, model: str, data: str) -> Launch:
     local = f"local = {{ batch_size = {job.batch_size}, lr = {job.lr} }}\n"
     tables = f"model.{model}\ndata = {{ train = '{data}', clients = {job.clients} }}\n{local}"
-    return Launch([_fedort(job, folder, python, "simulate", tables, *["--no-lockstep"] * (not job.lockstep))])
+    options = ["--device", job.device, *["--no-lockstep"] * (not job.lockstep)]
+    return Launch([_fedort(job, folder, python, "simulate", tables, *options)])
 
 
 def _fedort_by_name(job: Job, folder: Path, python: Path) -> Launch:
@@ -133,7 +135,7 @@ def _superlink(job: Job, folder: Path, python: Path) -> Launch:
 
 
 SIMULATORS = {
-    "fedort": Contender(_fedort_by_name),
+    "fedort": Contender(_fedort_by_name, takes_gpu=True),
     "flower": Contender(_alone("flower_simulation"), is_peer=True),
     "pfl": Contender(_pfl, is_peer=True),
     "bare": Contender(_alone("bare_ort")),
@@ -155,19 +157,19 @@ SERVERS = {
     "bare": Contender(_served("bare_grpc")),
 }
 TRAINERS = {
-    "fedort": Contender(_alone("fedort_steps")),
-    "pytorch": Contender(_alone("pytorch"), is_peer=True),
+    "fedort": Contender(_alone("fedort_steps"), takes_gpu=True),
+    "pytorch": Contender(_alone("pytorch"), is_peer=True, takes_gpu=True),
 }
 _STEPS = _alone("fedort_steps")
 OUR_WAYS = {
-    "fedort": Contender(_STEPS),
+    "fedort": Contender(_STEPS, takes_gpu=True),
     "portable": Contender(_STEPS, settings=("engine=portable",)),
     "stock": Contender(_STEPS, on_stock=True),
     "no-kernels": Contender(_STEPS, settings=("kernels=false",)),
 }
-PAPER_TRAINERS = OUR_WAYS | {"pytorch": Contender(_alone("paper_steps"), is_peer=True)}
+PAPER_TRAINERS = OUR_WAYS | {"pytorch": Contender(_alone("paper_steps"), is_peer=True, takes_gpu=True)}
 PREPARING = {
     "fedort": Contender(_alone("fedort_prepare")),
     "release-1": Contender(_release_1("fedort_prepare")),
 }
-SCALED = {"fedort": Contender(_fedort_from_files)}
+SCALED = {"fedort": Contender(_fedort_from_files, takes_gpu=True)}

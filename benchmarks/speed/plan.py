@@ -40,9 +40,12 @@ def entries(workloads: list[str], only: list[str], settings: list[str]) -> list[
                 if contender in WORKLOADS[name].contenders:
                     usual = WORKLOADS[name].contenders[contender].settings
                     job = _changed(WORKLOADS[name].job, [*usual, *settings, *filter(None, own.split(","))])
-                    chosen.append(Entry(name, label, job))
+                    if job.device == "cpu" or WORKLOADS[name].contenders[contender].takes_gpu:
+                        chosen.append(Entry(name, label, job))
     if idle := set(only) - {entry.label for entry in chosen}:
         raise ValueError(f"{idle.pop()} is not a contender in {' or '.join(workloads)}")
+    if not chosen:
+        raise ValueError(f"nobody in {' or '.join(workloads)} runs on a GPU")
     return list(dict.fromkeys(chosen))
 
 

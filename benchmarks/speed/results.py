@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from benchmarks.speed.launchers import OUR_WAYS
@@ -63,6 +63,8 @@ def ratios(results: list[Result]) -> Iterator[Ratio]:
             rivals = [r for r in results if r.entry.workload == workload and r.entry.name in target.rivals]
             if figures := {rival.entry.label: getattr(rival, target.measure) for rival in rivals}:
                 best = min(figures, key=figures.get)
+                if ours.entry.job.device != "cpu":  # the goals are for CPUs
+                    target = replace(target, must=None, aim=None)
                 yield Ratio(workload, target, best, figures[best] / getattr(ours, target.measure))
 
 
@@ -115,11 +117,12 @@ def papers_table(results: list[Result]) -> str:
         values = list(by_model.values())
         by_model |= dict(zip(PAPER_GOALS, (statistics.geometric_mean(values), min(values)), strict=True))
     first = next(iter(found.values()), {})
+    goals = PAPER_GOALS if all(result.entry.job.device == "cpu" for result in results) else {}
     rows = [
         {"PyTorch's time over": name}
         | {label: f"{own[name]:.2f}×" if name in own else "" for label, own in found.items()}
         | {"its memory over": memory.get(name, "")}
-        | _verdicts(value, *PAPER_GOALS.get(name, (None, None)))
+        | _verdicts(value, *goals.get(name, (None, None)))
         for name, value in first.items()
     ]
     return _table(rows) if rows else ""

@@ -141,4 +141,5 @@ WORKLOADS = {
     "scale-model": Workload(replace(_BASE, model="wide-mlp"), SCALED),
     "scale-data": Workload(replace(_BASE, examples=10 * _BASE.examples), SCALED),
 }
+ON_A_GPU = ["step", "paper", "silo"]
 BY_DEFAULT = ["device", "silo", "wire", "step", "paper", "prepare"]

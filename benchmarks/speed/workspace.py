@@ -48,6 +48,8 @@ class Workspace:
         ):
             launch = entry.contender.launch(job, Path(folder), python)
             environment = _environment(python, Path(folder), scratch) | job.as_environment()
+            if job.device == "cpu":
+                environment["CUDA_VISIBLE_DEVICES"] = ""
             if entry.contender.on_stock:
                 environment["PYTHONPATH"] += f"{os.pathsep}{self._peers / STOCK}"
             return take_turn(launch, job.rounds, Path(folder), environment)
@@ -63,7 +65,9 @@ class Workspace:
                 "benchmarks.speed.contenders.paper_steps",
                 "export",
             ]
-            subprocess.run(command, cwd=ROOT, env=os.environ | job.as_environment(), check=True)
+            subprocess.run(
+                command, cwd=ROOT, env=os.environ | replace(job, device="cpu").as_environment(), check=True
+            )
         return job
 
     def _with_data(self, job: Job) -> Job:
@@ -94,7 +98,6 @@ def _environment(python: Path, folder: Path, scratch: str) -> dict[str, str]:
         "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "PYTHONDONTWRITEBYTECODE": "",
-        "CUDA_VISIBLE_DEVICES": "",
         "TMPDIR": scratch,
         "XDG_CACHE_HOME": str(cache),
         "FLWR_LOG_LEVEL": "ERROR",

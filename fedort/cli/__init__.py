@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import click
 
-from fedort.cli import doctor, enroll, evaluation, importing, operating, partition, sweeps, terminal  # noqa: F401  (commands)
+from fedort.cli import doctor, enroll, evaluation, importing, install, operating, partition, sweeps, terminal  # noqa: F401  (commands)
 from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
 from fedort.core import open_files

@@ -37,15 +37,16 @@ def doctor() -> None:
 
 
 def _examine() -> Iterator[Finding]:
-    installed = wheels.installed()
+    folder = wheels.runtime_folder()
+    installed = (beside := wheels.installed(folder)) or wheels.installed()
     names = ", ".join(f"{name} {version}" for name, version in installed.items())
     if len(installed) > 1:
         yield _BROKEN, "wheels", f"{names} overwrite each other's files. Run: {wheels.mend()}"
     elif installed:
-        yield _OK, "wheel", names
+        yield _OK, "wheel", f"{names} in {folder}" if beside else names
     try:
         from fedort.config.settings import ModelSettings
-        from fedort.engine import cuda, kernels, runtime
+        from fedort.engine import kernels, runtime
         from fedort.preparation.prepare import build_bundle
     except FedortError as error:
         yield _BROKEN, "onnxruntime", str(error)
@@ -62,9 +63,10 @@ def _examine() -> Iterator[Finding]:
         )
     library = kernels.library()
     yield (_OK, "native kernels", library.name) if library else (_ABSENT, "native kernels", kernels.absence())
-    absence = cuda.absence(0)
-    trials = {} if absence else {f"cuda:{gpu}": cuda.obstacle(gpu) for gpu in range(cuda.gpu_count())}
-    usable = ["cpu", *(device for device, obstacle in trials.items() if not obstacle)]
+    yield from (gpus := list(_gpus()))
+    usable = ["cpu", *(device for verdict, device, _ in gpus if verdict == _OK)]
+    for other in [device for device in usable if device.startswith("webgpu")][1:]:
+        usable.remove(other)  # a process has only one such adapter, so the others get their trial alone
     with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
         try:
             bundle = build_bundle(
@@ -74,9 +76,25 @@ def _examine() -> Iterator[Finding]:
             yield _BROKEN, "prepare", f"{error}. To reinstall, run: {wheels.mend()}"
         else:
             yield from _steps(bundle.folder, engines, usable)
-    yield from ((_BROKEN, device, obstacle) for device, obstacle in trials.items() if obstacle)
-    if absence:
-        yield _ABSENT, "cuda", absence
+
+
+def _gpus() -> Iterator[Finding]:
+    """Each adapter, with the result of its trial."""
+    from fedort.engine.gpu.adapter import Absent
+    from fedort.engine.gpu.availability import obstacle
+    from fedort.engine.gpu.device import APIS, Gpu
+
+    for api in APIS.values():
+        try:
+            gpus = [Gpu(api, number) for number in range(len(api.adapters()))]
+        except Absent as absent:
+            yield _ABSENT, api.name, str(absent)
+            continue
+        for gpu in gpus:
+            if reason := obstacle(gpu):
+                yield _ABSENT if gpu.adapter.is_software and gpu.adapter.unfit else _BROKEN, str(gpu), reason
+            else:
+                yield _OK, str(gpu), gpu.adapter.name + ", in software" * gpu.adapter.is_software
 
 
 def _steps(bundle: Path, engines: list[str], devices: list[str]) -> Iterator[Finding]:

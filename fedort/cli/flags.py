@@ -55,7 +55,10 @@ engine = click.option(
     help="What runs the training step. Default: training where it is installed, and else portable.",
 )  # fmt: skip
 device = click.option(
-    "--device", metavar="cpu|cuda[:N]|auto", default="cpu", help="Default: cpu. auto takes a GPU that works."
+    "--device",
+    metavar="cpu|cuda[:N]|webgpu[:N]|auto",
+    default="cpu",
+    help="Default: cpu. auto takes a GPU that works.",
 )
 insecure = click.option(
     "--insecure", is_flag=True, help="Allow an address beyond loopback without TLS, open to anyone."

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedort.core.arrays import Array
+from fedort.engine.gpu.resident import Rows
 from fedort.engine.tensors import Tensor
 
 
@@ -31,7 +32,10 @@ class BoundGraph:
         if self._rebinds:
             self._bind_inputs()
         for name in self._per_batch:
-            self._binding.bind_cpu_input(name, batch[name])
+            if isinstance(values := batch[name], Rows):
+                self._binding.bind_ortvalue_input(name, values.gathered())
+            else:
+                self._binding.bind_cpu_input(name, values)
         self._binding.synchronize_inputs()
         self._session.run_with_iobinding(self._binding)
 

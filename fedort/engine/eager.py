@@ -57,6 +57,9 @@ class EagerModule:
     def get_weights(self) -> Weights:
         return self._manifest.join(dict(self.weights.copy().items()) | self._statistics)
 
+    def hold(self, data: Dataset) -> Dataset:
+        return data
+
     def reset(self, values: Iterable[tuple[Variable, Array]] = ()) -> None:
         given = {
             name: part.copy() for variable, flat in values for name, part in variable.split(flat).items()

@@ -15,13 +15,14 @@ from fedort.core.arrays import Array, Weights
 from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
 from fedort.data.text.padding import trimmed
-from fedort.engine import tensors
 from fedort.engine.compute import Compute
 from fedort.engine.faults import run_error, trying_to
 from fedort.engine.frozen_front import cut_front
+from fedort.engine.gpu.resident import ResidentData, fed
 from fedort.engine.graph_files import graph_session, read_graph
 from fedort.engine.module import random_key
 from fedort.engine.runtime import cpu_session, run_session
+from fedort.engine.tensors import Bank
 from fedort.metrics.statistics import Formula, Tally
 from fedort.store.bundle import EVAL_GRAPH, EVAL_OUTPUTS, RANDOM_KEY, SCORES, Bundle
 
@@ -55,11 +56,12 @@ class Evaluator:
     def __init__(self, bundle: Bundle, compute: Compute, lanes: int = 1) -> None:
         self._lanes = lanes
         self._manifest, self._signature = bundle.manifest, bundle.signature
-        self._gpu = compute.gpu
         self._coupled, self._warned = bundle.index.couples_examples, False
-        # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
-        self._places_weights = compute.gpu is not None
         with trying_to("load the model"):
+            # ORT would send arrays to a GPU again with each batch. On the CPU, arrays are the quicker.
+            shapes = {p.name: p.shape for p in self._manifest.parameters}
+            self._placed = Bank(shapes, gpu) if (gpu := compute.gpu) else None
+            self._resident = ResidentData(gpu, bundle.signature) if gpu else None
             self._front = cut_front(model := read_graph(bundle, EVAL_GRAPH, compute), bundle, compute)
             self._session = graph_session(model, bundle, compute, is_occasional=True)
         self._per_batch = {x.name for x in self._session.get_inputs()} - {
@@ -78,15 +80,16 @@ class Evaluator:
         A `tally` is given each batch's scores and targets.
         """
         parameters, size = self._manifest.split(weights), self._batch_size(data)
-        if self._places_weights:
-            with trying_to("take the weights"):
-                parameters = {name: tensors.place(values, self._gpu) for name, values in parameters.items()}
+        if self._placed and self._resident:
+            with trying_to("take the weights and the data"):
+                self._placed.write(weights)
+                parameters, data = self._placed.tensors, data if self._front else self._resident(data)
 
         def run(at: int, batch: Dataset) -> Any:
             key = {RANDOM_KEY: random_key(derive(0, "evaluate", at))} if RANDOM_KEY in self._per_batch else {}
             try:
                 arrays = {**(self._front(batch.arrays) if self._front else batch.arrays), **key}
-                given = parameters | {name: arrays[name] for name in self._per_batch}
+                given = parameters | {name: fed(arrays[name]) for name in self._per_batch}
                 return batch, run_session(self._session, given, (*EVAL_OUTPUTS, *[SCORES] * bool(tally)))
             except Exception as error:  # ORT's errors share no narrower base
                 raise run_error(data.source, error) from None

@@ -7,7 +7,10 @@ from fedort.core.errors import FedortError, InputError
 from fedort.engine.runtime import gist, ort
 from fedort.store.bundle import SHAPE_CHECK
 
-GPU_FAILURE = re.compile(r"CU(DA|DNN|DNN_FE|BLAS|RAND|FFT) (failure|error)[^;\n]*")
+GPU_FAILURE = re.compile(
+    r"(CU(DA|DNN|DNN_FE|BLAS|RAND|FFT) (failure|error)|Unable to find a valid cuDNN"
+    r"|WebGPU (device|validation))[^;\n]*"
+)
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad.alloc|out of memory|ALLOC_FAILED|Available memory of")
 
 
@@ -20,7 +23,7 @@ def machine_error(error: Exception) -> EngineError | None:
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return EngineError("ONNX Runtime ran out of memory; try smaller batches, or fewer workers")
     if failure := GPU_FAILURE.search(str(error)):
-        return EngineError(f"the GPU failed: {failure[0].strip()}. fedort doctor or nvidia-smi may say why")
+        return EngineError(f"the GPU failed: {failure[0].strip(' .')}. fedort doctor may say why")
     return None
 
 

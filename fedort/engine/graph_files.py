@@ -10,21 +10,18 @@ import onnx
 from onnx import helper
 
 from fedort.engine.compute import Compute
-from fedort.engine.cuda_graphs import use_oldest_opset
-from fedort.engine.runtime import open_session, ort, session_options
+from fedort.engine.gpu.rewrites import for_gpu
+from fedort.engine.runtime import VERSION, ort, session_options
 from fedort.store.bundle import CONSTANTS, INDEX, Bundle
 from fedort.store.onnx_files import external_array
 
 # From this version on, ORT can be told where the constants are. Later ones refuse a link to them.
-_TAKES_A_FOLDER = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 21)
+_TAKES_A_FOLDER = VERSION >= (1, 21)
 
 
 def read_graph(bundle: Bundle, name: str, compute: Compute) -> onnx.ModelProto:
     """A graph in the form that suits the device."""
-    model = onnx.load_model(bundle.folder / bundle.graph_file(name, compute.forms), load_external_data=False)
-    if compute.gpu is not None:
-        use_oldest_opset(model)
-    return model
+    return onnx.load_model(bundle.folder / bundle.graph_file(name, compute.forms), load_external_data=False)
 
 
 @contextmanager
@@ -36,15 +33,18 @@ def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
         yield path
 
 
-def sharing_constants(
+def for_device(
     model: onnx.ModelProto, bundle: Bundle, compute: Compute, options: Any
 ) -> tuple[onnx.ModelProto, list[Any]]:
     """The model to load with these options, and values that must live as long as its session.
 
-    ORT would repack each frozen matrix into memory of its own, for the forward pass and again for the
-    backward pass. A large model's are declared as inputs too, which stops that, and share one mapping.
+    On a CPU, ORT would repack each frozen matrix into memory of its own, for the forward pass and again for
+    the backward pass. A large model's are declared as inputs too, which stops that, and share one mapping.
     """
-    if compute.gpu is not None or not bundle.is_large:
+    if gpu := compute.gpu:
+        gpu.api.spare(model := for_gpu(model, gpu.api.lacks), options)
+        return model, []
+    if not bundle.is_large:
         return model, []
     (copy := onnx.ModelProto()).CopyFrom(model)
     values = []
@@ -67,13 +67,13 @@ def graph_session(
     """A session for a graph of the bundle. A large model's occasional one keeps no memory between runs."""
     options = session_options(compute.threads, optimize and bundle.index.optimize, with_kernels=True)
     options.enable_cpu_mem_arena = not (is_occasional and bundle.is_large)
-    model, shared = sharing_constants(model, bundle, compute, options)
+    model, shared = for_device(model, bundle, compute, options)
     if _TAKES_A_FOLDER:
         folder = str(bundle.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        session = open_session(model.SerializeToString(), options, compute.gpu)
+        session = compute.open_session(model.SerializeToString(), options)
     else:
         with beside_constants(model, bundle) as path:
-            session = open_session(str(path), options, compute.gpu)
+            session = compute.open_session(str(path), options)
     session.shared_constants = shared
     return session

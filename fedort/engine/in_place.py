@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import flatbuffers
 import numpy as np
@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from fedort.core.manifest import Manifest, Parameter
 from fedort.graph.builder import Value, building_into, op
-from fedort.graph.proto import ProtoGraph, Symbol, drop_unused, reads, take, take_outputs
+from fedort.graph.proto import ProtoGraph, Symbol, all_nodes, drop_unused, reads, take, take_outputs
 from fedort.rounds.program import SAME_SHAPES
 from fedort.store.bundle import CONV_GRAD, GRADIENT, GRADIENT_BUFFER, HIDDEN_OUTPUT, NEXT_VALUE
 
@@ -50,6 +50,15 @@ def add_gradient_buffers(graph: onnx.GraphProto, manifest: Manifest) -> None:
     target.add_input((1,), _RESET, TensorProto.BOOL)
 
 
+def keep_buffers_on_gpu(graph: onnx.GraphProto, manifest: Manifest) -> None:
+    """Give a reader to the Module's inputs that have none, or each step would copy them to the CPU."""
+    read = {name for node in graph.node for name in reads(node)}
+    names = [*(p.name for p in manifest.parameters), *(p.name + GRADIENT_BUFFER for p in manifest.trainable)]
+    with building_into(target := ProtoGraph(graph, "fedort/unread/")):
+        done = op.Group(*(Symbol(name) for name in names if name not in read), domain="com.microsoft")
+        target.name_output(done, done.name + HIDDEN_OUTPUT, TensorProto.BOOL)
+
+
 def write_results(graph: onnx.GraphProto, results: Mapping[str, str]) -> None:
     """Write each result over its input. No write starts until every result has been computed."""
     makers = {y: node for node in graph.node for y in node.output}
@@ -83,6 +92,19 @@ def write_results(graph: onnx.GraphProto, results: Mapping[str, str]) -> None:
         adding = op.Not(ready)
         for name, written in writes.items():
             _write(target, name, written, adding if results[name] in sums else ready)
+
+
+def shield(graph: onnx.GraphProto, parameters: Collection[str]) -> None:
+    """Let the model read each parameter only through a copy that the GPU makes.
+
+    ORT keeps an input on the CPU if any node there reads it, and writes in place would then go to a
+    temporary. The copy is a Sum of one term, since an Identity would be optimized away.
+    """
+    copies = {name: f"fedort/copy/{name}" for name in parameters}
+    for node in all_nodes(graph):
+        written = int(node.op_type == _WRITE)  # its first input
+        node.input[written:] = [copies.get(name, name) for name in node.input[written:]]
+    graph.node.extend(helper.make_node("Sum", [name], [copy]) for name, copy in copies.items())
 
 
 def _write(target: ProtoGraph, tensor: str, value: Value, overwrite: Value) -> None:

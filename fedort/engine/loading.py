@@ -3,7 +3,9 @@
 import gc
 
 from fedort.engine.compute import Compute
+from fedort.engine.cross_check import cross_check
 from fedort.engine.faults import trying_to
+from fedort.engine.gpu.availability import checks_are_on
 from fedort.engine.module import TrainingModule
 from fedort.engine.portable import PortableModule
 from fedort.engine.training import OrtModule
@@ -18,6 +20,8 @@ def load_module(bundle: Bundle, program: Program, compute: Compute) -> TrainingM
     bundle.check_engine(compute.engine)
     kind = OrtModule if compute.engine == "training" else PortableModule
     with trying_to("load the model"):
+        if compute.gpu and checks_are_on():
+            cross_check(bundle, compute, kind)
         module = kind(bundle, program, compute)
     if bundle.is_large:
         gc.collect()  # the graphs that were linked, which a deep model has tens of megabytes of

@@ -47,6 +47,8 @@ def fit(
     on_step: Callable[[Progress], bool | None] | None = None,
 ) -> Progress:
     """Run `begin`, the epochs or steps of `local`, and `finish`. `on_step` ends the steps with True."""
+    if local.examples_seen(len(data)) >= len(data):  # or its batches are less to send than all of it
+        data = module.hold(data)
     begin(module, data, local, seed)
     examples, total = 0, 0.0
     for step, (batch, key) in enumerate(plan_steps(module, data, local, seed), 1):

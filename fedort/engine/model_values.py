@@ -32,7 +32,7 @@ class ModelValues:
         self.bundle, self.parts, self._batches = bundle, dict(parts or {}), batches
         self.fields = [field.name for field in bundle.signature]
         engine = "training" if bundle.index.not_portable else "portable"
-        self._graphs = PartGraphs(bundle, self.parts, engine, DEFAULT.forms)
+        self._graphs = PartGraphs(bundle, self.parts, engine, DEFAULT.forms, engine == "training")
         self._sessions: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._samples: dict[str, list[Array]] = {}
 

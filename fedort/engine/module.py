@@ -12,12 +12,13 @@ from fedort.core.randomness import derive
 from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.compute import Compute
-from fedort.engine.cuda_graphs import use_oldest_opset
 from fedort.engine.faults import run_error, trying_to
 from fedort.engine.frozen_front import FrozenFront, cut_front
+from fedort.engine.gpu.resident import ResidentData
 from fedort.engine.linking import Linked, link
 from fedort.engine.parts import PartGraphs
 from fedort.engine.pieces import pieces
+from fedort.engine.runtime import has_training
 from fedort.engine.tensors import Bank, Tensor
 from fedort.rounds.program import SCALAR, STEP_SIZE, Method, Program, Variable
 from fedort.store.bundle import RANDOM_KEY, Bundle
@@ -53,6 +54,9 @@ class Learner(Protocol):
 
     def set_scalars(self, **values: float) -> None: ...
 
+    def hold(self, data: Dataset) -> Dataset:
+        """The data to take batches from, which on a GPU may then stay there."""
+
     def run(self, method: Method, batches: Batches) -> None:
         """Run `begin` or `finish`."""
 
@@ -80,9 +84,11 @@ class TrainingModule(ABC):
             variable.identity: Bank(variable.tensors, compute.gpu) for variable in program.variables
         }
         self._tensors = {name: t for bank in self._banks.values() for name, t in bank.tensors.items()}
+        self._resident = ResidentData(gpu, bundle.signature) if (gpu := compute.gpu) else None
         self._bindings: list[Callable[[], None]] = []  # each forgets what was bound to the tensors
 
-        parts = PartGraphs(bundle, program.parts, self.engine, compute.forms)
+        conv_grad = self.engine == "training" or bool(compute.gpu and has_training())  # on a GPU, cuDNN's
+        parts = PartGraphs(bundle, program.parts, self.engine, compute.forms, conv_grad)
         self._stages: dict[Method, list[_Stage]] = {"begin": [], "step": [], "finish": []}
         written: set[str] = set()
         for stage in program.stages:
@@ -91,8 +97,6 @@ class TrainingModule(ABC):
             front = cut_front(linked.model, bundle, compute, spared=[*linked.results.values()])
             self._note_inputs({value.name for value in linked.model.graph.input}, written)
             written.update(linked.results)
-            if compute.gpu is not None:
-                use_oldest_opset(linked.model)
             self._stages[stage.method].append(
                 _Stage(self._load(linked, is_main), stage.over_data, stage.piece_size, front)
             )
@@ -124,13 +128,13 @@ class TrainingModule(ABC):
             self._settle()
             for variable in self._needing_values:
                 identity = variable.identity
-                if identity not in self._read_only:
+                if identity not in self._read_only or self._compute.gpu:
                     self._banks[identity].write(given.get(identity, 0.0))
                     continue
                 flat = given[identity] if identity in given else np.zeros(variable.size, np.float32)
                 self._shared[identity] = flat
                 if not self._banks[identity].shares(flat):  # on the CPU, it needs no copy
-                    self._banks[identity] = bank = Bank(variable.tensors, self._compute.gpu, flat)
+                    self._banks[identity] = bank = Bank(variable.tensors, None, flat)
                     self._tensors |= bank.tensors
                     for forget in self._bindings:
                         forget()
@@ -153,6 +157,13 @@ class TrainingModule(ABC):
                 self._scalars[name] = value
                 with np.errstate(over="ignore"):  # an infinite step is reported as divergence
                     tensors.write(self._tensors[SCALAR + name], np.array(value, np.float32))
+
+    def hold(self, data: Dataset) -> Dataset:
+        needs_values = data.schema.augment or any(stage.front for stage in self._stages["step"])
+        if not self._resident or needs_values:
+            return data
+        with trying_to("take the data"):
+            return self._resident(data)
 
     def run(self, method: Method, batches: Batches) -> None:
         for stage in self._stages[method]:
@@ -203,7 +214,8 @@ class TrainingModule(ABC):
         self.is_random |= RANDOM_KEY in names
         for name in names - self._tensors.keys():
             if name.startswith(SCALAR):
-                self._tensors[name] = tensors.zeros((), self._compute.gpu)
+                # On the host, since arithmetic on scalars and sizes stays there even with a GPU.
+                self._tensors[name] = tensors.empty((), None)
                 self._scalars[name.removeprefix(SCALAR)] = 0.0
 
     def _in_step(self, stage: _Stage, batch: Dataset, key: int) -> float:

@@ -12,7 +12,16 @@ from fedort.store.bundle import PORTABLE_GRAPH, Bundle, Form, form_file
 class PartGraphs:
     """Reads the bundle's gradient graph, and those that a program brings for its own losses."""
 
-    def __init__(self, bundle: Bundle, parts: Mapping[str, Part], engine: str, forms: Sequence[Form]) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        parts: Mapping[str, Part],
+        engine: str,
+        forms: Sequence[Form],
+        conv_grad: bool = False,
+    ) -> None:
+        """`conv_grad` puts in the training wheel's own kernel for a convolution's gradients."""
+        self._conv_grad = conv_grad
         self._bundle, self._parts, self._engine, self._forms = bundle, parts, engine, forms
         self._read: dict[tuple[str, Form | None], onnx.ModelProto] = {}
 
@@ -45,7 +54,7 @@ class PartGraphs:
                 model = onnx.load_from_string(part.forms[form] if form else part.portable)
             if file != PORTABLE_GRAPH:
                 as_function(model.graph)
-            elif self._engine == "training":
+            elif self._conv_grad:
                 use_conv_grad(model.graph)
             self._read[name, form] = model
         return self._read[name, form]

@@ -29,7 +29,7 @@ class PortableModule(TrainingModule):
 
     def __init__(self, bundle: Bundle, program: Program, compute: Compute) -> None:
         self._spares: dict[str, Tensor] = {}
-        self._loss = tensors.zeros((), None)
+        self._loss = tensors.empty((), None)
         self._copy_back: Callable[[], BoundGraph] | None = None  # while values are in their spares
         super().__init__(bundle, program, compute)
         self._parameters = Bank({p.name: p.shape for p in self.manifest.parameters}, compute.gpu)
@@ -41,7 +41,7 @@ class PortableModule(TrainingModule):
         shapes = self._shapes | {p.name: p.shape for p in self.manifest.parameters}
         traded = sorted(linked.results.keys() & {value.name for value in session.get_inputs()})
         self._spares |= {
-            n: tensors.zeros(shapes[n], self._compute.gpu) for n in traded if n not in self._spares
+            n: tensors.empty(shapes[n], self._compute.gpu) for n in traded if n not in self._spares
         }
         spares, loss = {name: self._spares[name] for name in traded}, {LOSS: self._loss} if is_main else {}
 

@@ -1,7 +1,6 @@
 """Run a trained model."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,10 +19,11 @@ from fedort.data.dataset import Dataset
 from fedort.data.queries import as_trained, read_query
 from fedort.data.schema.conform import conform_array
 from fedort.data.text.padding import trimmed
-from fedort.engine import cuda
-from fedort.engine.compute import GPU_NAME, Compute
+from fedort.engine.compute import Compute
 from fedort.engine.faults import machine_error, run_error
-from fedort.engine.runtime import gist, open_session, ort, session_on, session_options
+from fedort.engine.gpu.availability import obstacle
+from fedort.engine.gpu.device import named_gpu
+from fedort.engine.runtime import gist, ort, session_on, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.onnx_files import SplitModel, read_onnx
@@ -185,11 +185,10 @@ def _opener(name: str) -> Callable[[bytes, Any], Any]:
     short = name.removesuffix("ExecutionProvider").lower()
     if short == "auto":
         short = Compute(device=short).resolved().device
-    if re.fullmatch(GPU_NAME, short):
-        gpu = Compute(device=short).gpu or 0
-        if obstacle := cuda.obstacle(gpu):
-            raise InputError(f"provider {name}: {obstacle}")
-        return partial(open_session, gpu=gpu)
+    if gpu := named_gpu(short):
+        if reason := obstacle(gpu):
+            raise InputError(f"provider {name}: {reason}")
+        return gpu.open_session
     available = {
         full.removesuffix("ExecutionProvider").lower(): full for full in ort.get_available_providers()
     }

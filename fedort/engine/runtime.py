@@ -2,19 +2,16 @@
 
 import importlib
 import importlib.util
-import io
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
-from functools import cache
 from typing import Any
 
 from fedort.core.errors import FedortError, InputError
 from fedort.engine import kernels, wheels
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 
 
 def _import_onnxruntime() -> Any:
@@ -26,7 +23,7 @@ def _import_onnxruntime() -> Any:
     probe = "onnxruntime.training.ortmodule"
     sys.modules.setdefault(probe, None)  # type: ignore[arg-type]
     try:
-        import onnxruntime
+        onnxruntime = wheels.import_runtime("onnxruntime")
         from onnxruntime import InferenceSession  # noqa: F401  (uninstalling one of two wheels leaves a husk)
     except ImportError as error:
         raise FedortError(f"onnxruntime cannot be imported ({error}). Run: {wheels.mend()}") from None
@@ -37,6 +34,7 @@ def _import_onnxruntime() -> Any:
 
 
 ort: Any = _import_onnxruntime()
+VERSION = tuple(map(int, ort.__version__.split(".")[:2]))
 
 
 def has_training() -> bool:
@@ -98,32 +96,19 @@ def session_options(threads: int, optimize: bool = True, with_kernels: bool = Fa
 
 
 def cpu_session(model: str | bytes, threads: int, optimize: bool = True) -> Any:
-    return open_session(model, session_options(threads, optimize), None)
+    return session_on(CPU, model, session_options(threads, optimize))
 
 
-@cache
-def load_cuda_libraries() -> None:
-    """Have ORT load CUDA's libraries.
+def session_on(
+    provider: str, model: str | bytes, options: Any, is_added: bool = False, **settings: int
+) -> Any:
+    """A session on this provider. Unlike ORT's own, it fails rather than fall back to another.
 
-    From 1.21 on, ORT can find them in NVIDIA's own wheels. It prints whatever it does not find.
+    A plug-in's provider is added to the options beforehand.
     """
-    if hasattr(ort, "preload_dlls"):
-        with redirect_stdout(io.StringIO()):
-            ort.preload_dlls()
-
-
-def open_session(model: str | bytes, options: Any, gpu: int | None) -> Any:
-    if gpu is None:
-        return session_on(CPU, model, options)
-    load_cuda_libraries()
-    return session_on(CUDA, model, options, device_id=gpu)
-
-
-def session_on(provider: str, model: str | bytes, options: Any, **settings: int) -> Any:
-    """A session on this provider. Unlike ORT's own, it fails rather than fall back to another."""
-    providers = [CPU] if provider == CPU else [(provider, settings), CPU]
-    session = ort.InferenceSession(model, options, providers=providers)
-    session.disable_fallback()
+    providers = None if is_added else [CPU] if provider == CPU else [(provider, settings), CPU]
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    session.disable_fallback()  # older versions do not know that argument
     if provider not in session.get_providers():
         raise FedortError(f"{provider} did not start; fedort doctor may say why")
     return session

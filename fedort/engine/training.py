@@ -8,16 +8,24 @@ import onnx
 
 from fedort.core.arrays import Array, Weights
 from fedort.engine.binding import BoundGraph
-from fedort.engine.cuda_graphs import shield
-from fedort.engine.graph_files import beside_constants, graph_session, sharing_constants
-from fedort.engine.in_place import add_gradient_buffers, nominal_checkpoint, write_results
+from fedort.engine.gpu.resident import Rows
+from fedort.engine.graph_files import beside_constants, for_device, graph_session
+from fedort.engine.in_place import (
+    add_gradient_buffers,
+    keep_buffers_on_gpu,
+    nominal_checkpoint,
+    shield,
+    write_results,
+)
 from fedort.engine.linking import Linked, add_outputs
 from fedort.engine.module import Runner, TrainingModule
 from fedort.engine.runtime import ort, session_options, training_module
+from fedort.engine.tensors import Tensor
 from fedort.graph.proto import ProtoGraph
 from fedort.store.bundle import CHECKPOINT
 
 _core = ort.capi._pybind_state
+_on_host = ort.OrtValue.ortvalue_from_numpy  # the array must be contiguous, and outlive the value
 
 
 class OrtModule(TrainingModule):
@@ -60,10 +68,12 @@ class OrtModule(TrainingModule):
     def _load_module(self, model: onnx.ModelProto) -> Runner:
         api, bundle = training_module("api"), self.bundle
         add_gradient_buffers(model.graph, self.manifest)
+        if self._compute.gpu:
+            keep_buffers_on_gpu(model.graph, self.manifest)
         options = session_options(
             self._compute.threads, self._optimize and bundle.index.optimize, with_kernels=True
         )
-        model, self._constants = sharing_constants(model, bundle, self._compute, options)
+        model, self._constants = for_device(model, bundle, self._compute, options)
         with beside_constants(model, bundle) as path:  # a Module loads only from paths
             path.with_name(CHECKPOINT).write_bytes(nominal_checkpoint(self.manifest))
             self._state = api.CheckpointState.load_checkpoint(path.with_name(CHECKPOINT))
@@ -88,20 +98,26 @@ class OrtModule(TrainingModule):
 
     def _make_feeds(self, *kinds: tuple[tuple[int, ...], Any]) -> tuple[list[Array], Any]:
         """Arrays to copy batches of these shapes and types into, and the Module's inputs with them."""
-        arrays, feeds = (
-            {n: np.empty(*kind) for n, kind in zip(self._per_batch, kinds, strict=True)},
-            _core.OrtValueVector(),
-        )
+        arrays = [np.empty(*kind) for kind in kinds]
+        return arrays, self._listed([_on_host(array) for array in arrays])
+
+    def _listed(self, batch: list[Tensor]) -> Any:
+        values, feeds = self._tensors | dict(zip(self._per_batch, batch, strict=True)), _core.OrtValueVector()
         for name in self._input_names:
-            value = ort.OrtValue.ortvalue_from_numpy(arrays[name]) if name in arrays else self._tensors[name]
-            feeds.push_back(value._ortvalue)
-        return list(arrays.values()), feeds
+            feeds.push_back(values[name]._ortvalue)
+        return feeds
 
     def _train_step(self, batch: Mapping[str, Array]) -> float:
         # What the Module's own call does, without its work for each of the optimizer's tensors.
         given, fetches = [batch[name] for name in self._per_batch], _core.OrtValueVector()
-        arrays, feeds = self._feeds(*((array.shape, array.dtype) for array in given))
-        for array, values in zip(arrays, given, strict=True):
-            array[...] = values
+        if self._resident:  # on a GPU, where some of a batch may be already
+            placed = [
+                x.gathered() if isinstance(x, Rows) else _on_host(np.ascontiguousarray(x)) for x in given
+            ]
+            feeds = self._listed(placed)
+        else:
+            arrays, feeds = self._feeds(*((array.shape, array.dtype) for array in given))
+            for array, values in zip(arrays, given, strict=True):
+                array[...] = values
         self._module._model.train_step_with_ort_values(feeds, fetches)
         return float(fetches[0].numpy())

@@ -55,7 +55,10 @@ class _CarriedStates:
         self.kept[client] = state
 
 
-_loaded: dict[str, Worker] = {}  # in each of Ray's processes, for the run that it last served
+# In each of Ray's processes, for the run that it last served: a worker for each device that it was given.
+_loaded: dict[str, dict[str, Worker]] = {}
+# Ray would show each task only its own GPU. But it reuses processes, and CUDA reads that setting only once.
+_SHOW_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
 def _perform(
@@ -71,13 +74,27 @@ def _perform(
 def _worker_for(setup: _Setup, block: Block) -> Worker:
     if setup.token not in _loaded:
         _loaded.clear()
+    workers = _loaded.setdefault(setup.token, {})
+    compute = replace(setup.compute, device=_given_gpu()) if _is_cuda(setup.compute) else setup.compute
+    if compute.device not in workers:
         with tempfile.TemporaryDirectory(prefix="fedort-") as folder:
             for name, content in ray.get(setup.files).items():
                 Path(folder, name).write_bytes(content)
-            worker = Worker(Bundle.open(Path(folder)), setup.compute, setup.fault, ray.get(setup.program))
+            worker = Worker(Bundle.open(Path(folder)), compute, setup.fault, ray.get(setup.program))
             worker.load(block.task)
-        _loaded[setup.token] = worker
-    return _loaded[setup.token]
+        workers[compute.device] = worker
+    return workers[compute.device]
+
+
+def _is_cuda(compute: Compute) -> bool:
+    """Whether Ray deals out the GPUs. It knows nothing of WebGPU's adapters."""
+    return bool(compute.gpu and compute.gpu.api.name == "cuda")
+
+
+def _given_gpu() -> str:
+    """The GPU that Ray has given this task. Ray names it as the node's CUDA_VISIBLE_DEVICES does."""
+    (given,), visible = map(str, ray.get_gpu_ids()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"cuda:{visible.split(',').index(given) if visible else given}"
 
 
 class Cluster:
@@ -93,15 +110,13 @@ class Cluster:
         self._population = population
         self._states = ClientStates(writer.journal.folder / CLIENTS)
         plan, compute = writer.plan, writer.plan.hooks.compute
-        gpus = int(compute.gpu is not None)
-        if gpus:
-            compute = replace(compute, device="cuda:0")  # Ray shows a task only the GPU that it was given
+        gpu: dict[str, Any] = {"num_gpus": 1, "runtime_env": _SHOW_ALL_GPUS} if _is_cuda(compute) else {}
         names = (*plan.bundle.files_for(compute.engine), INDEX)
         files = {name: (plan.bundle.folder / name).read_bytes() for name in names}
         fault, program = plan.experiment.fleet.faulty, ray.put(plan.channels.encoded_program)
         self._setup = _Setup(secrets.token_hex(16), ray.put(files), compute, fault, program)
         # Without max_calls, Ray would start a new process for each task that has a GPU.
-        self._task: Any = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, max_retries=_RETRIES)(_perform)
+        self._task: Any = ray.remote(num_cpus=1, max_calls=0, max_retries=_RETRIES, **gpu)(_perform)
         self._data: dict[str, Any] = {}
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:

@@ -47,7 +47,7 @@ from fedort.strategies import Strategy
 log = logging.getLogger(__name__)
 
 BACKENDS = ("processes", "ray")
-_WORKERS_ON_A_GPU = 4  # by default, since each holds a CUDA context in its memory
+_WORKERS_ON_A_GPU = 4  # by default, since each holds a context and a model in its memory
 NO_DATA = "data.train is required to simulate: a file, a folder of files, a function or a built-in name"
 DRIVER = Driver(
     "simulate",

@@ -6,7 +6,7 @@ import pytest
 import fedort
 from tests.support import federation
 from tests.support.bundles import randn, write_model
-from tests.support.engines import ENGINES
+from tests.support.engines import ENGINES, ON_THE_GPU
 from tests.support.federation import assert_same_weights
 
 G = "client.gradient(client.weights, batch)"
@@ -56,8 +56,8 @@ PROGRAMS = {
 
 def assert_the_engines_agree_with_numpy(simulate, overrides, finished_run=None):
     expected = simulate(overrides, "eager", eager=True)
-    for engine in ENGINES:
-        run = simulate(overrides, engine, engine=engine)
+    for compute in [*({"engine": engine} for engine in ENGINES), *ON_THE_GPU]:
+        run = simulate(overrides, "-".join(compute.values()), **compute)
         assert_same_weights(run.weights(), expected.weights(), 1e-5)
         assert run.metrics[-1]["train_loss"] == pytest.approx(expected.metrics[-1]["train_loss"], abs=1e-5)
     return expected

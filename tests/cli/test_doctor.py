@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import re
 
@@ -5,12 +6,16 @@ import pytest
 
 from fedort import FedortError
 from fedort.cli.doctor import doctor
-from fedort.engine import cuda, wheels
-from fedort.engine.runtime import has_training, ort
+from fedort.engine import wheels
+from fedort.engine.gpu import availability, device
+from fedort.engine.gpu.adapter import Adapter
+from fedort.engine.runtime import ort
+from tests.support.engines import ENGINES, GPU
 
 
 def before_the_rest(folder):
-    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
+    path = os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {"PYTHONPATH": path, wheels.FOLDER_VARIABLE: str(folder / "none")}
 
 
 def steps(report):
@@ -22,7 +27,9 @@ def steps(report):
 
 def test_it_trains_a_step_with_each_engine(cli):
     report = cli("doctor", environment={"CUDA_VISIBLE_DEVICES": ""}).exits(0).stdout
-    assert set(steps(report)) == {"portable on cpu", *["training on cpu"] * has_training()}
+    assert {subject for subject in steps(report) if "webgpu" not in subject} == {
+        f"{e} on cpu" for e in ENGINES
+    }
     assert all(after < before for before, after in steps(report).values())
     assert re.search(rf"^ok +onnxruntime +{ort.__version__}, with the providers .*CPU", report, re.MULTILINE)
     assert re.search("^absent +cuda .*NVIDIA", report, re.MULTILINE)
@@ -31,15 +38,18 @@ def test_it_trains_a_step_with_each_engine(cli):
 @pytest.mark.gpu
 def test_it_trains_a_step_on_the_gpu(cli):
     report = cli("doctor").exits(0).stdout
-    assert set(steps(report)) >= {"portable on cuda:0", *["training on cuda:0"] * has_training()}
+    assert set(steps(report)) >= {f"{engine} on {device.named_gpu(GPU)}" for engine in ENGINES}
+    assert re.search(f"^ok +{GPU}:0 +{re.escape(device.named_gpu(GPU).adapter.name)}", report, re.MULTILINE)
 
 
 def test_a_gpu_that_fails_its_trial_is_broken(monkeypatch, capsys):
     """The trial is a real one, of a GPU that is not there."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(cuda, "absence", lambda gpu: None)
-    monkeypatch.setattr(cuda, "gpu_count", lambda: 1)
-    monkeypatch.setattr(cuda, "obstacle", cuda.obstacle.__wrapped__)  # nothing remembers the pretence
+    pretended = dataclasses.replace(device.APIS["cuda"], adapters=lambda: [Adapter("a GPU")])
+    monkeypatch.setattr(device, "APIS", {"cuda": pretended})
+    monkeypatch.setattr(
+        availability, "obstacle", availability.obstacle.__wrapped__
+    )  # so it is not remembered
     with pytest.raises(FedortError, match=r"something is broken: cuda:0$"):
         doctor.callback()
     assert re.search("^broken +cuda:0 ", capsys.readouterr().out, re.MULTILINE)
@@ -51,9 +61,9 @@ def test_it_names_clashing_wheels_and_the_command_that_mends_them(cli, tmp_path)
     (record := tmp_path / f"{other.replace('-', '_')}-1.22.0.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {other}\nVersion: 1.22.0\n")
     report = cli("doctor", environment=before_the_rest(tmp_path)).exits(1).stdout
-    mend = re.search(r"^broken +wheels .* uninstall -y (.*) && .* install (\S+)$", report, re.MULTILINE)
+    mend = re.search(r"^broken +wheels .* uninstall -y (.*?) && .* install (\S+)$", report, re.MULTILINE)
     assert set(mend[1].split()) == {present, other}
-    assert mend[2] == "'onnxruntime-gpu[cuda,cudnn]'"
+    assert mend[2] == "cuda"
 
 
 def test_what_an_uninstall_leaves_of_onnxruntime_is_explained(cli, experiment_file, tmp_path):

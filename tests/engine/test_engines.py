@@ -9,13 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 import fedort
-from fedort.engine import cuda_graphs
 from fedort.engine.compute import Compute
 from fedort.engine.graph_files import read_graph
-from fedort.engine.in_place import make_in_place, write_results
-from fedort.engine.linking import link
-from fedort.engine.parts import PartGraphs
-from fedort.engine.runtime import cpu_session, open_session, session_options
+from fedort.engine.in_place import make_in_place
 from fedort.preparation.gradients import convolution
 from fedort.preparation.passes.pooled_conv import pooled_conv
 from fedort.store.bundle import Bundle
@@ -123,57 +119,6 @@ def test_the_training_engine_gets_ort_s_kernel_for_a_convolution_s_gradient():
     assert sum(node.op_type == "ConvGrad" for node in model.graph.node) == convolutions
 
 
-@pytest.mark.parametrize("case", VARIED, ids=lambda path: path.name)
-def test_the_edits_for_cuda_change_no_result(case, engine, tmp_path, monkeypatch):
-    """The graph is read as for a GPU, and then run on the CPU."""
-
-    def link_for_a_gpu(*arguments, **options):
-        linked = link(*arguments, **options)
-        cuda_graphs.use_oldest_opset(linked.model)
-        opsets.extend(entry.version for entry in linked.model.opset_import if not entry.domain)
-        return linked
-
-    def shielded(graph, results):
-        write_results(graph, results)
-        cuda_graphs.shield(graph, results)
-
-    bundle, opsets = bundle_of(case), []
-    monkeypatch.setattr("fedort.engine.module.PartGraphs", lambda *given: PartGraphs(*given[:-1], forms=()))
-    monkeypatch.setattr("fedort.engine.module.link", link_for_a_gpu)
-    monkeypatch.setattr("fedort.engine.training.write_results", shielded)
-    assert_as_expected(case, train_case(case, bundle, tmp_path / "trained.onnx", engine=engine))
-    assert opsets and set(opsets) <= {18, 20}  # 20 has Gelu
-
-
-def test_the_optimizer_leaves_a_shield_in_place(tmp_path):
-    model = graphs.parse("t = Transpose(w) y = MatMul(x, t)", {"x": (2, 3), "w": (4, 3)})
-    cuda_graphs.shield(model.graph, ["w"])
-    options = session_options(1)
-    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
-    open_session(model.SerializeToString(), options, None)
-    readers = [
-        node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node if "w" in node.input
-    ]
-    assert readers == ["Sum"]
-
-
-@pytest.mark.parametrize(
-    ("body", "opset"),
-    [
-        ("y = Pad(x, [0, 0, 1, 0, 0, 1])", 18),
-        ('y = Pad<mode="wrap">(x, [0, 0, 1, 0, 0, 1])', 19),
-        ("y = AveragePool<kernel_shape=[2], dilations=[2]>(x)", 19),
-        ("y = Gelu(x)", 20),
-    ],
-)
-def test_an_opset_is_lowered_only_as_far_as_it_means_the_same(body, opset):
-    model, feeds = graphs.parse(body, {"x": (1, 2, 5)}), {"x": randn(1, 2, 5)}
-    expected = cpu_session(model.SerializeToString(), 1).run(None, feeds)
-    cuda_graphs.use_oldest_opset(model)
-    assert model.opset_import[0].version == opset
-    np.testing.assert_array_equal(cpu_session(model.SerializeToString(), 1).run(None, feeds), expected)
-
-
 def test_a_gpu_that_cannot_be_had_is_an_error_and_auto_does_without(experiment_file, cli, tmp_path):
     hidden, data = {"environment": {"CUDA_VISIBLE_DEVICES": ""}}, tmp_path / "clients/ada.npz"
     simulate = ["simulate", experiment_file, "-o", tmp_path / "run", "--workers", 1, "--device"]
@@ -183,7 +128,9 @@ def test_a_gpu_that_cannot_be_had_is_an_error_and_auto_does_without(experiment_f
     cli(*simulate, "auto", **hidden).exits(0)
 
 
-@pytest.mark.parametrize("choice", [{"engine": "portabel"}, {"device": "cuda:-1"}, {"device": "cpu:0"}])
+@pytest.mark.parametrize(
+    "choice", [{"engine": "portabel"}, {"device": "cuda:-1"}, {"device": "cpu:0"}, {"device": "webgpu:"}]
+)
 def test_an_unknown_engine_or_device_is_named(small_bundle, choice):
     ((key, value),) = choice.items()
     with pytest.raises(fedort.InputError, match=f"unknown {key} '{value}'"):

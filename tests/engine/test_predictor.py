@@ -6,6 +6,7 @@ import pytest
 
 import fedort
 from tests.support.bundles import BATCH, MODELS, randn, reference_output, write_model
+from tests.support.engines import GPU
 
 
 def test_it_converts_harmless_differences_and_takes_inputs_in_any_style(tmp_path):
@@ -68,10 +69,9 @@ def test_a_gpu_that_cannot_be_had_is_explained(provider, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("provider", ["gpu", "cuda:0", "CUDAExecutionProvider"])
-def test_it_runs_on_a_gpu(provider, tmp_path):
+def test_it_runs_on_a_gpu(tmp_path):
     path, x = write_model(tmp_path), BATCH[0]
-    result = fedort.Predictor(path, provider=provider)(x)
+    result = fedort.Predictor(path, provider=GPU)(x)
     np.testing.assert_allclose(result, reference_output(path, x=x), atol=1e-6)
 
 

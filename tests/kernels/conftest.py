@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from fedort.engine import kernels
-from fedort.engine.runtime import open_session, session_options
+from fedort.engine.runtime import CPU, session_on, session_options
 from fedort.graph.builder import KERNELS, building_into, make_outputs
 from fedort.graph.proto import ProtoGraph, empty_model
 
@@ -30,7 +30,7 @@ def kernel(request):
         for threads in 1, 3:
             (options := session_options(threads)).register_custom_ops_library(str(request.param))
             options.enable_cpu_mem_arena = False  # so that a sanitizer sees where each tensor ends
-            results.append(open_session(model.SerializeToString(), options, None).run(None, feeds))
+            results.append(session_on(CPU, model.SerializeToString(), options).run(None, feeds))
         for alone, together in zip(*results, strict=True):
             np.testing.assert_array_equal(alone, together)
         return results[0] if outputs > 1 else results[0][0]

@@ -4,10 +4,15 @@ import os
 
 import pytest
 
-from fedort.engine import cuda, kernels
+from fedort.engine import kernels
+from fedort.engine.gpu.availability import obstacle
+from fedort.engine.gpu.device import named_gpu
 from fedort.engine.runtime import has_training
 
 ENGINES = ("training", "portable") if has_training() else ("portable",)  # those that are installed
+GPU = os.environ.get("TEST_GPU", "cuda")  # the device for the tests that are marked gpu
+# Where one was asked for by name, every operator's gradient is also checked on it.
+ON_THE_GPU = [{"engine": engine, "device": GPU} for engine in ENGINES] if "TEST_GPU" in os.environ else []
 
 
 def each_way(folder):
@@ -24,8 +29,8 @@ def pytest_runtest_setup(item):
         pytest.skip("no training engine: this is stock onnxruntime")
     if item.get_closest_marker("kernels") and not kernels.library():
         pytest.skip(f"no native kernels: {kernels.absence()}")
-    if item.get_closest_marker("gpu") and (obstacle := cuda.obstacle(0)):
-        pytest.skip(f"no GPU: {obstacle}")
+    if item.get_closest_marker("gpu") and (reason := obstacle(named_gpu(GPU))):
+        (pytest.fail if ON_THE_GPU else pytest.skip)(f"no GPU: {reason}")
 
 
 @pytest.fixture(params=[pytest.param("training", marks=pytest.mark.training), "portable"])
@@ -33,7 +38,7 @@ def engine(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
 def compute(request, engine):
     """Keyword arguments for each engine on each device. The GPU's tests are thus also run on the CPU."""
     return {"engine": engine, "device": request.param}

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 import fedort
 from fedort.config.settings import Loss, ModelSettings
 from fedort.preparation.pipeline import build
-from tests.support.engines import each_way
+from tests.support.engines import ON_THE_GPU, each_way
 from tests.support.reference import evaluator
 
 N = "N"
@@ -140,6 +140,7 @@ class Case:
             model = parse(body, {"data": self.x}, trained, self.opset, functions=self.functions)
         bundle = prepare(model, folder, train=tuple(trained))
         trainers = [fedort.Trainer(bundle.folder, engine=engine) for engine in each_way(bundle.folder)]
+        trainers += [fedort.Trainer(bundle.folder, **compute) for compute in ON_THE_GPU]
         reference = self.reference()
         for seed, shape in enumerate(shapes):
             x = np.random.default_rng(seed + 1).uniform(-1, 1, shape).astype(np.float32)

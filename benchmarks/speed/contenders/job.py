@@ -28,6 +28,7 @@ class Job:
     tensors: int = 2000
     width: float = 1.0  # of a paper's model, as a multiple of its usual one
     size: int = 32  # of its pictures or sequences
+    device: str = "cpu"  # as fedort names it
 
     # fedort's settings.
     engine: str = "auto"

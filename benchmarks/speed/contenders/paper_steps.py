@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.speed.contenders.paper_models import model_and_data
-from benchmarks.speed.contenders.pytorch import SGD, job
+from benchmarks.speed.contenders.pytorch import DEVICE, SGD, announce, job
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
@@ -27,6 +27,7 @@ if __name__ == "__main__":
             )
         sys.exit()
 
+    model, x, y = model.to(DEVICE), x.to(DEVICE), y.to(DEVICE)
     if job.channels_last and x.ndim == 4:
         model, x = (
             model.to(memory_format=torch.channels_last),
@@ -38,4 +39,4 @@ if __name__ == "__main__":
             sgd.zero_grad()
             torch.nn.functional.cross_entropy(forward(inputs).flatten(0, -2), labels.flatten()).backward()
             sgd.step()
-        job.announce(number)
+        announce(number)

@@ -12,6 +12,27 @@ from benchmarks.speed.contenders.job import EVALUATION_BATCH, Job
 job = Job.given()
 
 
+def _device() -> torch.device:
+    """The GPU that fedort is given. PyTorch has no WebGPU, so it then takes its own way to the first GPU."""
+    if job.device == "cpu":
+        return torch.device("cpu")
+    if not (gpu := torch.accelerator.current_accelerator(check_available=True)):
+        raise SystemExit(f"PyTorch {torch.__version__} finds no GPU; install the build for yours")
+    # Both as ORT does by default.
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    return torch.device(job.device if job.device.startswith("cuda") else gpu)
+
+
+DEVICE = _device()
+
+
+def announce(number: int) -> None:
+    """Announce a round once the GPU has finished it."""
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize(DEVICE)
+    job.announce(number)
+
+
 class PlainSGD:
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         self._parameters, self._lr = list(parameters), lr
@@ -43,6 +64,7 @@ def network() -> nn.Module:
     net = layers()
     for parameter, values in zip(net.parameters(), job.initial_weights(), strict=True):
         parameter.data = torch.from_numpy(values)
+    net.to(DEVICE)
     if job.channels_last:
         net.to(memory_format=torch.channels_last)
     if job.compile:
@@ -52,7 +74,9 @@ def network() -> nn.Module:
 
 
 def shares(split: Literal["train", "test"], count: int) -> list[tuple[Tensor, Tensor]]:
-    return [(torch.from_numpy(x), torch.from_numpy(y)) for x, y in job.shares(split, count)]
+    return [
+        (torch.from_numpy(x).to(DEVICE), torch.from_numpy(y).to(DEVICE)) for x, y in job.shares(split, count)
+    ]
 
 
 def shuffled(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +86,7 @@ def shuffled(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 def train_epoch(net: nn.Module, x: Tensor, y: Tensor) -> None:
     sgd = SGD(net.parameters(), lr=job.lr)
-    for rows in torch.randperm(len(y)).split(job.batch_size):
+    for rows in torch.randperm(len(y), device=DEVICE).split(job.batch_size):
         sgd.zero_grad()
         nn.functional.cross_entropy(net(x.index_select(0, rows)), y[rows]).backward()
         sgd.step()
@@ -78,4 +102,4 @@ if __name__ == "__main__":
     model, [examples] = network(), shares("train", 1)
     for number in range(1, job.rounds + 1):
         train_epoch(model, *examples)
-        job.announce(number)
+        announce(number)

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from fedort.core.arrays import Array
-from fedort.engine.runtime import gist, open_session, ort, session_options
+from fedort.engine.runtime import CPU, gist, ort, session_on, session_options
 from fedort.graph.builder import IR_VERSION, KERNELS, OPSET, Value
 from fedort.graph.nodes import describe
 from fedort.graph.structure import captured, operands
@@ -211,4 +211,4 @@ def _session(node: bytes, types: tuple[tuple[str, bytes], ...]) -> Any:
     model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
     options = session_options(threads=1, optimize=False, with_kernels=proto.domain == KERNELS)
     options.enable_cpu_mem_arena = False  # or each cached session would keep the most that it ever needed
-    return open_session(model.SerializeToString(), options, None)
+    return session_on(CPU, model.SerializeToString(), options)

@@ -6,14 +6,15 @@ import numpy as np
 import onnx.parser
 
 from fedort.core.processes import follow_parent
-from fedort.engine.runtime import open_session, session_options
+from fedort.engine.compute import Compute
+from fedort.engine.runtime import session_options
 
 _MODEL = """<ir_version: 8, opset_import: ["" : 18]>
-probe (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { square = MatMul(x, x) y = Conv(square, x) }"""
+trial (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { square = MatMul(x, x) y = Conv(square, x) }"""
 
 
-def probe(gpu: int | None) -> None:
-    session = open_session(onnx.parser.parse_model(_MODEL).SerializeToString(), session_options(1), gpu)
+def trial(compute: Compute) -> None:
+    session = compute.open_session(onnx.parser.parse_model(_MODEL).SerializeToString(), session_options(1))
     (result,) = session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
     if not np.allclose(result, 8, rtol=0.01):
         sys.exit(f"it computed {result.item()} in place of 8")
@@ -21,4 +22,4 @@ def probe(gpu: int | None) -> None:
 
 if __name__ == "__main__":
     follow_parent()
-    probe(int(sys.argv[1]))
+    trial(Compute(device=sys.argv[1]))
