@@ -60,6 +60,24 @@ PHASE_SHARES: Phase
 PHASE_VECTOR: Phase
 PHASE_UNMASKING: Phase
 
+class RedeemRequest(_message.Message):
+    __slots__ = ("invitation", "public_key")
+    INVITATION_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
+    invitation: str
+    public_key: bytes
+    def __init__(self, invitation: _Optional[str] = ..., public_key: _Optional[bytes] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("client_id", "key_id", "expires")
+    CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    client_id: str
+    key_id: str
+    expires: float
+    def __init__(self, client_id: _Optional[str] = ..., key_id: _Optional[str] = ..., expires: _Optional[float] = ...) -> None: ...
+
 class Caller(_message.Message):
     __slots__ = ("protocol_version", "client_id", "instance", "task_format", "run_id", "abstention", "open_runs")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -131,7 +149,7 @@ class Description(_message.Message):
     def __init__(self, files: _Optional[_Mapping[str, Blob]] = ..., schema_json: _Optional[str] = ..., format_json: _Optional[str] = ..., masks_statistics: bool = ..., job_json: _Optional[str] = ..., end: _Optional[_Union[End, _Mapping]] = ..., earlier_ends: _Optional[_Mapping[str, End]] = ..., wait_seconds: _Optional[float] = ..., time: _Optional[float] = ..., has_queue: bool = ...) -> None: ...
 
 class CheckInRequest(_message.Message):
-    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model", "job_sha256", "participations", "last_participation")
+    __slots__ = ("caller", "bundle_sha256", "schema_sha256", "statistics", "earlier_instances", "wants_model", "job_sha256", "participations", "last_participation", "wants_linked")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_SHA256_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_SHA256_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +159,7 @@ class CheckInRequest(_message.Message):
     JOB_SHA256_FIELD_NUMBER: _ClassVar[int]
     PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
     LAST_PARTICIPATION_FIELD_NUMBER: _ClassVar[int]
+    WANTS_LINKED_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     bundle_sha256: str
     schema_sha256: str
@@ -150,7 +169,8 @@ class CheckInRequest(_message.Message):
     job_sha256: str
     participations: int
     last_participation: int
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ..., job_sha256: _Optional[str] = ..., participations: _Optional[int] = ..., last_participation: _Optional[int] = ...) -> None: ...
+    wants_linked: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., bundle_sha256: _Optional[str] = ..., schema_sha256: _Optional[str] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., earlier_instances: _Optional[_Iterable[str]] = ..., wants_model: bool = ..., job_sha256: _Optional[str] = ..., participations: _Optional[int] = ..., last_participation: _Optional[int] = ..., wants_linked: bool = ...) -> None: ...
 
 class Statistics(_message.Message):
     __slots__ = ("counts", "sums", "squares")
@@ -249,6 +269,60 @@ class Lease(_message.Message):
     counted_round: int
     keep_states: int
     def __init__(self, id: _Optional[str] = ..., task_json: _Optional[str] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ..., manifest_sha256: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., extras: _Optional[_Mapping[str, Blob]] = ..., run_id: _Optional[str] = ..., counted_round: _Optional[int] = ..., keep_states: _Optional[int] = ...) -> None: ...
+
+class LinkedProgram(_message.Message):
+    __slots__ = ("variables", "stages", "statistics", "optimize")
+    class Tensor(_message.Message):
+        __slots__ = ("name", "shape")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Variable(_message.Message):
+        __slots__ = ("role", "name", "key", "tensors", "is_vector", "accumulates")
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        IS_VECTOR_FIELD_NUMBER: _ClassVar[int]
+        ACCUMULATES_FIELD_NUMBER: _ClassVar[int]
+        role: str
+        name: str
+        key: str
+        tensors: _containers.RepeatedCompositeFieldContainer[LinkedProgram.Tensor]
+        is_vector: bool
+        accumulates: bool
+        def __init__(self, role: _Optional[str] = ..., name: _Optional[str] = ..., key: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[LinkedProgram.Tensor, _Mapping]]] = ..., is_vector: bool = ..., accumulates: bool = ...) -> None: ...
+    class Graph(_message.Message):
+        __slots__ = ("method", "model", "over_data", "piece_size", "results")
+        class ResultsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        METHOD_FIELD_NUMBER: _ClassVar[int]
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        OVER_DATA_FIELD_NUMBER: _ClassVar[int]
+        PIECE_SIZE_FIELD_NUMBER: _ClassVar[int]
+        RESULTS_FIELD_NUMBER: _ClassVar[int]
+        method: str
+        model: bytes
+        over_data: bool
+        piece_size: int
+        results: _containers.ScalarMap[str, str]
+        def __init__(self, method: _Optional[str] = ..., model: _Optional[bytes] = ..., over_data: bool = ..., piece_size: _Optional[int] = ..., results: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZE_FIELD_NUMBER: _ClassVar[int]
+    variables: _containers.RepeatedCompositeFieldContainer[LinkedProgram.Variable]
+    stages: _containers.RepeatedCompositeFieldContainer[LinkedProgram.Graph]
+    statistics: LinkedProgram.Graph
+    optimize: bool
+    def __init__(self, variables: _Optional[_Iterable[_Union[LinkedProgram.Variable, _Mapping]]] = ..., stages: _Optional[_Iterable[_Union[LinkedProgram.Graph, _Mapping]]] = ..., statistics: _Optional[_Union[LinkedProgram.Graph, _Mapping]] = ..., optimize: bool = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("seconds", "upcoming")

@@ -59,6 +59,11 @@ class FederationStub(object):
                 request_serializer=fedort_dot_wire_dot_federation__pb2.UploadChunk.SerializeToString,
                 response_deserializer=fedort_dot_wire_dot_federation__pb2.UploadReply.FromString,
                 _registered_method=True)
+        self.UploadOne = channel.unary_unary(
+                '/fedort.v1.Federation/UploadOne',
+                request_serializer=fedort_dot_wire_dot_federation__pb2.UploadChunk.SerializeToString,
+                response_deserializer=fedort_dot_wire_dot_federation__pb2.UploadReply.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/fedort.v1.Federation/Report',
                 request_serializer=fedort_dot_wire_dot_federation__pb2.ReportRequest.SerializeToString,
@@ -114,6 +119,13 @@ class FederationServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UploadOne(self, request, context):
+        """The same for one chunk, since a browser cannot stream a request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Report(self, request, context):
         """End a lease, with a result or a failure. NOT_FOUND if it has expired.
         """
@@ -160,6 +172,11 @@ def add_FederationServicer_to_server(servicer, server):
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
+                    request_deserializer=fedort_dot_wire_dot_federation__pb2.UploadChunk.FromString,
+                    response_serializer=fedort_dot_wire_dot_federation__pb2.UploadReply.SerializeToString,
+            ),
+            'UploadOne': grpc.unary_unary_rpc_method_handler(
+                    servicer.UploadOne,
                     request_deserializer=fedort_dot_wire_dot_federation__pb2.UploadChunk.FromString,
                     response_serializer=fedort_dot_wire_dot_federation__pb2.UploadReply.SerializeToString,
             ),
@@ -325,6 +342,33 @@ class Federation(object):
             _registered_method=True)
 
     @staticmethod
+    def UploadOne(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedort.v1.Federation/UploadOne',
+            fedort_dot_wire_dot_federation__pb2.UploadChunk.SerializeToString,
+            fedort_dot_wire_dot_federation__pb2.UploadReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Report(request,
             target,
             options=(),
@@ -395,6 +439,82 @@ class Federation(object):
             '/fedort.v1.Federation/Leave',
             fedort_dot_wire_dot_federation__pb2.Caller.SerializeToString,
             fedort_dot_wire_dot_federation__pb2.Acknowledgement.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class EnrollmentStub(object):
+    """Only on a server's web port.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Redeem = channel.unary_unary(
+                '/fedort.v1.Enrollment/Redeem',
+                request_serializer=fedort_dot_wire_dot_federation__pb2.RedeemRequest.SerializeToString,
+                response_deserializer=fedort_dot_wire_dot_federation__pb2.Identity.FromString,
+                _registered_method=True)
+
+
+class EnrollmentServicer(object):
+    """Only on a server's web port.
+    """
+
+    def Redeem(self, request, context):
+        """Register a key by a one-use invitation. It is safe to repeat with the same key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EnrollmentServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Redeem': grpc.unary_unary_rpc_method_handler(
+                    servicer.Redeem,
+                    request_deserializer=fedort_dot_wire_dot_federation__pb2.RedeemRequest.FromString,
+                    response_serializer=fedort_dot_wire_dot_federation__pb2.Identity.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'fedort.v1.Enrollment', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('fedort.v1.Enrollment', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Enrollment(object):
+    """Only on a server's web port.
+    """
+
+    @staticmethod
+    def Redeem(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedort.v1.Enrollment/Redeem',
+            fedort_dot_wire_dot_federation__pb2.RedeemRequest.SerializeToString,
+            fedort_dot_wire_dot_federation__pb2.Identity.FromString,
             options,
             channel_credentials,
             insecure,
