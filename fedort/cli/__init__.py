@@ -15,10 +15,12 @@ from fedort.cli.commands import fedort
 from fedort.cli.interrupts import Interrupts
 from fedort.core import open_files
 from fedort.core.errors import FedortError, InputError
+from fedort.core.system import system
 from fedort.core.text import escaped
 
 _BAD_PATH = {errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _BAD_PATH |= {errno.EACCES, errno.EPERM, errno.EROFS}
+_AS_IF_BY_SIGPIPE = 141
 
 
 def main() -> NoReturn:
@@ -38,7 +40,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         _fail("stopped; the same command goes on from here", 128 + (interrupts.number or signal.SIGINT))
     except BrokenPipeError:  # the reader of our output has gone, and the work is not done
-        os._exit(128 + signal.SIGPIPE)
+        os._exit(_AS_IF_BY_SIGPIPE)
     except Exception as error:
         _report(error)
     sys.exit(0)
@@ -57,14 +59,16 @@ def _invoke(interrupts: Interrupts) -> None:
 def _report(error: Exception) -> NoReturn:
     """Print one message for an error, and exit with its status."""
     if cause := open_files.exhaustion(error):  # first, since the error may blame an innocent file
-        _fail(f"error: {cause}; {open_files.advice()}", 1)
+        _fail(f"error: {cause}; {system.open_file_advice()}", 1)
     if isinstance(error, FedortError):
         _fail(f"error: {error.lines[0]}", 2 if isinstance(error, InputError) else 1, *error.lines[1:])
     if isinstance(error, MemoryError):
         _fail("error: out of memory", 1)
     if isinstance(error, OSError):
         place = f"{error.filename}: " if error.filename else ""
-        _fail(f"error: {place}{error.strerror or error}", 2 if error.errno in _BAD_PATH else 1)
+        is_bad_name = place and error.errno == errno.EINVAL  # as Windows answers for a ? or a * in one
+        status = 2 if error.errno in _BAD_PATH or is_bad_name else 1
+        _fail(f"error: {place}{error.strerror or error}{system.advice_on(error)}", status)
     terminal.tell(
         *"".join(traceback.format_exception(error)).rstrip().split("\n"), level="fatal"
     )  # a bug in fedort

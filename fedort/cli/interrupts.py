@@ -3,6 +3,8 @@
 import signal
 import sys
 
+from fedort.core.system import system
+
 _AGAIN_SECONDS = 0.5
 
 
@@ -11,20 +13,20 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.number = 0  # the signal's number, once one has come
-        signal.signal(signal.SIGALRM, self._insist)
-        for number in signal.SIGINT, signal.SIGTERM:
+        self._alarm = system.Alarm(self._insist, _AGAIN_SECONDS)
+        for number in system.STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, self._interrupt)
 
     def close(self) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._alarm.stop()
 
     def _interrupt(self, number: int, _: object) -> None:
         self.number = number
-        signal.setitimer(signal.ITIMER_REAL, _AGAIN_SECONDS, _AGAIN_SECONDS)
+        self._alarm.start()
         raise KeyboardInterrupt
 
-    def _insist(self, *_: object) -> None:
+    def _insist(self) -> None:
         error = sys.exception()
         while error is not None and not isinstance(error, KeyboardInterrupt):
             error = error.__context__

@@ -1,7 +1,6 @@
 """The commands of those who operate a federation: `job`, `steer` and `backup`, and a site's `approve`."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from fedort.cli import flags
 from fedort.cli.commands import fedort
 from fedort.cli.terminal import say, tell
 from fedort.core.errors import InputError, suggestion
+from fedort.core.files import scratch_folder
 from fedort.core.text import aligned, moment
 
 _queue = click.argument("queue", type=flags.PATH)
@@ -46,10 +46,10 @@ def submit(
     from fedort.store.queue import Queue
 
     settings, stem = Experiment.load(experiment, overrides), experiment.stem
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+    with scratch_folder() as scratch:
         if model:
             settings, stem = (
-                evaluation_of(model, settings, Path(scratch)),
+                evaluation_of(model, settings, scratch),
                 f"evaluate-{model.absolute().stem}",
             )
         entry = jobs.submit(opened := Queue(queue, create=True), settings, name, stem, engine)

@@ -7,7 +7,9 @@ import re
 import sys
 import time
 import warnings
+from typing import TextIO
 
+from fedort.core.system import system
 from fedort.core.text import duration, escaped, moment
 
 _QUIET_SECONDS = 60.0, 3600.0  # the first and the longest time for which a warning is not repeated
@@ -18,18 +20,19 @@ _log_format: str | None = None  # of a command that runs for long
 
 def say(*lines: object) -> None:
     """Print results on stdout, one line for each argument."""
-    print(*(escaped(str(line)) for line in lines), sep="\n", flush=True)
+    _print([escaped(str(line)) for line in lines], sys.stdout)
 
 
 def tell(*lines: object, level: str = "info") -> None:
     """Print messages on stderr. It is looked up each time, since the progress bar redirects it."""
-    print(*(_line(escaped(str(line)), level) for line in lines), sep="\n", file=sys.stderr, flush=True)
+    _print([_line(escaped(str(line)), level) for line in lines], sys.stderr)
 
 
 def set_up() -> None:
     """Send logs and warnings through `tell`, and escape what the terminal's encoding lacks."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # stderr does so already
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=system.OUTPUT_ENCODING, errors="backslashreplace")
     logger = logging.getLogger("fedort")
     logger.handlers = [_Handler()]
     logger.setLevel(logging.INFO)
@@ -75,6 +78,15 @@ class Repeats(logging.Filter):
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(record.getMessage(), level=record.levelname.lower())
+
+
+def _print(lines: list[str], stream: TextIO) -> None:
+    try:
+        print(*lines, sep="\n", file=stream, flush=True)
+    except OSError as error:
+        if error.errno == system.CLOSED_PIPE:
+            raise BrokenPipeError from None
+        raise
 
 
 def _line(message: str, level: str) -> str:

@@ -26,6 +26,7 @@ from fedort.config.validation import convert
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import state_folder
+from fedort.core.waiting import result_of
 from fedort.data.formats.folders import client_id
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
@@ -152,7 +153,7 @@ class Client:
         """Wait for the background client, and return or raise what `run` would have, or TimeoutError."""
         if self._background is None:
             raise FedortError("the Client has not started; call run, or start before wait")
-        return self._background[1].result(timeout)
+        return result_of(self._background[1], timeout)
 
     def stop(self) -> None:
         """Give up any task after the step under way, and leave. Any thread may call this."""

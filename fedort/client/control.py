@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedort.core.errors import FedortError
+from fedort.core.waiting import in_slices
 from fedort.wire import federation_pb2 as pb
 
 ActivityStage = Literal["downloading", "training", "uploading", "reported"]
@@ -62,7 +63,7 @@ class Control:
             raise Stopped
 
     def pause(self, seconds: float) -> None:
-        self.stopping.wait(seconds)
+        in_slices(self.stopping.wait, seconds)
         self.check()
 
     def check_eligible(self) -> None:

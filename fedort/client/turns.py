@@ -3,7 +3,7 @@
 import msgspec
 
 from fedort.client.sending import Withheld
-from fedort.core.files import sync
+from fedort.core.system import system
 from fedort.rounds.messages import Participation, Task
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
@@ -36,6 +36,6 @@ class Turns:
         if task.limits and task.round != self.past.last_round:
             if not self._path.parent.is_dir():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-                sync(self._path.parent.parent)
+                system.sync(self._path.parent.parent)
             write_document(self._path, _Stored(self.past.count + 1, task.round))
             self.past = Participation(self.past.count + 1, task.round)

@@ -8,6 +8,7 @@ from fedort.codecs.packing import Packing
 from fedort.config.settings import Compression
 from fedort.core.arrays import Weights
 from fedort.core.errors import FedortError, InputError
+from fedort.core.system import system
 from fedort.rounds.messages import Broadcast, State
 from fedort.rounds.personal import ParameterSplit
 from fedort.rounds.program import Variable
@@ -56,7 +57,7 @@ class Vectors:
         if name not in self._held or self._held[name][0] != blob.digest:
             memory = self._memory.get(name)  # the last round's is used again, since new pages are slow
             if memory is None or len(memory) != blob.size:
-                memory = self._memory[name] = mmap.mmap(-1, blob.size or 1, mmap.MAP_PRIVATE)
+                memory = self._memory[name] = system.private_memory(blob.size or 1)
             self._held.pop(name, None)
             memory.seek(0)
             self._connection.download(blob, memory, VectorDigest, number)

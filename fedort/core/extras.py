@@ -11,4 +11,4 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f"{purpose} needs an extra: pip install 'fedort[{extra}]'") from None
+        raise InputError(f'{purpose} needs an extra: pip install "fedort[{extra}]"') from None

@@ -1,15 +1,16 @@
 """File helpers: the user's folders, locks, digests, and atomic, durable writes."""
 
-import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from fedort.core.errors import InputError
+from fedort.core.system import system
 
 PARTIAL = ".partial"  # the suffix of anything still being written
 _LINKED_FROM_BYTES = 2**24
@@ -17,18 +18,24 @@ _LINKED_FROM_BYTES = 2**24
 
 def cache_folder() -> Path:
     """Where fedort keeps what it can make or fetch again."""
-    return _user_folder("XDG_CACHE_HOME", "~/.cache")
+    return _user_folder("cache")
 
 
 def state_folder() -> Path:
     """Where a client without a folder of its own keeps its state between rounds."""
-    return _user_folder("XDG_STATE_HOME", "~/.local/state")
+    return _user_folder("state")
 
 
-def _user_folder(variable: str, default: str) -> Path:
-    # Not platformdirs, which would leave existing state behind: it has other folders on macOS, ignores a
-    # relative XDG path, and raises for an account without a home, as Path.expanduser does.
-    return Path(os.environ.get(variable) or os.path.expanduser(default), "fedort")  # noqa: PTH111
+def _user_folder(kind: Literal["cache", "state"]) -> Path:
+    chosen = os.environ.get(f"XDG_{kind.upper()}_HOME")
+    return Path(chosen, "fedort") if chosen else system.user_folder(kind)
+
+
+@contextmanager
+def scratch_folder(prefix: str = "fedort-") -> Iterator[Path]:
+    """A temporary folder. On Windows a file that is still open stays behind, which must not fail the work."""
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
@@ -36,24 +43,17 @@ def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
 
     If another holds it, this waits, or raises InputError with the message `if_busy`.
     """
-    # Every release must use flock on the same file to exclude the others. That is one call, which filelock
-    # would only wrap.
     file = path.open("ab")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
-    except BlockingIOError:
+    if not system.lock(file, wait=not if_busy):
         file.close()
-        raise InputError(if_busy) from None
+        raise InputError(if_busy)
     return file
 
 
 def is_locked(path: Path) -> bool:
     """Whether some process holds the `lock` on this file."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, FileNotFoundError) as error:
-        return isinstance(error, BlockingIOError)
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return not system.lock(file, to_probe=True)
     return False
 
 
@@ -75,13 +75,15 @@ def file_digest(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def remove(path: Path) -> None:
+    """Delete a file, if there is one."""
+    system.patiently(lambda: path.unlink(missing_ok=True))
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder and all that it holds, if there is one."""
+    if path.exists():
+        system.patiently(lambda: shutil.rmtree(path))
 
 
 @contextmanager
@@ -89,20 +91,22 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Write a file atomically: it appears whole and synced to disk, or not at all."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        partial.unlink(missing_ok=True)  # a leftover would keep its own mode
+        remove(partial)  # a leftover would keep its own mode
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if not mode & 0o077:
+                system.enforce_private_mode(partial)
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        sync(path.parent)
+            system.flush(file.fileno())
+        system.rename(partial, path)
+        system.sync(path.parent)
     finally:
-        partial.unlink(missing_ok=True)
+        remove(partial)
 
 
 def share_file(source: Path, target: Path) -> None:
     """Copy a file that is never changed. A large one gets a hard link instead, where that is possible."""
-    if source.stat().st_size >= _LINKED_FROM_BYTES:
+    if system.HAS_INDEPENDENT_LINKS and source.stat().st_size >= _LINKED_FROM_BYTES:
         with suppress(OSError):
             target.hardlink_to(source)
             return

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fedort.core.arrays import Array
+from fedort.core.system import system
 
 LARGE_MODEL = 2**27  # bytes of weights, from which its large tensors are mapped and not copied
 LARGE_TENSOR = 2**16
@@ -27,4 +28,4 @@ def mapped(file: IO[bytes]) -> Array:
 def release() -> None:
     """Give up the pages that have been read. They come back when they are next needed."""
     for mapping in list(_mappings.values()):
-        mapping.madvise(mmap.MADV_DONTNEED)
+        system.drop_pages(mapping)

@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 
 from fedort.core.errors import FedortError, InputError
+from fedort.core.files import scratch_folder
 from fedort.core.processes import cause_of_death, reap, spawn
 from fedort.core.randomness import permutation
 from fedort.demo.digits import load_digits
@@ -20,7 +21,7 @@ from fedort.store.run import Run
 
 log = logging.getLogger(__name__)
 
-_EXPERIMENT = Path(__file__).with_name("experiment.toml").read_text()
+_EXPERIMENT = Path(__file__).with_name("experiment.toml").read_text(encoding="utf-8")
 ROUNDS: int = tomllib.loads(_EXPERIMENT)["rounds"]
 _SHARES = {"test": 360, "clients/north": 500, "clients/east": 400, "clients/south": 300, "clients/west": 237}
 
@@ -36,7 +37,7 @@ def run_demo(folder: Path, on_round: OnRound) -> tuple[Run, Path]:
         clients = []
         for data in sorted((folder / "clients").glob("*.npz")):
             arguments = ["client", "--server", server.address, "--data", data]
-            state = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedort-demo-"))
+            state = stack.enter_context(scratch_folder("fedort-demo-"))
             clients.append(spawn("fedort.demo.device", [*arguments, "--state-dir", state], errors=errors))
             stack.callback(reap, clients[-1])
         run = _watch(server, clients, errors)
@@ -45,14 +46,14 @@ def run_demo(folder: Path, on_round: OnRound) -> tuple[Run, Path]:
 
 def _lay_out(folder: Path) -> Path:
     experiment = folder / "experiment.toml"
-    ours = experiment.is_file() and experiment.read_text(errors="replace").startswith(
+    ours = experiment.is_file() and experiment.read_text("utf-8", errors="replace").startswith(
         _EXPERIMENT.partition("[model]")[0]
     )
     if not ours and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder}: the demo would overwrite what is there; name another folder with -o")
     (folder / "clients").mkdir(parents=True, exist_ok=True)
     if not ours:
-        experiment.write_text(_EXPERIMENT)
+        experiment.write_text(_EXPERIMENT, encoding="utf-8")
     images, labels = load_digits()
     parts = np.split(permutation(len(labels), 0, "demo"), np.cumsum(list(_SHARES.values()))[:-1])
     for name, rows in zip(_SHARES, parts, strict=True):

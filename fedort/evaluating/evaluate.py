@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from fedort.config.user_code import is_reference
 from fedort.core.arguments import checked
 from fedort.core.arrays import Weights
 from fedort.core.errors import InputError
+from fedort.core.files import scratch_folder
 from fedort.core.processes import cores
 from fedort.core.signature import Prediction
 from fedort.data.dataset import Dataset
@@ -58,14 +58,14 @@ def evaluate(
     `overrides` sets keys such as "data.target", or "model.loss" for a file that does not record its own.
     """
     run, keys = as_run(model, round, client), overrides or {}
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+    with scratch_folder() as scratch:
         bundle = run and read_bundle(run.folder).verify()
         is_as_trained = not any(key.startswith("model.") for key in keys)
         if run and bundle and is_as_trained and (bundle.index.prediction or not bundle.has_built_in_loss):
             weights = bundle.manifest.join(run.weights(round, client=client))
             schema, saved = bundle.completed(read_schema(run.folder)), format_of(run)
         else:
-            bundle, weights, schema, saved = _prepared(model, round, client, keys, Path(scratch))
+            bundle, weights, schema, saved = _prepared(model, round, client, keys, scratch)
         compute = Compute(device=device).resolved()
         evaluator = Evaluator(bundle, compute, 1 if compute.gpu is not None else cores())
     own = run.experiment.get("evaluation", {}).get("metrics") or () if run else ()

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("flwr") is None:
-    raise ModuleNotFoundError("fedort.flower needs an extra: pip install 'fedort[flower]'", name="flwr")
+    raise ModuleNotFoundError('fedort.flower needs an extra: pip install "fedort[flower]"', name="flwr")
 
 from fedort.flower.clients import NumPyClient, client_app
 from fedort.flower.reducer import strategy

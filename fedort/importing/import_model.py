@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import msgspec
 from fedort.core.errors import InputError, listing
 from fedort.core.extras import require
 from fedort.core.files import PARTIAL
+from fedort.core.system import system
 from fedort.data.schema.labels import key_of
 from fedort.graph.serialization import with_stubs
 from fedort.importing import experiment
@@ -109,7 +111,9 @@ def import_model(
             (staged / file).write_text(text, encoding="utf-8")
         if data is None:
             experiment.write_sample(staged / experiment.SAMPLE, task, names)
-        staged.replace(output)
+        with suppress(FileNotFoundError):
+            output.rmdir()  # which is empty. Windows renames nothing over a folder
+        system.rename(staged, output)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
     return output / "experiment.toml"

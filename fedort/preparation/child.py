@@ -6,12 +6,12 @@ import tempfile
 import traceback
 from contextlib import suppress
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 
 import msgspec
 
 from fedort.core.errors import FedortError, InputError
 from fedort.core.processes import cause_of_death, follow_parent, reap, spawn
+from fedort.core.system import system
 
 _ERRORS = {"input": InputError, "other": FedortError}
 
@@ -53,7 +53,7 @@ def main(pipe: str) -> None:
     follow_parent()
     from fedort.preparation.tracing.trace import watchers
 
-    connection, activities = Connection(int(pipe)), ["starting"]
+    connection, activities = system.PipeEnd(int(pipe)), ["starting"]
 
     def tell(kind: str, text: str = "") -> None:
         connection.send_bytes(msgspec.json.encode([kind, text]))

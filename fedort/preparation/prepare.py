@@ -16,6 +16,7 @@ from fedort.config.settings import Loss, ModelSettings
 from fedort.core.arguments import checked
 from fedort.core.errors import InputError
 from fedort.core.files import PARTIAL
+from fedort.core.system import system
 from fedort.data.partition.training_data import TrainingData, sized
 from fedort.data.schema.sizing import needs_data
 from fedort.data.sources import read_test
@@ -116,7 +117,7 @@ def _build_in_place(settings: ModelSettings, seed: int, folder: Path) -> None:
     try:
         names = build_bundle(settings, seed, staged, afresh=True).index.files
         for name in (*names, INDEX):
-            (staged / name).replace(folder / name)
+            system.rename(staged / name, folder / name)
         for name in FORM_FILES - names.keys():  # an earlier bundle's
             (folder / name).unlink(missing_ok=True)
     except BaseException:

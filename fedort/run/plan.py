@@ -126,7 +126,7 @@ def make_plan(
     if hooks.eager and experiment.local.micro_batch_size:
         raise InputError("--eager takes each batch whole; unset local.micro_batch_size to debug")
     if hooks.eager and experiment.privacy.unit == "example":
-        raise InputError("--eager has no DP-SGD; debug the algorithm with --set 'privacy={}'")
+        raise InputError('--eager has no DP-SGD; debug the algorithm with --set "privacy={}"')
     if hooks.strategy is not None:
         _check_not_overruled(experiment.strategy)
     experiment = with_recorded_changes(resolve_defaults(experiment, journal), journal)

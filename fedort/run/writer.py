@@ -15,6 +15,7 @@ from fedort.coordinator.effects import Assign, Commit, Effect, Record, Unanswere
 from fedort.coordinator.events import Committed, Skip, Stop
 from fedort.core.arrays import Array
 from fedort.core.errors import DivergedError, InputError
+from fedort.core.system import system
 from fedort.data.schema.private_statistics import estimated
 from fedort.data.schema.statistics import Moments, standardized
 from fedort.engine.wheels import WHEELS
@@ -62,6 +63,7 @@ class Writer:
         journal.start(self._header(plan.schema))
         if is_secret and plan.experiment.privacy.blt:  # the buffers would undo the noise
             journal.checkpoints.folder.chmod(0o700)
+            system.enforce_private_mode(journal.checkpoints.folder)
         if plan.mechanism:
             checkpoint = correct_epsilon(plan.mechanism, journal, checkpoint)
             announce(plan.experiment, plan.mechanism)

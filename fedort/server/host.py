@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import resource
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,7 +12,8 @@ from pathlib import Path
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fedort.config.experiment import PathLike
-from fedort.core import open_files
+from fedort.core.system import system
+from fedort.core.waiting import result_of
 from fedort.run.plan import Plan
 from fedort.server.admission import Admission
 from fedort.server.overload import IdleSelector, Load
@@ -61,7 +61,7 @@ class Host:
             target=self._main, args=(work, held), name="fedort-server", daemon=True
         )
         self.thread.start()
-        self._listening.result()
+        result_of(self._listening)
 
     def interrupt(self) -> None:
         """Cancel the work. Any thread may call this."""
@@ -160,8 +160,6 @@ def _allow_open_files(clients: int) -> None:
 
     Each device takes a socket, and a file while it uploads.
     """
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if 0 <= open_files.limit() < (needed := 2 * clients + _OWN_FILES):
-        log.warning("%d clients may need %d open files, but %s", clients, needed, open_files.advice())
+    system.raise_open_file_limit()
+    if 0 <= system.open_file_limit() < (needed := 2 * clients + _OWN_FILES):
+        log.warning("%d clients may need %d open files, but %s", clients, needed, system.open_file_advice())

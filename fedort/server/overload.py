@@ -27,9 +27,9 @@ class IdleSelector(selectors.DefaultSelector):
     rested = 0.0
 
     def select(self, timeout: float | None = None) -> Any:
-        began = time.monotonic()
+        began = time.perf_counter()  # on Windows, monotonic() moves in steps of 16 ms
         ready = super().select(timeout)
-        if (waited := time.monotonic() - began) > _REST_SECONDS:
+        if (waited := time.perf_counter() - began) > _REST_SECONDS:
             self.rested += waited
         return ready
 

@@ -10,6 +10,7 @@ import msgspec
 
 from fedort.config.experiment import Experiment
 from fedort.core.errors import FedortError
+from fedort.core.waiting import result_of
 from fedort.rounds.messages import Metrics
 from fedort.run.plan import Hooks
 from fedort.server.host import Host
@@ -42,7 +43,7 @@ class QueueServer:
         host.more_facts = lambda: {"jobs": msgspec.to_builtins(self._queue.jobs()[-_MOST_SHOWN:])}
         try:
             host.start(self._serve, held)
-            host.outcome.result()
+            result_of(host.outcome)
         finally:
             host.interrupt()
             assert host.thread is not None

@@ -11,6 +11,7 @@ from fedort.algorithms.algorithm import Algorithm
 from fedort.config.experiment import ExperimentLike, PathLike
 from fedort.core.arguments import checked
 from fedort.core.errors import FedortError
+from fedort.core.waiting import result_of
 from fedort.data.sources import Source
 from fedort.engine.compute import Compute
 from fedort.preparation.given import Model
@@ -92,7 +93,7 @@ class Server:
         """Wait until the run is complete or stopped, and return it. Raises what ended it, or TimeoutError."""
         if self._host.thread is None:
             raise FedortError("the Server has not started; call run, or start before wait")
-        self._host.outcome.result(timeout)
+        result_of(self._host.outcome, timeout)
         self._hooks.model.take_result(run := Run(self._output))
         return run
 

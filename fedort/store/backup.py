@@ -9,7 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fedort.core.errors import InputError
-from fedort.core.files import PARTIAL, file_digest, replacing, sync
+from fedort.core.files import PARTIAL, file_digest, remove, replacing
+from fedort.core.system import system
 from fedort.rounds.messages import Metrics
 from fedort.store.bundle import INDEX
 from fedort.store.checkpoints import Checkpoints
@@ -59,7 +60,7 @@ def back_up(source: Path, target: Path) -> Backup:
     with ExitStack() as stack:
         stack.enter_context(claim(target))
         before = _earlier_lines(target, header)
-        copy = _Copy(source, target)
+        copy = _Copy(source, target, header)
         stack.callback(shutil.rmtree, target / _STAGING, ignore_errors=True)
         history, wanted = copy.stage_a_moment(header)
         lines = history.through(history.recorded)
@@ -87,16 +88,18 @@ def _earlier_lines(target: Path, header: RunHeader) -> list[Metrics]:
 class _Copy:
     """The files of one backup. Their paths are relative to a run's folder."""
 
-    def __init__(self, source: Path, target: Path) -> None:
+    def __init__(self, source: Path, target: Path, header: RunHeader) -> None:
         self._source, self._target = source, target
         self._staged: dict[Path, Path] = {}
         self.copied_bytes = 0
         rounds = source / ROUNDS  # whose permissions may guard secret noise
         self._mode = rounds.stat().st_mode & 0o777 | 0o700 if rounds.exists() else 0o700
+        is_correlated = bool(header.experiment.get("privacy", {}).get("blt"))
+        self._is_secret = is_correlated and header.driver != "simulate"  # for Windows, which has no modes
 
     def stage_a_moment(self, header: RunHeader) -> tuple[History, set[Path]]:
         """Stage the checkpoints and clients' states of one moment. Returns its history, and their paths."""
-        (self._target / _STAGING).mkdir(self._mode, exist_ok=True)
+        self._make_folder(_STAGING)
         for _ in range(_TRIES):
             history = read_history(self._source, header)
             try:
@@ -116,7 +119,7 @@ class _Copy:
     def finish(self, header: RunHeader, lines: list[Metrics], wanted: set[Path]) -> None:
         """Put the staged files in place. A copy that is cut short here resumes from an earlier round."""
         target = self._target
-        (target / ROUNDS).mkdir(self._mode, exist_ok=True)
+        self._make_folder(ROUNDS)
         for name in LABELS, BASELINES, OPERATIONS, OLD_FIXED_COHORT:
             with suppress(FileNotFoundError):
                 self._copy(self._source / name, target / name)
@@ -125,14 +128,19 @@ class _Copy:
         write_lines(target / METRICS, lines)
         for path in sorted(wanted & self._staged.keys()):
             (target / path).parent.mkdir(parents=True, exist_ok=True)
-            self._staged[path].replace(target / path)
+            system.rename(self._staged[path], target / path)
         for folder in {parent for path in wanted & self._staged.keys() for parent in path.parents}:
-            sync(target / folder)
+            system.sync(target / folder)
         write_document(target / HEADER, header)
         for name in ROUNDS, CLIENTS:
             for path in (target / name).rglob(f"*{SUFFIX}"):
                 if path.relative_to(target) not in wanted:
-                    path.unlink()
+                    remove(path)
+
+    def _make_folder(self, name: str) -> None:
+        (self._target / name).mkdir(self._mode, exist_ok=True)
+        if self._is_secret:
+            system.enforce_private_mode(self._target / name)
 
     def _stage_all(self, history: History, is_simulated: bool) -> set[Path]:
         checkpoints, states = Checkpoints(Path(ROUNDS)), ClientStates(Path(CLIENTS))
@@ -170,7 +178,7 @@ class _Copy:
         self._staged[path] = staged
 
     def _copy(self, source: Path, target: Path) -> None:
-        with source.open("rb") as original, replacing(target) as file:
+        with system.patiently(lambda: source.open("rb")) as original, replacing(target) as file:
             shutil.copyfileobj(original, file)
             self.copied_bytes += file.tell()
 

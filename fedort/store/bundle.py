@@ -135,7 +135,7 @@ class Bundle:
     @classmethod
     def seal(cls, folder: Path, index: Index) -> Self:
         """Write the index of a folder whose other files are complete."""
-        files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+        files = {path.name: file_digest(path) for path in sorted(folder.iterdir(), key=str)}
         write_document(folder / INDEX, msgspec.structs.replace(index, files=files))
         return cls.open(folder)
 
@@ -180,7 +180,7 @@ class Bundle:
     def with_tokenizer(self, content: str) -> Self:
         """Add a tokenizer to a bundle that no run has yet."""
         (path := self.folder / TOKENIZER).unlink(missing_ok=True)  # it may be linked with another bundle's
-        path.write_text(content, encoding="utf-8")
+        path.write_bytes(content.encode())
         files = self.index.files | {TOKENIZER: file_digest(path)}
         write_document(self.folder / INDEX, msgspec.structs.replace(self.index, files=files))
         return self.open(self.folder)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from fedort.core.files import remove
 from fedort.rounds.messages import Checkpoint, Ledger, Metrics, Participation, Timeline
 from fedort.store.checksums import reading
 from fedort.store.tensors import numbered, numbers_in, read_facts, read_tensors, write_tensors
@@ -64,4 +65,4 @@ class Checkpoints:
             return msgspec.convert(read_facts(self.path(number), _WHAT), CheckpointFacts)
 
     def remove(self, number: int) -> None:
-        self.path(number).unlink(missing_ok=True)
+        remove(self.path(number))

@@ -9,7 +9,8 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from fedort.core.files import sync
+from fedort.core.files import remove
+from fedort.core.system import system
 from fedort.rounds.messages import State
 from fedort.store.tensors import numbered, numbers_in, read_tensors, write_tensors
 
@@ -40,14 +41,14 @@ class ClientStates:
     def write(self, client: str, number: int, state: State, valid_up_to: int, keep: int = 0) -> None:
         """Write a new state, and delete all others but the last `keep` valid ones, or at least two."""
         for other in set(self.rounds(client)).difference(self._valid(client, valid_up_to)[-max(2, keep) :]):
-            self.path(client, other).unlink()
+            remove(self.path(client, other))
         self.add(client, number, state)
 
     def add(self, client: str, number: int, state: State) -> None:
         """Write a state, and leave the client's others as they are."""
         if not self.home(client).is_dir():
             self.home(client).mkdir(parents=True)
-            sync(self.folder)
+            system.sync(self.folder)
         write_tensors(self.path(client, number), state, {"client": client})
 
     def remove(self, client: str) -> None:

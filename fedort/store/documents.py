@@ -7,6 +7,7 @@ import msgspec
 
 from fedort.core.errors import InputError
 from fedort.core.files import replacing
+from fedort.core.system import system
 from fedort.store.checksums import FIRST_FORMAT, DamagedError, parse_object, reading, verified, with_checksum
 
 T = TypeVar("T")
@@ -15,7 +16,7 @@ T = TypeVar("T")
 def read_document(path: Path, kind: type[T], version: int, what: str) -> T:
     """Read a document of any format up to `version`."""
     try:
-        raw = path.read_bytes()
+        raw = system.patiently(path.read_bytes)
     except OSError as error:
         cause = f"not a fedort {what}: it has no {path.name}" if path.parent.is_dir() else error.strerror
         raise InputError(f"{path.parent}: {cause}") from None

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core.files import replacing, sync
+from fedort.core.files import replacing
+from fedort.core.system import system
 from fedort.rounds.messages import Metrics
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.checksums import KEY, DamagedError, parse_object, verified, with_checksum
@@ -22,8 +23,9 @@ class History:
         self.kept = checkpoints.rounds()  # listed first, so that a live run's lines cannot seem to lag
         self.lines: dict[int, Metrics] = {}  # the sound ones, by round
         self.ends_damaged = False
+        stored = system.patiently(path.read_bytes) if path.exists() else b""
         # What follows the last newline is a line that a crash has cut short.
-        for place, text in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
+        for place, text in enumerate(stored.split(b"\n")[:-1], start=1):
             self.ends_damaged = True
             with suppress(ValueError, KeyError, msgspec.DecodeError):
                 content = parse_object(text)
@@ -62,10 +64,10 @@ class History:
 
 def append_line(path: Path, metrics: Metrics) -> None:
     """Append one round's metrics durably."""
-    with path.open("ab") as file:
+    with system.patiently(lambda: path.open("ab")) as file:
         file.write(_encode(metrics))
         file.flush()
-        os.fsync(file.fileno())
+        system.flush(file.fileno())
 
 
 def write_lines(path: Path, lines: Iterable[Metrics]) -> None:
@@ -75,8 +77,8 @@ def write_lines(path: Path, lines: Iterable[Metrics]) -> None:
         with replacing(path) as file:
             file.write(content)
     elif present != content:
-        os.truncate(path, len(content))
-        sync(path)
+        system.patiently(lambda: os.truncate(path, len(content)))
+        system.sync(path)
 
 
 def _encode(metrics: Metrics) -> bytes:

@@ -14,6 +14,7 @@ from fedort.config.settings import Schema
 from fedort.core.arrays import Array, Weights
 from fedort.core.errors import InputError, listing
 from fedort.core.files import PARTIAL, replacing
+from fedort.core.system import system
 from fedort.store.bundle import TOKENIZER, Bundle, LowRank
 from fedort.store.export import read_template, trained_values
 
@@ -172,6 +173,6 @@ def _save(tensors: Mapping[str, Array], path: Path) -> None:
         mode = partial.stat().st_mode  # the library would make it private
         safetensors.numpy.save_file(arrays, partial, {"format": "pt"})
         partial.chmod(mode)
-        partial.replace(path)
+        system.rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -17,7 +17,8 @@ from typing import IO, Any
 from msgspec.structs import replace
 
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import PARTIAL, lock, sync
+from fedort.core.files import PARTIAL, lock, remove, remove_folder
+from fedort.core.system import system
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.store.bundle import Bundle
 from fedort.store.checkpoints import Checkpoints
@@ -106,22 +107,22 @@ class Journal:
         """Write the header of a new or resumed run. A staged bundle replaces any other."""
         if self.staged_bundle.exists():
             for name in (METRICS, HEADER, LABELS):  # in this order: metrics without a header show damage
-                (self.folder / name).unlink(missing_ok=True)
+                remove(self.folder / name)
             for name in (BUNDLE, CLIENTS):
-                shutil.rmtree(self.folder / name, ignore_errors=True)
+                remove_folder(self.folder / name)
             for path in [*self.staged_bundle.iterdir(), self.staged_bundle]:
-                sync(path)
-            self.staged_bundle.rename(self.folder / BUNDLE)
+                system.sync(path)
+            system.rename(self.staged_bundle, self.folder / BUNDLE)
         last, digest = self.header or header, Bundle.open(self.folder / BUNDLE).digest
         fixed = {key: getattr(last, key) for key in _LASTING}
         self._write_header(replace(header, bundle=digest, **fixed))
         (self.folder / OLD_FIXED_COHORT).unlink(missing_ok=True)
         self.checkpoints.folder.mkdir(exist_ok=True)
         for leftover in self.checkpoints.folder.glob(f"*{PARTIAL}"):
-            leftover.unlink()
+            remove(leftover)
         if not self.committed:
             self.rewrite_metrics([])
-        sync(self.folder)
+        system.sync(self.folder)
 
     def note_asked(self, number: int) -> None:
         """Record that devices will add their own noise in this round, before any is asked to."""
@@ -183,8 +184,9 @@ class Journal:
         """Delete all checkpoints but the `newest` few and the `spared` ones."""
         for number in self._kept[:-newest]:
             if number not in spared:
-                self.checkpoints.remove(number)
-                self._kept.remove(number)
+                with suppress(PermissionError):  # on Windows a backup has it open, so it goes the next time
+                    self.checkpoints.path(number).unlink(missing_ok=True)
+                    self._kept.remove(number)
 
     def write_label_counts(self, counts: dict[str, list[int]]) -> None:
         write_document(self.folder / LABELS, counts)
@@ -205,7 +207,7 @@ class Journal:
         shutil.rmtree(self.staged_bundle, ignore_errors=True)
         if self.header is None:
             shutil.rmtree(self.folder / BUNDLE, ignore_errors=True)
-            (self.folder / LOCK).unlink(missing_ok=True)
+            system.remove_lock(self._lock)
             with suppress(OSError):  # someone else has put files there meanwhile
                 for path in self._made:
                     path.rmdir()

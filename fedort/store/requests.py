@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from fedort.core.errors import InputError
+from fedort.core.files import remove
 from fedort.store.documents import read_document, write_document
 from fedort.store.run import FORMAT, REQUESTS
 
@@ -48,7 +49,7 @@ class Requests:
         write_document(self._path(key), request)
 
     def remove(self, key: str) -> None:
-        self._path(key).unlink(missing_ok=True)
+        remove(self._path(key))
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.json"

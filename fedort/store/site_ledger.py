@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedort.core.files import sync
+from fedort.core.system import system
 from fedort.store.documents import read_document, write_document
 from fedort.store.tensors import FORMAT
 
@@ -42,7 +42,7 @@ class SiteLedger:
     def write(self, account: Account) -> None:
         if not self.folder.is_dir():
             self.folder.mkdir(parents=True)
-            sync(self.folder.parent)
+            system.sync(self.folder.parent)
         write_document(self._path(account.run), account)
 
     def _path(self, run: str) -> Path:

@@ -1,7 +1,6 @@
 """A device's record of the runs that it was offered, what it decided, and what it sent."""
 
 import json
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from fedort.core.files import sync
+from fedort.core.system import system
 from fedort.store.documents import read_document, write_document
 from fedort.store.tensors import FORMAT
 
@@ -58,15 +57,16 @@ class SiteRecord:
     def note_sent(self, run: RunRecord, line: dict[str, Any]) -> None:
         """Append a line. Call this before sending, so that nothing leaves without a record."""
         is_new = not (path := self._sent_path(run)).exists()
-        with path.open("a+b") as file:
+        with system.patiently(lambda: path.open("a+b")) as file:
             # A line that a crash has cut short is ended, so that it does not swallow this one.
-            is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.seek(max(0, file.tell() - 1))
+            is_torn = file.read() not in (b"", b"\n")
             file.write(b"\n" * is_torn + msgspec.json.encode({"time": time.time()} | line) + b"\n")
             if self._is_durable:
                 file.flush()
-                os.fsync(file.fileno())
+                system.flush(file.fileno())
         if is_new and self._is_durable:
-            sync(self._folder)
+            system.sync(self._folder)
 
     def sent(self, run: RunRecord) -> list[dict[str, Any]]:
         lines = []

@@ -11,6 +11,7 @@ import safetensors
 
 from fedort.core.arrays import Array
 from fedort.core.files import replacing
+from fedort.core.system import system
 from fedort.store.checksums import reading, with_checksum
 from fedort.store.documents import parse_versioned
 
@@ -61,7 +62,11 @@ def read_facts(path: Path, what: str) -> dict[str, Any]:
 @contextmanager
 def _opened(path: Path, what: str) -> Iterator[tuple[Any, dict[str, Any]]]:
     # The library reports any failure to open a file as its absence, so Python opens it first.
-    with reading(path, what), path.open("rb"), safetensors.safe_open(path, "numpy") as file:
+    with (
+        reading(path, what),
+        system.patiently(lambda: path.open("rb")),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
         yield file, parse_versioned(path, file.metadata()["fedort"], FORMAT, what)
 
 

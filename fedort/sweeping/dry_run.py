@@ -1,14 +1,13 @@
 """A sweep's dry run, which finds the points that cannot run before hours go into the others."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fedort.config.experiment import Experiment
 from fedort.coordinator.coordinator import RoundState
 from fedort.core.errors import InputError
+from fedort.core.files import scratch_folder
 from fedort.data.partition.population import MakeData
 from fedort.data.partition.training_data import TrainingData
 from fedort.engine.compute import Compute
@@ -47,8 +46,8 @@ def _check(settings: Experiment) -> None:
 
 def _set_up(settings: Experiment, hooks: Hooks, data: MakeData | None) -> None:
     with (
-        tempfile.TemporaryDirectory(prefix="fedort-sweep-") as scratch,
-        open_journal(Path(scratch)) as journal,
+        scratch_folder("fedort-sweep-") as scratch,
+        open_journal(scratch) as journal,
     ):
         training = TrainingData(settings.data, data)
         plan, clients = make_plan(

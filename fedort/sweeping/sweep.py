@@ -69,7 +69,9 @@ def sweep(
                 watchers.append(events.tensorboard(Path(tensorboard) / place.relative_to(folder)))
             _run(point, settings, place, [stack.enter_context(watcher) for watcher in watchers], options)
 
-    groups = [Group([Trial.read(place, str(place.relative_to(folder))) for place in row]) for row in places]
+    groups = [
+        Group([Trial.read(place, place.relative_to(folder).as_posix()) for place in row]) for row in places
+    ]
     results = Results([(point.values, group) for point, group in zip(points, groups, strict=True)])
     write_csv(folder / SUMMARY, results.summary)
     write_csv(folder / RUNS, results.runs)

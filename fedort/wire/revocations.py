@@ -9,7 +9,7 @@ from typing import Any
 from cryptography import x509
 
 from fedort.core.errors import InputError
-from fedort.core.files import sync
+from fedort.core.system import system
 
 
 class Revocations:
@@ -46,8 +46,8 @@ class Revocations:
             self.record_path.mkdir(exist_ok=True)
             for serial in new:
                 (self.record_path / str(serial)).touch()
-            sync(self.record_path)
-            sync(self.record_path.parent)
+            system.sync(self.record_path)
+            system.sync(self.record_path.parent)
 
     def _parse(self, content: bytes) -> dict[int, datetime]:
         crl = (x509.load_pem_x509_crl if b"-----BEGIN" in content else x509.load_der_x509_crl)(content)

@@ -293,7 +293,7 @@ print("pandas" in sys.modules)
 """
     heavy, message, pandas = cli.python("-c", script).exits(0).stdout.splitlines()
     assert (heavy, pandas) == ("set()", "False")
-    assert message.endswith("pip install 'fedort[parquet]'")
+    assert message.endswith('pip install "fedort[parquet]"')
 
 
 def test_each_guess_is_announced(simulate, tmp_path, caplog):

@@ -14,4 +14,4 @@ except ImportError as error:
 
 def test_it_says_what_to_install(cli):
     said = cli.python("-c", SCRIPT).exits(0).stdout
-    assert said == "2\nfedort.flower needs an extra: pip install 'fedort[flower]'\n"
+    assert said == '2\nfedort.flower needs an extra: pip install "fedort[flower]"\n'

@@ -10,6 +10,7 @@ from fedort.config.settings import BUILTIN_DATA, DataSettings
 from fedort.config.user_code import is_reference, resolve, users_code
 from fedort.core.errors import InputError, suggestion
 from fedort.core.signature import Signature
+from fedort.core.waiting import result_of
 from fedort.data.examples import Examples
 from fedort.data.formats.folders import holds_clients
 from fedort.data.given import GivenData
@@ -102,7 +103,7 @@ class TrainingData:
     def _opened(self) -> dict[str, Examples] | Examples:
         self.read_ahead()
         assert self._reading
-        return self._reading.result()
+        return result_of(self._reading)
 
     def _read(self, outcome: "Future[dict[str, Examples] | Examples]") -> None:
         source, settings = self._source, self._settings

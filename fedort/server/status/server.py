@@ -16,6 +16,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from fedort.core.errors import InputError
+from fedort.core.system import system
 from fedort.server.status.facts import Facts
 from fedort.server.status.metrics import exposition
 from fedort.wire.address import Address
@@ -54,7 +55,8 @@ def status_address(text: str, insecure: bool) -> Address:
 class StatusServer(socketserver.ThreadingTCPServer):
     """The HTTP server of the status page. It binds at once, and answers from `start` on."""
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = system.REUSE_ADDRESS
+    daemon_threads = True
     facts: Callable[[], Facts]
     is_overloaded: Callable[[], bool]
 

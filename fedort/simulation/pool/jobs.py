@@ -13,6 +13,7 @@ class Setup(msgspec.Struct, frozen=True):
 
     bundle: bytes  # paths, which need not be text
     states: bytes
+    memory_size: int
     compute: Compute
     fault: Faulty | None
     schema: Schema

@@ -1,12 +1,6 @@
-"""Memory shared with the workers.
-
-It is a file with no name, passed by descriptor, so not even SIGKILL can leave it behind.
-"""
+"""Places arrays in the memory that is shared with the workers."""
 
 import math
-import mmap
-import os
-import tempfile
 from typing import Any
 
 import msgspec
@@ -38,16 +32,3 @@ class Layout:
         place = Place(self.size, dtype, shape)
         self.size += -(-math.prod(shape) * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
         return place
-
-    def allocate(self, descriptor: int) -> mmap.mmap:
-        """Grow a file to hold every place, and map it."""
-        os.ftruncate(descriptor, self.size + _ALIGNMENT)  # an empty file cannot be mapped
-        return mmap.mmap(descriptor, 0)
-
-
-def anonymous_file() -> int:
-    """The descriptor of a new file without a name. Its memory is freed once it is closed and unmapped."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("fedort")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 
 import numpy as np
 
 from fedort.core.errors import DivergedError, FedortError, InputError
+from fedort.core.system import system
 from fedort.data.dataset import Dataset
 from fedort.data.partition.population import Population, Stored
 from fedort.rounds.messages import Broadcast, Task, Update
@@ -40,7 +41,7 @@ class Pool:
             client: _reserve(layout, data, population.size_of(client)) for client, (data, _) in stored.items()
         }
 
-        self._memory = layout.allocate(workers.descriptor)
+        self._memory = workers.memory.allocate(layout.size or 1)  # nothing empty can be mapped
         folders = bytes(plan.bundle.folder), bytes(writer.journal.folder / CLIENTS)
         fault, program = plan.experiment.fleet.faulty, plan.channels.encoded_program
         for worker in workers:
@@ -48,6 +49,7 @@ class Pool:
                 worker,
                 Setup(
                     *folders,
+                    len(self._memory),
                     plan.hooks.compute,
                     fault,
                     writer.schema,
@@ -68,7 +70,7 @@ class Pool:
 
     def run(self, blocks: Sequence[Block], broadcasts: Mapping[int, Broadcast]) -> Iterator[Update]:
         idle, sent = list(self._workers), 0
-        busy: dict[Connection, int] = {}
+        busy: dict[system.PipeEnd, int] = {}
         finished: dict[int, Reply] = {}
         for number, block in enumerate(blocks):
             while True:
@@ -86,7 +88,7 @@ class Pool:
                     break
                 # Idle workers too: they become readable only if they die.
                 for worker in wait(list(self._workers)):
-                    assert isinstance(worker, Connection)
+                    assert isinstance(worker, system.PipeEnd)
                     reply = self._workers.receive(worker)
                     finished[busy.pop(worker)] = reply
                     idle.append(worker)

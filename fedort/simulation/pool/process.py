@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from mmap import mmap
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
@@ -13,6 +12,7 @@ import msgspec
 from fedort.config.settings import Schema
 from fedort.core.errors import DivergedError, FedortError, InputError
 from fedort.core.processes import follow_parent
+from fedort.core.system import system
 from fedort.data.dataset import Dataset, Read, Stream
 from fedort.data.readings import Readings
 from fedort.simulation.pool.jobs import ClientData, Done, Failed, Job, Reply, Setup
@@ -58,9 +58,10 @@ def serve(
 
 def main(pipe: str, memory: str) -> None:
     follow_parent()
-    connection = Connection(int(pipe))
+    connection = system.PipeEnd(int(pipe))
     setup = msgspec.msgpack.decode(connection.recv_bytes(), type=Setup)
-    shared, bundle = mmap(int(memory), 0), Bundle.open(Path(os.fsdecode(setup.bundle)))
+    shared = system.SharedMemory.attach(memory, setup.memory_size)
+    bundle = Bundle.open(Path(os.fsdecode(setup.bundle)))
     worker = Worker(bundle, setup.compute, setup.fault, setup.program)
 
     @cache

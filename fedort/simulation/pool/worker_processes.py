@@ -1,17 +1,15 @@
 """The workers' processes, and the pipes to them."""
 
-import os
 import subprocess
 from collections.abc import Iterator
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 
 import msgspec
 
 from fedort.core.errors import FedortError
 from fedort.core.processes import cause_of_death, reap, spawn
+from fedort.core.system import system
 from fedort.simulation.pool.jobs import Job, Reply, Setup
-from fedort.simulation.pool.memory import anonymous_file
 
 _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
@@ -20,30 +18,33 @@ class WorkerProcesses:
     """Starts and talks to the workers. Started early, they import their libraries in the meantime."""
 
     def __init__(self) -> None:
-        self.descriptor = anonymous_file()  # of the shared memory
-        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self.memory = system.SharedMemory()
+        self._processes: dict[system.PipeEnd, subprocess.Popen[bytes]] = {}
 
     def __len__(self) -> int:
         return len(self._processes)
 
-    def __iter__(self) -> Iterator[Connection]:
+    def __iter__(self) -> Iterator[system.PipeEnd]:
         return iter(self._processes)
 
     def start(self, size: int) -> None:
-        """Start workers until there are `size` of them."""
-        while len(self) < size:
+        """Start workers until there are `size` of them, or as many as the system can wait for."""
+        while len(self) < min(size, system.MOST_WORKERS):
             ours, theirs = Pipe()
             with theirs:
-                files = (theirs.fileno(), self.descriptor)
-                self._processes[ours] = spawn("fedort.simulation.pool.process", files, files)
+                arguments, files = (
+                    [theirs.fileno(), self.memory.name],
+                    [theirs.fileno(), *self.memory.handles],
+                )
+                self._processes[ours] = spawn("fedort.simulation.pool.process", arguments, files)
 
-    def send(self, worker: Connection, job: Setup | Job) -> None:
+    def send(self, worker: system.PipeEnd, job: Setup | Job) -> None:
         try:
             worker.send_bytes(msgspec.msgpack.encode(job))
         except OSError:
             raise self._death(worker) from None
 
-    def receive(self, worker: Connection) -> Reply:
+    def receive(self, worker: system.PipeEnd) -> Reply:
         try:
             return _decoder.decode(worker.recv_bytes())
         except (EOFError, OSError):
@@ -53,9 +54,9 @@ class WorkerProcesses:
         for connection, process in self._processes.items():
             reap(process)
             connection.close()
-        os.close(self.descriptor)
+        self.memory.close()
 
-    def _death(self, worker: Connection) -> FedortError:
+    def _death(self, worker: system.PipeEnd) -> FedortError:
         process = self._processes[worker]
         return FedortError(
             f"simulation worker {process.pid} {cause_of_death(process)}. Completed rounds are kept, and the "
