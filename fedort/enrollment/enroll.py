@@ -9,7 +9,9 @@ from pathlib import Path
 from cryptography import x509
 
 from fedort.core.errors import InputError, suggestion
-from fedort.core.files import lock, replacing
+from fedort.core.file_names import is_device
+from fedort.core.files import lock, remove, replacing
+from fedort.core.system import system
 from fedort.enrollment.certificates import Authority, hosts_of
 from fedort.wire.credentials import PEM, key_pem, name_of, read_certificates, read_key
 from fedort.wire.revocations import Revocations
@@ -44,7 +46,9 @@ def enroll(
     if not (folder / _CA).exists():
         if revoke or (folder.is_dir() and {path.name for path in folder.iterdir()} - {"lock", _CA_KEY}):
             raise InputError(f"{folder}: fedort enroll did not make this folder: it has no {_CA}")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            system.enforce_private_mode(folder)
 
     with lock(folder / "lock"):  # or two commands at once could lose a revocation
         if not (folder / _CA).exists():
@@ -90,7 +94,7 @@ class _Registry:
         if lost:
             yield f"{path}: written again, with the revocations that it had lost"
         for name in names:
-            (self._folder / _DEVICES / f"{name}.pem").unlink(missing_ok=True)
+            remove(self._folder / _DEVICES / f"{name}.pem")
             yield f"{path}: revoked {name}"
 
     def certify_server(self, hosts: Collection[str], renew: bool) -> Iterator[str]:
@@ -105,6 +109,8 @@ class _Registry:
         path = self._folder / _DEVICES / f"{name}.pem"
         if not renew and any(map(self._is_good, self._issued.get(name, ()))):
             return f"{path}: {name} is enrolled already; --renew issues another credential"
+        if is_device(name) and name not in self._issued:
+            raise InputError(f"Windows cannot have a file named {path.name}; choose another name")
         if twins := [
             other for other in self._issued if other != name and other.casefold() == name.casefold()
         ]:

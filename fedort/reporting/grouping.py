@@ -1,14 +1,13 @@
 """Groups runs that differ only in their seed, and names each group by the settings that set it apart."""
 
 import json
-import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import PureWindowsPath
 from typing import Any
 
 from fedort.reporting.figures import Group
 from fedort.reporting.text import setting_text
-from fedort.reporting.trials import Trial
+from fedort.reporting.trials import Trial, below_common_folder
 
 _WITHOUT_EFFECT = ("seed", "keep_rounds", "keep_best")
 
@@ -83,9 +82,10 @@ def _names(groups: Sequence[Group], keys: list[str]) -> list[str]:
 
 
 def _short_paths(values: list[Any]) -> list[Any]:
-    paths = [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
-    root = paths and os.path.commonpath([path.parent for path in paths])
-    return [v.removeprefix(f"{root}/") if root and isinstance(v, str) else v for v in values]
+    # A run may come from any system, and Windows' paths take both separators.
+    paths = {v: PureWindowsPath(v) for v in values if isinstance(v, str) and PureWindowsPath(v).root}
+    short = dict(zip(paths, below_common_folder(list(paths.values())), strict=True))
+    return [short.get(v, v) if isinstance(v, str) else v for v in values]
 
 
 def _place(group: Group, groups: Sequence[Group]) -> str:

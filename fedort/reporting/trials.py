@@ -3,10 +3,10 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Literal, Self
 
 import msgspec
@@ -104,15 +104,20 @@ def find_trials(sources: Iterable[Path]) -> list[Trial]:
             folders.setdefault(folder.resolve(), folder)
     if not folders:
         raise InputError("name at least one run or sweep")
-    root = os.path.commonpath([path.parent for path in folders])
-    return [Trial.read(folder, str(path.relative_to(root))) for path, folder in folders.items()]
+    return list(map(Trial.read, folders.values(), below_common_folder(list(folders))))
+
+
+def below_common_folder(paths: Sequence[PurePath]) -> list[str]:
+    """Each path without the folders that all of them share, which on different drives are none."""
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071  (of parts)
+    return [type(path)(*path.parts[shared:]).as_posix() for path in paths]
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
     if is_run(folder):
         yield folder
     elif depth and folder.is_dir():
-        for child in sorted(folder.iterdir()):
+        for child in sorted(folder.iterdir(), key=str):
             yield from _runs_in(child, depth - 1)
 
 

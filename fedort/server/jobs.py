@@ -1,13 +1,14 @@
 """Submitting a job: its experiment is checked, and its run is prepared in the queue's folder."""
 
 import re
-import shutil
 import time
 from typing import Any
 
 from fedort.config.experiment import Experiment
 from fedort.config.settings import ModelSettings
 from fedort.core.errors import InputError
+from fedort.core.file_names import is_device
+from fedort.core.files import remove_folder
 from fedort.engine.compute import Compute
 from fedort.preparation.given import GivenModel
 from fedort.run.plan import Hooks
@@ -40,7 +41,7 @@ def submit(queue: Queue, experiment: Experiment, name: str | None, stem: str, en
         if is_run(folder) and read_history(folder, read_header(folder)).reached:
             raise InputError(f"{folder}: it holds a run that is not in the queue; choose another --name")
         if is_run(folder):  # a submission was cut short
-            shutil.rmtree(folder)
+            remove_folder(folder)
         with open_journal(folder) as journal:
             plan = plan_for_devices(experiment, journal, Hooks(compute=Compute(engine)))
             Writer(plan, journal)
@@ -55,11 +56,14 @@ def submit(queue: Queue, experiment: Experiment, name: str | None, stem: str, en
 def _free_name(queue: Queue, name: str | None, stem: str) -> str:
     taken = {job.name.casefold() for job in queue.jobs()}  # as some file systems compare them
     if name is None:
-        stem = re.sub(r"[^\w.+-]+", "-", stem).lstrip(".+-")[:56] or "job"
+        stem = re.sub(r"[^\w.+-]+", "-", stem).lstrip(".+-")[:56].rstrip(".") or "job"
+        stem = "job-" * is_device(stem) + stem
         numbered = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2)))
         return next(choice for choice in numbered if choice.casefold() not in taken)
     if not _NAME.fullmatch(name):
         raise InputError(f"a job's name is up to 64 letters, digits and . + - _, unlike {name!r}")
+    if is_device(name) or name.endswith("."):
+        raise InputError(f"Windows cannot have a folder named {name}; choose another --name")
     if name.casefold() in taken:
         raise InputError(f"{queue.folder}: it has a job named {name} already; choose another --name")
     return name

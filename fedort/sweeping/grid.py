@@ -123,7 +123,11 @@ def _load(experiment: Experiment | PathLike, overrides: dict[str, Any]) -> Exper
 def _spells_itself(value: Any) -> bool:
     """Whether its text is safe in a path and stands for no other value, even where case is ignored."""
     if isinstance(value, str):
-        return bool(re.fullmatch(r"[a-z][a-z0-9_.-]*", value)) and value not in ("true", "false", "null")
+        return bool(re.fullmatch(r"[a-z][a-z0-9_.-]*(?<!\.)", value)) and value not in (
+            "true",
+            "false",
+            "null",
+        )
     return not isinstance(value, list | dict)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedort.core.errors import InputError
+from fedort.core.file_names import from_file_name
 from fedort.data.formats.pictures import has_picture_suffix, is_hidden
 
 _ONE_FILE = re.compile(r"\.(npz|parquet|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)
@@ -20,8 +21,8 @@ _IDX = re.compile(r"[-.]idx\d(-ubyte)?(\.gz)?$|\.idx(\.gz)?$", re.IGNORECASE)
 
 
 def entries(folder: Path) -> list[Path]:
-    """A folder's entries in sorted order, without hidden ones."""
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    """A folder's entries without hidden ones, sorted as text, since Windows' paths would ignore case."""
+    return sorted((path for path in folder.iterdir() if not is_hidden(path.name)), key=str)
 
 
 def npy_files(folder: Path) -> list[Path]:
@@ -58,8 +59,8 @@ def leaf_files(folder: Path) -> list[Path]:
 def client_id(path: Path) -> str:
     """The id that a path gives its client: a file's name without its suffix, or a folder's name."""
     if path.is_dir():
-        return path.resolve().name if path.name in ("", "..") else path.name
-    return Path(re.sub(r"\.gz$", "", path.name, flags=re.IGNORECASE)).stem
+        return from_file_name(path.resolve().name if path.name in ("", "..") else path.name)
+    return from_file_name(Path(re.sub(r"\.gz$", "", path.name, flags=re.IGNORECASE)).stem)
 
 
 def holds_clients(path: Path) -> bool:

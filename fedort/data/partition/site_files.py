@@ -11,7 +11,9 @@ from fedort.config.settings import DataSettings, Partition, Schema
 from fedort.config.user_code import is_reference
 from fedort.core.arrays import Array
 from fedort.core.errors import InputError
+from fedort.core.file_names import as_file_name
 from fedort.core.files import PARTIAL
+from fedort.core.system import system
 from fedort.data.examples import Examples
 from fedort.data.formats.folders import holds_clients
 from fedort.data.partition.schemes import BY_LABEL, as_classes
@@ -57,12 +59,12 @@ def write_shares(settings: DataSettings, seed: int, folder: Path) -> PartitionSu
     staged = folder / f".shares{PARTIAL}"
     try:
         staged.mkdir(parents=True)
-        examples.save({staged / client: rows for client, rows in shares.items()}, schema)
+        examples.save({staged / as_file_name(client): rows for client, rows in shares.items()}, schema)
     except BaseException:
         shutil.rmtree(made[-1] if made else staged, ignore_errors=True)
         raise
     for path in list(staged.iterdir()):
-        path.rename(folder / path.name)
+        system.rename(path, folder / path.name)
     staged.rmdir()
     counts: dict[str, list[int]] = {
         client: [] if numbers is None else np.bincount(numbers[rows], minlength=len(classes)).tolist()
