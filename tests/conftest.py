@@ -1,13 +1,14 @@
-import fcntl
 import os
 import shutil
 import signal
+import sys
 from contextlib import ExitStack, closing
 
 import hypothesis
 import pytest
 
 import fedort
+from fedort.core.files import lock
 from fedort.core.processes import cores
 
 pytest.register_assert_rewrite("tests.support")
@@ -15,7 +16,9 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import federation  # noqa: E402
 from tests.support.commands import Commands  # noqa: E402
 
-pytest_plugins = ["tests.support.engines", "tests.support.skips"]
+pytest_plugins = ["tests.support.engines", "tests.support.skips", "tests.support.systems"]
+
+collect_ignore = [] if sys.platform == "linux" else ["test_bench.py"]  # the harness needs Linux
 
 hypothesis.settings.register_profile(
     "fedort", derandomize=True, database=None, deadline=None, suppress_health_check=["too_slow"]
@@ -46,8 +49,7 @@ def build_once(shared_folder):
 
     def get(name, build):
         folder, done = shared_folder / name, shared_folder / f"{name}.done"
-        with (shared_folder / f"{name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with lock(shared_folder / f"{name}.lock"):
             if not done.exists():
                 shutil.rmtree(folder, ignore_errors=True)  # another worker's attempt may have failed
                 folder.mkdir()

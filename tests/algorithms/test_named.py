@@ -1,6 +1,5 @@
 """Every named algorithm against its paper: on both engines, eagerly, and over gRPC across a SIGKILL."""
 
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ import fedort
 from fedort.store.run import read_checkpoint
 from tests.support import algorithms, federation, papers
 from tests.support.bundles import randn, write_model
+from tests.support.commands import KILLED
 from tests.support.federation import assert_same_weights
 
 ROUNDS, TOLERANCE = 4, 1e-5
@@ -99,8 +99,8 @@ def test_over_grpc_across_a_kill(cli, experiment_file, tmp_path, name):
     clients = federate(address, tmp_path, models=True)
     try:
         server.says("stalled")
-        server.process.send_signal(signal.SIGKILL)
-        server.exits(-signal.SIGKILL)
+        server.kill()
+        server.exits(KILLED)
         cli.server(experiment_file, tmp_path / "run", overrides, listen=address)[0].exits(0)
         assert all(outcome.result(60) for _, outcome in clients)
     finally:

@@ -2,10 +2,11 @@
 
 import json
 import os
-import pty
 import re
 from contextlib import suppress
 from importlib import metadata
+
+import pytest
 
 import fedort
 from tests.support.engines import ENGINES
@@ -24,8 +25,9 @@ def test_progress_is_plain_lines_off_a_terminal(cli, experiment_file, tmp_path):
     assert (run.experiment["local"]["lr"], run.experiment["data"]["clients"]) == (0.05, 10)
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_progress_is_a_bar_on_a_terminal(cli, experiment_file, tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     terminal = {"TERM": "xterm", "COLUMNS": "100", "PYTHONIOENCODING": "utf-8"}
     command = cli.simulate(experiment_file, tmp_path / "run", stderr=theirs, environment=terminal)
     os.close(theirs)

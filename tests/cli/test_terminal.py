@@ -2,7 +2,6 @@
 
 import json
 import logging
-import resource
 import shutil
 import unicodedata
 
@@ -76,20 +75,25 @@ def test_a_warning_is_one_escaped_line(cli, experiment_file, tmp_path):
     assert f"noisy.py, line 2: UserWarning: {SHOWN}\n" in command.exits(0).stderr
 
 
+@pytest.mark.posix("control characters in a file's name")
 def test_a_check_of_a_site_has_one_line_for_each_thing(serve, tmp_path):
     data = (tmp_path / "clients/ada.npz").rename(tmp_path / f"{HOSTILE}.npz")
     assert f"{SHOWN}.npz: " in fedort.Client(serve().address, data, id="ada").check().splitlines()[0]
 
 
 def at_most(files):
+    import resource
+
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
 
+@pytest.mark.posix("a limit on open files")
 def test_running_out_of_files_names_the_limit(cli, experiment_file, tmp_path):
     command = cli.simulate(experiment_file, tmp_path / "run", workers=3, preexec_fn=at_most(10))
     command.fails("Too many open files", "only 10 files", "ulimit -n", status=1)
 
 
+@pytest.mark.posix("a limit on open files")
 def test_a_server_warns_of_a_limit_that_its_cohort_would_pass(cli, experiment_file, tmp_path):
     options = "--listen", "127.0.0.1:0", *as_options({"round.clients": 100})
     server = cli("server", experiment_file, "-o", tmp_path / "run", *options, preexec_fn=at_most(64))

@@ -1,4 +1,3 @@
-import fcntl
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,11 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
     assert [(entry.name, entry.read_bytes()) for entry in tmp_path.iterdir()] == [("file", b"old")]
 
 
+@pytest.mark.posix("release 1")
 def test_a_lock_excludes_release_1_s_and_is_excluded_by_it(tmp_path):
     """Release 1 calls flock on the same file."""
+    import fcntl
+
     with (tmp_path / "lock").open("a") as theirs:
         with lock(tmp_path / "lock"), pytest.raises(BlockingIOError):
             fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,6 +34,7 @@ def test_a_lock_excludes_release_1_s_and_is_excluded_by_it(tmp_path):
     ("folder", "variable", "default"),
     [(cache_folder, "XDG_CACHE_HOME", ".cache"), (state_folder, "XDG_STATE_HOME", ".local/state")],
 )
+@pytest.mark.posix("release 1")
 def test_the_user_s_folders_stay_where_they_were(monkeypatch, folder, variable, default):
     monkeypatch.setenv("HOME", "/home/ada")
     for value, parent in {"": f"/home/ada/{default}", "/elsewhere": "/elsewhere", "near": "near"}.items():

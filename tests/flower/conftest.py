@@ -1,15 +1,17 @@
 """Flower runs only where loopback is the whole network, and with its telemetry off."""
 
 import os
+import sys
 
 import pytest
 
-from benchmarks.isolation import TELEMETRY_OFF, is_isolated
+if sys.platform == "linux":
+    from benchmarks.isolation import TELEMETRY_OFF, is_isolated
 
-os.environ |= TELEMETRY_OFF
+    os.environ |= TELEMETRY_OFF
 
 # Elsewhere, test_isolated.py runs the tests that import Flower in a namespace of their own.
-collect_ignore = ["test_isolated.py" if is_isolated() else "in_process"]
+collect_ignore = ["test_isolated.py" if sys.platform == "linux" and is_isolated() else "in_process"]
 
 
 @pytest.fixture(scope="session")

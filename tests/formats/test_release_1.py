@@ -17,6 +17,8 @@ HERE = Path(__file__).parent
 STRATEGY = {"data.clients": 3, "strategy.name": "scaffold", "strategy.personal": ["b2"]}
 SECURE = {"privacy.secure_aggregation": True, "privacy.max_dropout": 0}  # so every sum is of all three
 
+pytestmark = pytest.mark.posix("release 1")
+
 
 @pytest.fixture(scope="module")
 def release_1(tmp_path_factory):

@@ -119,7 +119,8 @@ def with_external_data(folder, location):
         onnx.load(write_model(folder)), path, save_as_external_data=True, location="w.bin", size_threshold=0
     )
     (folder / "outside.bin").write_bytes((folder / "home" / "w.bin").read_bytes())
-    (folder / "home" / "link.bin").symlink_to(folder / "outside.bin")
+    if location == "link.bin":
+        (folder / "home" / "link.bin").symlink_to(folder / "outside.bin")
     (folder / "home" / "short.bin").write_bytes(bytes(90))
     model = onnx.load(path, load_external_data=False)
     for tensor in model.graph.initializer:
@@ -128,6 +129,7 @@ def with_external_data(folder, location):
     return path
 
 
+@pytest.mark.posix("symbolic links")
 def test_external_data_is_read_in_even_through_a_download_cache_s_links(tmp_path):
     path = with_external_data(tmp_path, "w.bin")
     (tmp_path / "snapshot").mkdir()
@@ -143,7 +145,7 @@ def test_external_data_is_read_in_even_through_a_download_cache_s_links(tmp_path
     [
         ("../outside.bin", "lies outside"),
         ("{folder}/outside.bin", "lies outside"),
-        ("link.bin", "lies outside"),
+        pytest.param("link.bin", "lies outside", marks=pytest.mark.posix("symbolic links")),
         ("absent.bin", "is missing"),
         ("short.bin", "is too short"),
     ],
@@ -171,6 +173,7 @@ def test_preparing_twice_gives_the_same_bundle(tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.posix("a named pipe, and SIGSEGV")
 def test_a_crash_while_preparing_becomes_a_refusal(tmp_path):
     """The model is a pipe, so the child waits in the middle of its work until it is killed."""
     os.mkfifo(path := tmp_path / "model.onnx")

@@ -6,11 +6,13 @@ import json
 import math
 import os
 import re
+from pathlib import PureWindowsPath
 
 import numpy as np
 import pytest
 
 import fedort
+from fedort.reporting.trials import below_common_folder
 from fedort.store.run import LABELS
 from tests.support.federation import client_data, snapshot
 
@@ -196,3 +198,9 @@ def test_a_simulation_that_diverged_says_so_and_has_no_score(simulate, tmp_path)
     page = fedort.report(tmp_path / "run", tmp_path / "report.html").read_text()
     assert "Diverged: run: training diverged in round" in page and "1 diverged" in page
     assert '<th scope="col">test loss' not in page
+
+
+def test_paths_on_two_drives_keep_their_drives():
+    paths = [PureWindowsPath(text) for text in (r"C:\runs\a\first", r"C:\runs\second", r"D:\runs\third")]
+    assert below_common_folder(paths[:2]) == ["a/first", "second"]
+    assert below_common_folder(paths[1:]) == ["C:/runs/second", "D:/runs/third"]

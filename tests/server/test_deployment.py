@@ -8,20 +8,28 @@ import pytest
 import fedort
 from fedort.store.bundle import INDEX
 from fedort.wire import federation_pb2 as pb
+from tests.support.commands import KILLED
 from tests.support.devices import Device
 from tests.support.federation import ENDLESS, assert_same_weights
 
 THREE = ["--set", "data.clients=3"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda number: number.name)
-def test_clients_carry_on_when_the_server_restarts(cli, experiment_file, simulate, tmp_path, number):
+@pytest.mark.parametrize(
+    "is_killed",
+    [True, pytest.param(False, marks=pytest.mark.posix("sending SIGINT"))],
+    ids=["killed", "Ctrl-C"],
+)
+def test_clients_carry_on_when_the_server_restarts(cli, experiment_file, simulate, tmp_path, is_killed):
     overrides = {"data.clients": 3, "data.holdout": 0.2, "rounds": ENDLESS}
     server, address = cli.server(experiment_file, tmp_path / "served", overrides)
     clients = cli.clients(address, tmp_path / "clients")
     server.says("round 2/")
-    server.process.send_signal(number)
-    server.exits(-signal.SIGKILL if number == signal.SIGKILL else 130)
+    if is_killed:
+        server.kill()
+    else:
+        server.process.send_signal(signal.SIGINT)
+    server.exits(KILLED if is_killed else 130)
 
     overrides["rounds"] = len(fedort.Run(tmp_path / "served").metrics) + 3
     server, _ = cli.server(experiment_file, tmp_path / "served", overrides, listen=address)
@@ -47,7 +55,7 @@ def test_an_id_is_refused_to_a_twin_and_given_back_after_a_crash(
 
 
 def test_a_port_in_use_is_refused(cli, experiment_file, tmp_path):
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+    with socket.create_server(("127.0.0.1", 0), reuse_port=hasattr(socket, "SO_REUSEPORT")) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         command = cli("server", experiment_file, "-o", tmp_path / "run", "--listen", address, *THREE)
         assert command.fails(address, "in use").stderr.count("\n") == 1
@@ -65,6 +73,7 @@ def test_a_server_must_know_how_many_to_wait_for(experiment_file, tmp_path):
         fedort.Server(experiment_file, tmp_path / "run", listen="127.0.0.1:0")
 
 
+@pytest.mark.posix("sending SIGINT")
 def test_ctrl_c_is_quiet_while_calls_are_open(cli, experiment_file, tmp_path):
     server, address = cli.server(experiment_file, tmp_path / "run", {"data.clients": 99})
     devices = [Device(address, f"device-{number}") for number in range(20)]

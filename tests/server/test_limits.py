@@ -2,7 +2,6 @@
 
 import logging
 import queue
-import resource
 import subprocess
 
 import grpc
@@ -165,6 +164,7 @@ def test_a_deadline_moves_on_without_a_straggler_and_a_round_below_quorum_is_rep
 @pytest.mark.parametrize(
     "features", [6, pytest.param(600, marks=pytest.mark.training)], ids=["in a commit", "in an upload"]
 )
+@pytest.mark.linux("limiting the size of another process's files")
 def test_a_full_disk_stops_the_server_and_loses_nothing(cli, experiment_file, simulate, tmp_path, features):
     overrides = {"data.clients": 1, "rounds": ENDLESS, "data.train": "one", "data.test": "", "keep_rounds": 1}
     overrides |= {"model.name": "mlp", "model.input_shape": [features]} if features > 6 else {}
@@ -176,7 +176,7 @@ def test_a_full_disk_stops_the_server_and_loses_nothing(cli, experiment_file, si
     address = next(line.split()[2] for line in server.stderr if line.startswith(b"listening")).decode()
     client = cli.client(address, tmp_path / "one/ada.npz")
     next(line for line in server.stderr if line.startswith(b"round 2/"))
-    psutil.Process(server.pid).rlimit(resource.RLIMIT_FSIZE, (300, 300))
+    psutil.Process(server.pid).rlimit(psutil.RLIMIT_FSIZE, (300, 300))
     last_words = server.stderr.read().decode()
     assert server.wait(PATIENCE) == 1 and "Traceback" not in last_words
     assert "Completed rounds are intact" in last_words.splitlines()[-1]

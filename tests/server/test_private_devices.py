@@ -1,7 +1,6 @@
 """Participation limits, correlated and distributed noise, and DP-SGD's ledger, over gRPC."""
 
 import shutil
-import stat
 from contextlib import ExitStack
 
 import numpy as np
@@ -23,6 +22,7 @@ from fedort.wire import protocol
 from tests.support.commands import PATIENCE, eventually
 from tests.support.devices import Device
 from tests.support.federation import CLIENT_SIZES
+from tests.support.permissions import is_private
 from tests.support.status import facts
 
 LIMITED = {"privacy": {"clip": 0.1, "noise_multiplier": 2, "min_separation": 2}}
@@ -67,7 +67,7 @@ def test_the_cohorts_and_the_accounts_are_the_simulation_s_and_the_buffers_are_g
     assert all(all(np.diff([line["round"] for line in sent(tmp_path / name)]) >= 2) for name in NAMES)
     back_up(served.folder, tmp_path / "copy")
     for folder in served.folder, tmp_path / "copy":
-        assert stat.S_IMODE((folder / "rounds").stat().st_mode) == 0o700 and read_checkpoint(folder, 5).noise
+        assert is_private(folder / "rounds") and read_checkpoint(folder, 5).noise
 
 
 def test_a_server_says_that_it_waits_for_eligible_devices(serve, device):

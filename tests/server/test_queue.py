@@ -16,10 +16,11 @@ from fedort.server.queue_server import QueueServer
 from fedort.store.queue import Queue
 from fedort.store.site_record import SiteRecord
 from tests.support import federation
-from tests.support.commands import PATIENCE, as_options, eventually
+from tests.support.commands import KILLED, PATIENCE, as_options, eventually
 from tests.support.devices import Device, status_of
 from tests.support.federation import ENDLESS, assert_same_weights
 from tests.support.status import facts
+from tests.support.systems import IS_WINDOWS
 
 
 class Federation:
@@ -226,6 +227,15 @@ def test_a_device_of_release_1_is_told_to_wait_for_a_job(fed):
     assert facts(fed)["state"] == "waiting for a job"
 
 
+def test_no_job_gets_a_name_that_windows_forbids(experiment_file, tmp_path):
+    experiment = fedort.Experiment.load(experiment_file, {"round.clients": 1})
+    submit = partial(jobs.submit, Queue(tmp_path / "queue", create=True), experiment, engine="auto")
+    for name in "nul", "first.":
+        with pytest.raises(fedort.InputError, match=f"Windows cannot have a folder named {name}"):
+            submit(name, "")
+    assert submit(None, "con.v2.").name == "job-con.v2"
+
+
 def test_the_commands_refusals(cli, experiment_file, tmp_path):
     queue, one = tmp_path / "queue", ["--set", "round.clients=1"]
     cli("job", "submit", queue, experiment_file, *one, "--name", "../up").fails("a job's name")
@@ -272,6 +282,5 @@ def test_five_clients_complete_three_jobs_across_a_kill_of_the_server(
         assert_same_weights(fedort.Run(job["folder"]).weights(), simulate(keys, job["name"]).weights(), 1e-6)
     assert all(client.process.poll() is None for client in clients)
     server.process.terminate()
-    assert {tuple(json.loads(line)) for line in server.exits(143).stderr.splitlines()} == {
-        ("time", "level", "message")
-    }
+    stopped = server.exits(KILLED if IS_WINDOWS else 143)  # Windows has no gentler way
+    assert {tuple(json.loads(line)) for line in stopped.stderr.splitlines()} == {("time", "level", "message")}

@@ -17,7 +17,9 @@ MISHAPS = {
     "deleted": lambda path: path.unlink(),
     "emptied": lambda path: path.write_bytes(b""),
     "cut short": lambda path: path.write_bytes(path.read_bytes()[:-60]),
-    "unreadable": lambda path: (path.unlink(), path.symlink_to(path.name)),
+    "unreadable": pytest.param(
+        lambda path: (path.unlink(), path.symlink_to(path.name)), marks=pytest.mark.posix("symbolic links")
+    ),
 }
 
 

@@ -161,6 +161,7 @@ def assert_goes_stale(browser):
     assert re.match(f"Last contact: {MOMENT}", browser.find("#contact").text) and browser.all(".stale")
 
 
+@pytest.mark.posix("SIGSTOP")
 def test_a_frozen_server_is_noticed_and_so_is_its_return(cli, experiment_file, browser, tmp_path):
     server, _ = cli.server(experiment_file, tmp_path / "run", {"data.clients": 3})
     watch(browser, server.says(r"page is at (\S+)")[1])

@@ -1,6 +1,5 @@
 """TLS and credentials, on a real server."""
 
-import stat
 import subprocess
 
 import grpc
@@ -15,6 +14,7 @@ from fedort.wire.credentials import PEM, Credential, key_pem, read_certificates,
 from tests.support.commands import eventually
 from tests.support.devices import Device, assert_only_counts, leased, status_of
 from tests.support.federation import assert_same_weights
+from tests.support.permissions import is_private
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_the_commands_from_enrolment_to_a_model(cli, experiment_file, finished_r
     names = ["ada", "bob", "cyd"]
     cli("enroll", *names, cwd=tmp_path).exits(0)
     for secret in "ca.key", "server.pem", "devices/ada.pem":
-        assert stat.S_IMODE((tmp_path / "credentials" / secret).stat().st_mode) == 0o600
+        assert is_private(tmp_path / "credentials" / secret)
     options = ["--credential", "credentials/server.pem", "--set", "data.clients=3", "--listen", "127.0.0.1:0"]
     server = cli("server", experiment_file, "-o", "run", *options, cwd=tmp_path)
     address = server.says(r"listening on (\S+) ")[1]
@@ -193,6 +193,7 @@ def test_enrolling_again_changes_only_what_is_asked(office):
     [
         ({"devices": ["../ca"]}, "a device's name"),
         ({"devices": ["Ada"]}, "one file on some systems"),
+        ({"devices": ["aux.lab"]}, "Windows cannot have a file named aux.lab.pem"),
         ({"hosts": ["example.org:443"]}, "without a port"),
         ({"revoke": ["adda"]}, "did you mean ada"),
     ],

@@ -10,9 +10,11 @@ import pytest
 import fedort
 from tests.support.commands import eventually, has_ended
 from tests.support.federation import ENDLESS, assert_same_weights, untimed
+from tests.support.systems import IS_WINDOWS
 
 CROWD = {"data.train": "pooled.npz", "data.clients": 90, "round.clients": 70, "data.holdout": 0.3}
 CROWD |= {"local.batch_size": 2, "local.momentum": 0.9}
+DEATH = "exited with status 15" if IS_WINDOWS else "was ended by SIGKILL"  # after psutil's kill
 
 
 def test_one_two_and_five_workers_agree_to_the_bit(simulate):
@@ -51,7 +53,7 @@ def test_sigkill_and_resume(running, simulate, tmp_path):
 def test_a_killed_worker_is_an_error(running):
     command, workers = running
     workers[1].kill()
-    command.fails(f"worker {workers[1].pid} was ended by SIGKILL", "resumes", status=1)
+    command.fails(f"worker {workers[1].pid} {DEATH}", "resumes", status=1)
     assert all(map(has_ended, workers))
 
 
@@ -63,12 +65,13 @@ def test_a_worker_killed_between_rounds_is_an_error(simulate, tmp_path):
         worker.kill()
         eventually(lambda: has_ended(worker), "the worker to end")
 
-    with pytest.raises(fedort.FedortError, match="was ended by SIGKILL"):
+    with pytest.raises(fedort.FedortError, match=DEATH):
         simulate(on_round=kill_the_worker)
     assert fedort.Run(tmp_path / "run").kept_rounds == [1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.linux("a process's memory maps")
 def test_an_interrupt_leaves_a_resumable_run_and_nothing_else(running, cli, simulate, tmp_path, number):
     command, workers = running
     mapped = {Path(region.path) for worker in workers for region in worker.memory_maps()}

@@ -44,10 +44,14 @@ def test_an_earlier_round_can_be_exported(cli, finished_run, simulate, tmp_path)
     assert_same_weights(initializers(finished_run.export(path, round=0)), federation.initial_weights())
 
 
-@pytest.mark.parametrize("name", ["bundle/model.onnx", "run.json", "metrics.jsonl", "rounds/a", ".", "pipe"])
+PIPE = pytest.param("pipe", marks=pytest.mark.posix("a named pipe"))
+
+
+@pytest.mark.parametrize("name", ["bundle/model.onnx", "run.json", "metrics.jsonl", "rounds/a", ".", PIPE])
 def test_an_export_replaces_only_an_ordinary_file_that_the_run_does_not_need(finished_run, tmp_path, name):
     run = fedort.Run(shutil.copytree(finished_run.folder, tmp_path / "run"))
-    os.mkfifo(run.folder / "pipe")
+    if name == "pipe":
+        os.mkfifo(run.folder / "pipe")
     before = snapshot(tmp_path)
     with pytest.raises(fedort.InputError, match=r"would alter the run|name the \.onnx file"):
         run.export(run.folder / name)

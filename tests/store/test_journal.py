@@ -41,3 +41,16 @@ def test_a_checkpoint_holds_the_strategys_state_with_the_weights(tmp_path):
     written = Checkpoint(7, np.ones(3, np.float32), {"weights": np.full(3, 0.1)}, ("é",), {"round": 7})
     Checkpoints(tmp_path).write(written)
     np.testing.assert_equal(vars(Checkpoints(tmp_path).read(7)), vars(written))
+
+
+def test_a_checkpoint_that_is_being_read_does_not_stop_the_run(simulate, tmp_path):
+    """Windows cannot delete it just then."""
+    held = []
+
+    def read_for_a_round(metrics):
+        while held and metrics["round"] > 2:
+            held.pop().close()
+        if metrics["round"] == 1:
+            held.append((tmp_path / "run/rounds/000001.safetensors").open("rb"))
+
+    assert simulate({"rounds": 4, "keep_rounds": 1}, on_round=read_for_a_round).kept_rounds == [4]

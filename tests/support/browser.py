@@ -99,7 +99,8 @@ def open_browser():
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in _FLAGS.split() + (["--no-sandbox"] if os.geteuid() == 0 else []):  # root cannot have one
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in _FLAGS.split() + ["--no-sandbox"] * is_root:  # root cannot have one
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as driver:
         yield Browser(driver)

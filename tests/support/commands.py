@@ -9,7 +9,11 @@ import time
 
 import psutil
 
+from tests.support.systems import IS_WINDOWS
+
 PATIENCE = 120  # seconds, after which something is taken to hang
+KILLED = 1 if IS_WINDOWS else -9  # the status after `Command.kill`
+_AS_A_USER = {"PYTHONUTF8": "0"} if IS_WINDOWS else {}  # the tests run with it there, and users do not
 
 
 def eventually(condition, what):
@@ -45,11 +49,11 @@ class Command:
 
     @property
     def stdout(self):
-        return self._out.read_text()
+        return self._out.read_text("utf-8")
 
     @property
     def stderr(self):
-        return self._err.read_text()
+        return self._err.read_text("utf-8")
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -95,7 +99,7 @@ class Commands:
         return "".join(command.stderr for command in self._started)
 
     def python(self, *arguments, environment=None, **options):
-        environment = {"TMPDIR": str(self.scratch)} | (environment or {})
+        environment = {"TMPDIR": str(self.scratch)} | _AS_A_USER | (environment or {})
         self._started.append(
             Command(arguments, self._folder / str(len(self._started)), environment, **options)
         )

@@ -88,3 +88,8 @@ def test_folder_names_are_safe_and_distinct(values):
     names = [Point({"key": value}, []).name for value in values]
     assert len({name.lower() for name in names}) == len(values)
     assert all(re.fullmatch(r"key=[\w.+~-]{1,120}", name, re.ASCII) for name in names)
+
+
+def test_no_folder_s_name_ends_in_a_dot_which_windows_would_drop():
+    assert Point({"key": "a.b"}, []).name == "key=a.b"
+    assert re.fullmatch(r"key=a~\w+", Point({"key": "a."}, []).name)

@@ -65,6 +65,15 @@ def test_the_written_files_are_the_clients_of_a_simulation(tmp_path, form, parti
     assert np.sum(list(distribution.counts.values()), axis=0).tolist() == [10, 10 - (form == "t.csv"), 10]
 
 
+def test_an_id_that_windows_forbids_as_a_file_s_name_is_kept(tmp_path):
+    np.savez(tmp_path / "t.npz", x=X, y=Y, site=np.resize(["CON", "aux.lab", "ada"], len(Y)))
+    whole = {"train": tmp_path / "t.npz", "partition": {"kind": "column", "column": "site"}}
+    write_shares(validation.convert(whole, DataSettings), 5, out := tmp_path / "out")
+    assert {path.name for path in out.iterdir()} == {"%43ON.npz", "%61ux.lab.npz", "ada.npz"}
+    assert clients_of(train=out) == clients_of(**whole)
+    assert clients_of(train=out).keys() == {"CON", "aux.lab", "ada"}
+
+
 def test_the_command_prints_the_labels_and_keeps_text_as_text(tmp_path, cli):
     out = tmp_path / "out"
     done = cli("partition", write(tmp_path, "t.csv"), "-o", out, "--column", "Site").exits(0)
@@ -80,6 +89,7 @@ def test_the_command_prints_the_labels_and_keeps_text_as_text(tmp_path, cli):
     cli("partition", tmp_path / "t.csv", "-o", out).fails("not an empty folder")
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_failure_leaves_nothing_behind(tmp_path):
     pictures = write(tmp_path, "pictures")
     (pictures / "emu" / "gone.png").symlink_to("nowhere")
