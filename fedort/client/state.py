@@ -1,7 +1,6 @@
 """A client's own folder: the bundle that the server sent, and what the client keeps between rounds."""
 
 import hashlib
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import msgspec
 from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import file_digest, lock, replacing, state_folder
+from fedort.core.files import discard_folder, file_digest, lock, replacing, state_folder
 from fedort.engine.compute import Compute
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
@@ -56,7 +55,7 @@ class StateFolder:
 
     def close(self) -> None:
         if self._is_temporary:
-            shutil.rmtree(self.path, ignore_errors=True)
+            discard_folder(self.path)
 
     @contextmanager
     def locked(self, instance: str) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """File helpers: the user's folders, locks, digests, and atomic, durable writes."""
 
+import gc
 import hashlib
 import os
 import shutil
@@ -33,9 +34,20 @@ def _user_folder(kind: Literal["cache", "state"]) -> Path:
 
 @contextmanager
 def scratch_folder(prefix: str = "fedort-") -> Iterator[Path]:
-    """A temporary folder. On Windows a file that is still open stays behind, which must not fail the work."""
-    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+    """A temporary folder, which is discarded afterwards."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix))
+    try:
+        yield folder
+    finally:
+        discard_folder(folder)
+
+
+def discard_folder(path: Path) -> None:
+    """Delete as much of a folder as can be deleted. On Windows, a file that is still open stays."""
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        gc.collect()  # its holder may be a session that is no longer in use
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def lock(path: Path, if_busy: str | None = None) -> IO[bytes]:
@@ -106,7 +118,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 def share_file(source: Path, target: Path) -> None:
     """Copy a file that is never changed. A large one gets a hard link instead, where that is possible."""
-    if system.HAS_INDEPENDENT_LINKS and source.stat().st_size >= _LINKED_FROM_BYTES:
+    if system.CAN_MOVE_OPEN_FILES and source.stat().st_size >= _LINKED_FROM_BYTES:
         with suppress(OSError):
             target.hardlink_to(source)
             return

@@ -2,11 +2,13 @@
 
 import logging
 import math
+from functools import cached_property
 
 from fedort.config.settings import Schema
 from fedort.coordinator.effects import Record
 from fedort.core.errors import InputError, diverged, suggestion
 from fedort.core.processes import cores
+from fedort.core.system import system
 from fedort.data.schema.preprocessing import preprocess
 from fedort.engine.compute import Compute
 from fedort.engine.evaluator import Evaluator
@@ -33,10 +35,10 @@ class Recorder:
         self._experiment = experiment = plan.experiment
         self.preprocess_test(plan.schema)
         if self._test:
-            compute = plan.hooks.compute
-            lanes = min(cores(), _MOST_LANES) if compute.gpu is None else 1
-            self._evaluator = Evaluator(bundle, Compute(device=compute.device), lanes)
-            self._evaluator.score(bundle.initial_weights(), self._test.take(slice(2)))  # fail early
+            evaluator = self._load(bundle)
+            evaluator.score(bundle.initial_weights(), self._test.take(slice(2)))  # fail early
+            if journal.settled or system.CAN_MOVE_OPEN_FILES:  # a new run's bundle is about to be moved
+                self._evaluator = evaluator
         self._doubt: str | None = None
 
         history = read_metrics(journal.folder)
@@ -45,6 +47,15 @@ class Recorder:
         extended = journal.header and experiment.rounds > journal.header.experiment["rounds"]
         if history and history[-1].get("stopped") == STOPPED_BY_CALLBACK and not extended:
             self.stopped = STOPPED_BY_CALLBACK
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return self._load(self._plan.bundle)
+
+    def _load(self, bundle: Bundle) -> Evaluator:
+        compute = self._plan.hooks.compute
+        lanes = min(cores(), _MOST_LANES) if compute.gpu is None else 1
+        return Evaluator(bundle, Compute(device=compute.device), lanes)
 
     def preprocess_test(self, schema: Schema) -> None:
         """Prepare the test set. This is repeated once the schema has the clients' statistics."""

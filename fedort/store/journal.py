@@ -17,7 +17,7 @@ from typing import IO, Any
 from msgspec.structs import replace
 
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import PARTIAL, lock, remove, remove_folder
+from fedort.core.files import PARTIAL, discard_folder, lock, remove, remove_folder
 from fedort.core.system import system
 from fedort.rounds.messages import Checkpoint, Metrics
 from fedort.store.bundle import Bundle
@@ -204,7 +204,7 @@ class Journal:
     def close(self) -> None:
         if self._spool:
             self._spool.close()
-        shutil.rmtree(self.staged_bundle, ignore_errors=True)
+        discard_folder(self.staged_bundle)
         if self.header is None:
             shutil.rmtree(self.folder / BUNDLE, ignore_errors=True)
             system.remove_lock(self._lock)

@@ -1,13 +1,16 @@
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from fedort import InputError
+from fedort.core.system import system
 from fedort.rounds.messages import Checkpoint
 from fedort.store.checkpoints import Checkpoints
 from fedort.store.journal import Journal
-from tests.support.federation import snapshot
+from tests.support.federation import snapshot, write_model_with_table
 
 
 def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path):
@@ -54,3 +57,15 @@ def test_a_checkpoint_that_is_being_read_does_not_stop_the_run(simulate, tmp_pat
             held.append((tmp_path / "run/rounds/000001.safetensors").open("rb"))
 
     assert simulate({"rounds": 4, "keep_rounds": 1}, on_round=read_for_a_round).kept_rounds == [4]
+
+
+@pytest.mark.linux("a process's memory maps")
+def test_on_windows_nothing_in_a_new_bundle_is_open_when_it_moves(simulate, tmp_path, monkeypatch):
+    def rename(source, target):
+        held = *psutil.Process().memory_maps(), *psutil.Process().open_files()
+        assert not [file.path for file in held if Path(file.path).is_relative_to(source)]
+        source.replace(target)
+
+    monkeypatch.setattr(system, "CAN_MOVE_OPEN_FILES", False)
+    monkeypatch.setattr(system, "rename", rename)
+    assert "test_loss" in simulate(write_model_with_table(tmp_path / "model.onnx")).metrics[0]

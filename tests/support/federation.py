@@ -50,6 +50,23 @@ def write_model(path, weights=None):
     return path
 
 
+def write_model_with_table(path, seed=0):
+    """Adds a frozen table, which every session keeps mapped. Returns the overrides that train it."""
+    model = onnx.load(write_model(path))
+    table = np.random.default_rng(seed).normal(size=(20_000, CLASSES)).astype(np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    model.graph.node[-1].output[0] = "scores"
+    model.graph.node.extend(
+        [
+            helper.make_node("ArgMax", ["features"], ["row"], axis=1, keepdims=0),
+            helper.make_node("Gather", ["table", "row"], ["offsets"]),
+            helper.make_node("Add", ["scores", "offsets"], ["logits"]),
+        ]
+    )
+    onnx.save(model, path)
+    return {"model.path": path.name, "model.freeze": ["table"]}
+
+
 def examples(count, seed, features=FEATURES):
     x = np.random.default_rng(seed).normal(size=(count, features)).astype(np.float32)
     return x, x[:, :CLASSES].argmax(axis=1)

@@ -27,7 +27,7 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 CLOSED_PIPE = errno.EPIPE  # from writing to a pipe whose reader has gone
 OUTPUT_ENCODING: str | None = None  # of stdout and stderr, if not the locale's
 MOST_WORKERS = sys.maxsize
-HAS_INDEPENDENT_LINKS = True  # whether a hard link can be written or deleted while another is open
+CAN_MOVE_OPEN_FILES = True  # whether an open file, its folder or a hard link to it can be renamed or deleted
 REUSE_ADDRESS = True  # whether a server needs SO_REUSEADDR to take its port again at once
 
 _XDG_DEFAULTS = {"cache": "~/.cache", "state": "~/.local/state"}

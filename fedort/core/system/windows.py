@@ -35,7 +35,7 @@ CLOSED_PIPE = errno.EINVAL
 # A log file would be in the ANSI code page, which lacks ε and most scripts. A console takes UTF-8 already.
 OUTPUT_ENCODING: str | None = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
 MOST_WORKERS = 60  # one wait takes at most 63 handles, some of them Python's own
-HAS_INDEPENDENT_LINKS = False
+CAN_MOVE_OPEN_FILES = False
 REUSE_ADDRESS = False  # which here would let a second server bind the same port
 
 _PATIENCE_SECONDS = 10.0
