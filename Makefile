@@ -10,6 +10,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 INSTALLED := pyproject.toml constraints.txt $(wildcard kernels/*.*)
 PROTOC := .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto proto/fedort/wire/federation.proto
+WITH_NODE := PATH="$(abspath $(BIN)):$(abspath client/web/node_modules/.bin):$$PATH"
+NPM := $(WITH_NODE) npm --prefix client/web
+NODE_MODULES := client/web/node_modules/.package-lock.json
+PROTOC_ES := $(WITH_NODE) .venv-stubs/bin/python -m grpc_tools.protoc --proto_path=proto/fedort/wire federation.proto \
+	--es_opt=target=ts,erasable_syntax=true
 
 .PHONY: demo test test-gpu bench lint stubs check-stubs check-install check-arm constraints
 
@@ -17,13 +22,25 @@ demo: $(VENV)/base
 	$(BIN)/fedort demo
 
 test: $(VENV)/dev
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not web' $(ARGS)
 
 # End-to-end checks that start many processes: Flower, Ray, kill trials, release 1, both wheels together,
 # the manual's examples, and short forms of the benchmarks.
 .PHONY: test-slow
 test-slow: $(VENV)/dev
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not web' $(ARGS)
+
+# The TypeScript client, under Node and in Chromium, and the server's web port. Node comes with the `web` extra.
+.PHONY: test-web test-web-all lint-web
+test-web: $(NODE_MODULES)
+	$(NPM) test
+	$(WITH_NODE) $(PYTEST) -m 'web and not exhaustive' tests/web $(ARGS)
+
+test-web-all: $(NODE_MODULES)
+	$(WITH_NODE) $(PYTEST) tests/web $(ARGS)
+
+lint-web: $(NODE_MODULES)
+	$(NPM) run lint
 
 # The tests of PyTorch modules as models, and of `fedort import`.
 # PyTorch gets an environment of its own, so that no other test has it.
@@ -85,11 +102,13 @@ lint: $(VENV)/dev
 	$(BIN)/lint-imports
 	for set in avx2 avx512dq; do $(CC) -std=gnu11 -Wall -Werror -fsyntax-only -mfma -m$$set kernels/*.c || exit 1; done
 
-stubs: .venv-stubs/ready
+stubs: .venv-stubs/ready $(NODE_MODULES)
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+	$(PROTOC_ES) --es_out=client/web/src/gen
 
-check-stubs: .venv-stubs/ready
-	rm -rf build/stubs && mkdir -p build/stubs
+check-stubs: .venv-stubs/ready $(NODE_MODULES)
+	rm -rf build/stubs && mkdir -p build/stubs/client/web/src/gen
+	$(PROTOC_ES) --es_out=build/stubs/client/web/src/gen
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
 	for stub in $$(cd build/stubs && find . -type f); do diff -u $$stub build/stubs/$$stub || exit 1; done
 
@@ -121,6 +140,9 @@ $(VENV)/base: $(VENV)/pyvenv.cfg $(INSTALLED)
 $(VENV)/dev: $(VENV)/pyvenv.cfg $(INSTALLED)
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/base
+
+$(NODE_MODULES): client/web/package-lock.json | $(VENV)/dev
+	$(NPM) ci --no-audit --no-fund
 
 .venv-torch/ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-torch

@@ -21,12 +21,16 @@ def fedort() -> None:
 
 @fedort.command()
 @click.option("-o", "--output", type=flags.PATH, metavar="FOLDER", default="fedort-demo", show_default=True)
-def demo(output: Path) -> None:
+@click.option(
+    "--web", metavar="HOST:PORT", help="Serve a page there, and wait for a browser to be one client."
+)
+@flags.insecure
+def demo(output: Path, web: str | None, insecure: bool) -> None:
     """Federate handwritten digits, with a real server and clients."""
     from fedort.demo.demo import ROUNDS, run_demo
 
     with round_progress(ROUNDS) as on_round:
-        run, model = run_demo(output, on_round)
+        run, model = run_demo(output, on_round, web, insecure, lambda url: say(f"Open {url} and press Join"))
     say(f"Test accuracy: {run.metrics[-1]['test_accuracy']:.1%}", f"Exported model: {model}")
 
 
@@ -80,6 +84,13 @@ def simulate(
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Port 0 takes a free one.")
 @click.option("--status", metavar="[HOST:]PORT|off", default="0",
               help="The status page and metrics. Default: a free port on loopback.")  # fmt: skip
+@click.option(
+    "--web", metavar="HOST:PORT", help="Also serve browsers and invited devices, and a page to join by."
+)
+@click.option("--web-origin", "web_origins", multiple=True, metavar="URL",
+              help="Another origin whose pages may call: your own application's, or a proxy's.")  # fmt: skip
+@click.option("--web-certificate", type=flags.PATH, metavar="FILE.pem",
+              help="A key and a certificate that browsers trust.")  # fmt: skip
 @flags.overrides
 @flags.credential
 @flags.insecure
@@ -133,7 +144,9 @@ def _conclude(run: "api.Run") -> None:
 
 
 @fedort.command()
-@click.option("--server", required=True, metavar="HOST:PORT")
+@click.option(
+    "--server", required=True, metavar="HOST:PORT|LINK", help="Its address, or an invitation's link."
+)
 @click.option(
     "--data", required=True, type=flags.PATH, help="This client's file, or folder of pictures or arrays."
 )

@@ -14,6 +14,11 @@ from fedort.cli.terminal import say
 @click.argument("devices", nargs=-1, metavar="[DEVICE]...")
 @click.option("-o", "--output", type=flags.PATH, metavar="FOLDER", default="credentials", show_default=True)
 @click.option("--host", "hosts", multiple=True, metavar="NAME", help="A name or address that devices dial.")
+@click.option(
+    "--invite", metavar="URL", help="Print one-use links to the server's web port, in place of files."
+)
+@click.option("--invitation-days", type=click.FloatRange(0, 365, min_open=True), default=7, metavar="N",
+              help="For how long a link can be used. Default: 7.")  # fmt: skip
 @click.option("--revoke", multiple=True, metavar="DEVICE", help="Shut a device out, with no restart.")
 @click.option("--renew", is_flag=True, help="Issue anew: the devices named, or with none, the server.")
 @click.option("--days", type=click.IntRange(1, 7000), default=730, show_default=True, metavar="N")

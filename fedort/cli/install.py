@@ -18,12 +18,18 @@ _MARK = "fedort-runtime.txt"  # by which a folder is known to be ours to replace
 
 
 @fedort.command()
-@click.argument("runtime", type=click.Choice(["cuda", *wheels.RUNTIMES, "cpu"]))
+@click.argument("runtime", type=click.Choice(["cuda", *wheels.RUNTIMES, "cpu", "web"]))
 def install(runtime: str) -> None:
-    """Install the onnxruntime for a GPU, beside the CPU's.
+    """Install the onnxruntime for a GPU, beside the CPU's, or the one for browsers.
 
-    cuda picks cuda13 or cuda12 by the GPU and its driver. cpu removes what was installed.
+    cuda picks cuda13 or cuda12 by the GPU and its driver. cpu removes what was installed. web builds the page
+    now, which --web would otherwise do when it first starts.
     """
+    if runtime == "web":
+        from fedort.server.web.page import build_page
+
+        say(f"the page is in {build_page()}")
+        return
     folder = wheels.runtime_folder()
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise InputError(f"{folder} holds other files; let {wheels.FOLDER_VARIABLE} name a new folder")

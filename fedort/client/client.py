@@ -85,8 +85,7 @@ class Client:
         budget: float | None = None,
         proxy: str | None = None,
     ) -> None:
-        address = Address.parse(server, anywhere=insecure or credential is not None)
-        self._route = Route(address, None if credential is None else _load(Path(credential)), proxy)
+        self._route = _route(server, credential, insecure, proxy, state_dir)
         stated = {
             "encoding": encoding,
             "separator": separator,
@@ -98,10 +97,10 @@ class Client:
         self._read = partial(LocalData, data, convert(stated, TextFormat), test)
         self._stay, self._approve = bool(stay), approve if callable(approve) else bool(approve)
         self._data = None if approve else self._read()  # a bad file is refused now, if it may be read yet
-        if enrolled := self._route.credential():
-            if id not in (None, enrolled.name):
-                log.warning("the id is %s, as in the credential, and not %s", enrolled.name, id)
-            id = enrolled.name
+        if enrolled := self._route.name():
+            if id not in (None, enrolled):
+                log.warning("the id is %s, as in the credential, and not %s", enrolled, id)
+            id = enrolled
         elif id is None and isinstance(data, str | os.PathLike):
             id = client_id(Path(data))
         if id is None:
@@ -230,6 +229,21 @@ class Client:
             Attendance(setup, connection, state, membership, earlier).run()
             return True
         return False
+
+
+def _route(
+    server: str, credential: PathLike | None, insecure: bool, proxy: str | None, state_dir: PathLike | None
+) -> Route:
+    if not server.strip().startswith(("http://", "https://")):
+        address = Address.parse(server, anywhere=insecure or credential is not None)
+        return Route(address, None if credential is None else _load(Path(credential)), proxy)
+    if credential is not None:
+        raise InputError(
+            "a credential goes with the server's HOST:PORT, and a web address takes an invitation"
+        )
+    from fedort.client.web_route import WebRoute
+
+    return WebRoute.to(server.strip(), proxy, insecure, Path(state_dir or state_folder(), "keys"))
 
 
 def _load(path: Path) -> "Renewing":

@@ -15,7 +15,7 @@ import grpc
 
 from fedort.client.control import Control
 from fedort.client.diagnosis import check_tls
-from fedort.client.route import Route
+from fedort.client.route import Route, Untrusted
 from fedort.core.errors import FedortError, InputError
 from fedort.core.text import duration
 from fedort.wire import federation_pb2 as pb
@@ -247,6 +247,12 @@ class Connection:
                 if progress and unbroken:
                     self._chunk_bytes = min(protocol.CHUNK_BYTES, 2 * self._chunk_bytes)
                 return reply
+            except Untrusted as error:
+                if not self._has_answered:
+                    raise LinkRefused(str(error)) from None
+                if self._fault != (fault := str(error)):  # it may be mended, as a lapsed certificate is
+                    log.warning("%s. This client keeps trying", fault)
+                self._fault, asked_pause = fault, None
             except (grpc.RpcError, ValueError) as error:
                 self.control.check()
                 if not isinstance(error, grpc.RpcError):
@@ -284,7 +290,7 @@ class Connection:
         """Raise if the link was never set up rightly. A fault of dates may be mended, so it is logged."""
         fault = self._credential.date_fault if self._credential else None
         try:
-            if self._credential or not self._has_answered:
+            if self._route.speaks_grpc and (self._credential or not self._has_answered):
                 fault = check_tls(self._route) or fault
         except InputError as error:
             if not self._has_answered:

@@ -34,10 +34,15 @@ _OPTIONS = {
 }
 
 
+class Untrusted(grpc.RpcError):
+    """A call was not made, since the server's certificate could not be verified."""
+
+
 @dataclass(frozen=True)
 class Route:
     """Without a `proxy`, the environment's is used, except for a server on loopback."""
 
+    speaks_grpc = True
     address: Address
     renewing: "Renewing | None" = None
     proxy: str | None = None
@@ -49,6 +54,10 @@ class Route:
     def credential(self) -> "Credential | None":
         """The credential as its file has it now."""
         return self.renewing.current() if self.renewing else None
+
+    def name(self) -> str | None:
+        """The id that the device has been enrolled under, if it has."""
+        return credential.name if (credential := self.credential()) else None
 
     def channel(self, credential: "Credential | None") -> grpc.Channel:
         proxying: dict[str, int | str] = {"grpc.enable_http_proxy": int(not self.address.is_loopback)}

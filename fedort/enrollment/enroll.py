@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+import secrets
+import time
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,11 +15,15 @@ from fedort.core.file_names import is_device
 from fedort.core.files import lock, remove, replacing
 from fedort.core.system import system
 from fedort.enrollment.certificates import Authority, hosts_of
+from fedort.wire.address import parse_url
 from fedort.wire.credentials import PEM, key_pem, name_of, read_certificates, read_key
+from fedort.wire.invitations import Invitation, digest_of, link_to
+from fedort.wire.renewal import DAY_SECONDS
 from fedort.wire.revocations import Revocations
 
 _CA, _CA_KEY, _SERVER, _DEVICES = "ca.pem", "ca.key", "server.pem", "devices"
 _ISSUED = "issued"  # devices' certificates without their keys, so that they can be revoked once handed out
+_INVITED = "invited"  # a name for each invitation's serial number
 _SECRET = 0o600
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _NAME = re.compile(r"\w[\w.@+-]*")
@@ -29,17 +35,24 @@ def enroll(
     devices: Collection[str] = (),
     *,
     hosts: Collection[str] = (),
+    invite: str | None = None,
+    invitation_days: float = 7,
     revoke: Collection[str] = (),
     renew: bool = False,
     days: float = 730,
     ca: Path | None = None,
     ca_key: Path | None = None,
 ) -> Iterator[str]:
-    """Issue and revoke credentials, and yield a line for each thing done. Valid ones are left alone."""
+    """Issue and revoke credentials, and yield a line for each thing done. Valid ones are left alone.
+
+    With `invite`, the address of the server's web port, each device gets a link in place of a file.
+    """
     for name in devices:
         if not _NAME.fullmatch(name) or len(name.encode()) > 64:
             raise InputError(f"a device's name is up to 64 letters, digits and . @ + - _, unlike {name!r}")
     hosts = [_checked_host(host) for host in hosts]
+    if invite is not None:
+        hosts = [*hosts, _invited_to(invite, devices)]
     given = _read_authority(ca, ca_key or ca) if ca else None
     if ca_key and not ca:
         raise InputError("--ca-key needs --ca, the authority's certificate")
@@ -57,7 +70,10 @@ def enroll(
         yield from registry.revoke(revoke)
         yield from registry.certify_server(hosts, renew and not devices)
         for name in dict.fromkeys(devices):
-            yield registry.certify_device(name, renew)
+            if invite is None:
+                yield registry.certify_device(name, renew)
+            else:
+                yield f"{name}: {link_to(invite.strip(), registry.invite(name, invitation_days))}"
 
 
 class _Registry:
@@ -77,17 +93,19 @@ class _Registry:
         for path in sorted((folder / _ISSUED).glob("*.pem")):
             certificate = read_certificates(path)[0]
             self._issued.setdefault(name_of(certificate), []).append(certificate)
+        self._invited: dict[str, list[int]] = {}
+        for path in (folder / _INVITED).glob("*.txt"):
+            self._invited.setdefault(path.read_text(encoding="utf-8").strip(), []).append(int(path.stem))
 
     def revoke(self, names: Collection[str]) -> Iterator[str]:
         """Revoke these devices, and put back whatever the list has lost."""
         path, lost = self._revocations.list_path, self._revoked.keys() - self._listed.keys()
         for name in names:
-            if name not in self._issued:
-                raise InputError(
-                    f"{self._folder}: no device is named {name}; {suggestion(name, self._issued)}"
-                )
-            for certificate in self._issued[name]:
-                self._revoked.setdefault(certificate.serial_number, datetime.now(UTC))
+            if name not in (known := [*self._issued, *self._invited]):
+                raise InputError(f"{self._folder}: no device is named {name}; {suggestion(name, known)}")
+            certified = (certificate.serial_number for certificate in self._issued.get(name, ()))
+            for serial in (*certified, *self._invited.get(name, ())):
+                self._revoked.setdefault(serial, datetime.now(UTC))
         if names or lost:
             _write(path, self._authority.revoke(self._revoked).public_bytes(PEM))
         self._revocations.record(self._revoked)
@@ -117,6 +135,13 @@ class _Registry:
             raise InputError(f"{name} and {twins[0]} would be one file on some systems; choose another name")
         return self._issue(path, name, ())
 
+    def invite(self, name: str, days: float) -> str:
+        """A new invitation's text. Only its serial number is kept, by which it and its key can be revoked."""
+        serial, expires = secrets.token_bytes(16), round(time.time() + days * DAY_SECONDS)
+        invitation = Invitation(name, serial, expires, self._days, digest_of(self._authority.chain[0]))
+        _write(self._folder / _INVITED / f"{invitation.serial}.txt", f"{name}\n".encode())
+        return invitation.signed(self._authority.key)
+
     def _is_good(self, certificate: x509.Certificate) -> bool:
         in_date = datetime.now(UTC) < certificate.not_valid_after_utc
         return in_date and certificate.serial_number not in self._revoked
@@ -131,6 +156,18 @@ class _Registry:
         chain = b"".join(link.public_bytes(PEM) for link in (certificate, *self._authority.chain))
         _write(path, key_pem(key) + chain, _SECRET)
         return f"{path}: valid until {certificate.not_valid_after_utc:%Y-%m-%d}"
+
+
+def _invited_to(url: str, devices: Collection[str]) -> str:
+    """The host in the address that invitations lead to."""
+    parts, address = parse_url(url, "--invite")
+    if not devices:
+        raise InputError("--invite needs the names of the devices: fedort enroll NAME... --invite URL")
+    if parts.query or parts.fragment or not (parts.scheme == "https" or address.is_loopback):
+        raise InputError(
+            f"--invite {url}: beyond loopback a browser needs https://, and the address has no ? or #"
+        )
+    return _checked_host(address.host)
 
 
 def _listed(revocations: Revocations) -> dict[int, datetime]:

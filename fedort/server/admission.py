@@ -1,9 +1,10 @@
 """Admission control: authenticates and rate-limits every call before its handler runs."""
 
+import math
 import time
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from cryptography import x509
@@ -26,6 +27,19 @@ class Denied(Exception):
         super().__init__(message)
         self.code, self.reason, self.retry_after = code, reason, retry_after
 
+    @property
+    def trailers(self) -> dict[str, str]:
+        pause = self.retry_after
+        return {} if pause is None else {protocol.RETRY_AFTER: str(math.ceil(1000 * pause))}
+
+
+class Peer(NamedTuple):
+    """Who has proved to be calling, by a certificate or by a signature."""
+
+    name: str
+    serial: int
+    expiry: datetime
+
 
 class Admission:
     """Checks a caller's protocol version, id, credential and rate of calls."""
@@ -36,11 +50,18 @@ class Admission:
         self._refilled_at: dict[str, float] = {}  # when each recent caller will have its whole burst again
         self._next_sweep = 0.0
 
-    def check_credential(self, context: Context, claimed: str | None = None) -> None:
-        """Refuse an impostor, or a credential revoked or expired since the TLS handshake."""
+    def certified(self, context: Context) -> Peer | None:
+        """Whose certificate a gRPC call has come with, if the server asks for one."""
+        if self._revoked is None:
+            return None
+        return _read_peer(next(iter(context.auth_context()["x509_pem_cert"])))
+
+    def check_credential(self, peer: Peer | None, claimed: str | None = None) -> None:
+        """Refuse an impostor, or a credential that has been revoked or has expired."""
         if self._revoked is None:
             return
-        name, serial, expiry = _read_peer(next(iter(context.auth_context()["x509_pem_cert"])))
+        assert peer is not None
+        name, serial, expiry = peer
         if claimed not in (None, name):
             raise Denied(Code.PERMISSION_DENIED, "impostor", f"{name} cannot call as {claimed}")
         if serial in self._revoked:
@@ -49,7 +70,7 @@ class Admission:
             raise Denied(Code.UNAUTHENTICATED, "expired", f"the credential of {name} has expired")
         self.expiries[name] = expiry.timestamp()
 
-    def admit(self, caller: pb.Caller, context: Context, calls_per_second: int) -> None:
+    def admit(self, caller: pb.Caller, peer: Peer | None, calls_per_second: int) -> None:
         """Raise Denied unless the call may go ahead."""
         if caller.protocol_version != protocol.VERSION:
             raise Denied(
@@ -64,7 +85,7 @@ class Admission:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", str(error)) from None
         if not 0 < len(caller.instance) <= protocol.MAX_ID_LENGTH:
             raise Denied(Code.INVALID_ARGUMENT, "malformed", "a caller's instance is a short random text")
-        self.check_credential(context, caller.client_id)
+        self.check_credential(peer, caller.client_id)
         self._pace(caller.client_id, time.monotonic(), calls_per_second)
 
     def _pace(self, client: str, now: float, calls_per_second: int) -> None:
@@ -79,9 +100,9 @@ class Admission:
 
 
 @lru_cache(maxsize=2**14)
-def _read_peer(pem: bytes) -> tuple[str, int, datetime]:
+def _read_peer(pem: bytes) -> Peer:
     certificate = x509.load_pem_x509_certificate(pem)
-    return (
+    return Peer(
         protocol.printable(name_of(certificate)),
         certificate.serial_number,
         certificate.not_valid_after_utc,

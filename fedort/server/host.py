@@ -1,10 +1,10 @@
-"""The part of a server that outlasts its runs: its event loop, its two ports and its credential."""
+"""The part of a server that outlasts its runs: its event loop, its ports and its credential."""
 
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
@@ -22,6 +22,7 @@ from fedort.server.served_run import ServedRun
 from fedort.server.status.facts import Facts, after_the_end, gather, without_a_run
 from fedort.server.status.server import StatusServer, status_address
 from fedort.server.switchboard import Switchboard
+from fedort.server.web.settings import WebSettings
 from fedort.store.journal import Journal
 from fedort.wire.address import Address
 from fedort.wire.credentials import Credential
@@ -41,11 +42,20 @@ class Host:
     board: Switchboard
 
     def __init__(
-        self, listen: str, credential: PathLike | None, insecure: bool, status: int | str | None
+        self,
+        listen: str,
+        credential: PathLike | None,
+        insecure: bool,
+        status: int | str | None,
+        web: str | None = None,
+        web_origins: Iterable[str] = (),
+        web_certificate: PathLike | None = None,
     ) -> None:
         loaded = None if credential is None else Credential.load(Path(credential)).check_dates()
         self.address = Address.parse(listen, anywhere=insecure or loaded is not None)
         self.status = None if status in (None, "off") else status_address(str(status), insecure)
+        certificate = None if web_certificate is None else Path(web_certificate)
+        self.web = WebSettings.checked(web, web_origins, certificate, loaded, insecure)
         self.admission, self._credential = Admission(loaded), Renewing(loaded) if loaded else None
         self._since = time.time()
         self.outcome: Future[None] = Future()
@@ -54,6 +64,7 @@ class Host:
         self._listening: Future[tuple[asyncio.AbstractEventLoop, asyncio.Task[None]]] = Future()
         self._run: ServedRun | None = None
         self._last_facts = without_a_run()
+        self._start_web: Callable[[], None] | None = None
 
     def start(self, work: Callable[[], Awaitable[None]], held: ExitStack) -> None:
         """Return once clients can connect. What is `held` is closed after the work and all its threads."""
@@ -82,6 +93,9 @@ class Host:
             self.status = self._page.address
             self._page.start(loop, self._facts, lambda: self.board.load.is_overloaded)
             log.info("the status page is at http://%s/", self.status)
+        if self._start_web and self.web:
+            self._start_web()
+            log.info("browsers join at %s", self.web.url)
         log.info("listening on %s for %s", self.address, purpose)
         self._listening.set_result((loop, self._task))
 
@@ -127,13 +141,19 @@ class Host:
 
     async def _serve(self, work: Callable[[], Awaitable[None]]) -> None:
         async with AsyncExitStack() as stack:
-            # Both ports are bound first, so that one in use leaves no run behind.
+            # All ports are bound first, so that one in use leaves no run behind.
             self._server, self.address = bound_server(self.address, self._credential)
             self._checker = health.aio.HealthServicer()
             stack.push_async_callback(self._wind_down)
             self._page = stack.enter_context(closing(StatusServer(self.status))) if self.status else None
             if self._page:
                 stack.push_async_callback(self._page.say_last)
+            if self.web:
+                from fedort.server.web.listener import Listener
+
+                listener = Listener(self.web, self.board, self._credential)
+                stack.push_async_callback(listener.close)
+                self._start_web = listener.start
             add_service(self._server, self.board)
             health_pb2_grpc.add_HealthServicer_to_server(self._checker, self._server)
             if self._credential:

@@ -20,7 +20,15 @@ from fedort.store.run import OPERATIONS
 log = logging.getLogger(__name__)
 
 _MAX_INCIDENTS, _MAX_STARTS, _MAX_SITES = 50, 20, 200_000
-_ROUTINE = ("outdated", "rate", "uploads", "downloads", "idle", "overload")  # counted, and not listed
+_ROUTINE = (
+    "outdated",
+    "rate",
+    "uploads",
+    "downloads",
+    "idle",
+    "overload",
+    "challenge",
+)  # counted, and not listed
 _SAVE_SECONDS, _QUIET_SAVE_SECONDS = 1.0, 60.0
 _SAVE_SHARE = 0.02  # of the server's time, at most
 

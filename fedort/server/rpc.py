@@ -1,8 +1,6 @@
 """The gRPC server: its options, and the path of a call through parsing and admission to its handler."""
 
-import asyncio
-import math
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -10,10 +8,9 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
-from fedort.core.errors import InputError
 from fedort.server.admission import Code, Context, Denied
 from fedort.server.switchboard import Switchboard
-from fedort.server.transfers import IDLE_SECONDS
+from fedort.server.transfers import in_time
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.address import Address
@@ -50,9 +47,7 @@ def bound_server(address: Address, credential: Renewing | None) -> tuple[grpc.ai
             return server, Address(address.host, server.add_insecure_port(str(address)))
         return server, Address(address.host, server.add_secure_port(str(address), _tls(credential)))
     except RuntimeError:
-        raise InputError(
-            f"cannot listen on {address}: the port is in use, or the address is not this machine's"
-        ) from None
+        raise address.taken() from None
 
 
 def _tls(credential: Renewing) -> grpc.ServerCredentials:
@@ -96,8 +91,8 @@ class _Method:
 
     async def _give_stream(self, content: bytes, context: Context) -> None:
         async def send(data: Data) -> None:
-            self._admission.check_credential(context)
-            await _in_time(context.write(frame(pb.Chunk(), data)))
+            self._admission.check_credential(self._admission.certified(context))
+            await in_time(context.write(frame(pb.Chunk(), data)))
 
         async with self._refusing(context):
             await self._serve(self._admitted(self._request.FromString(content), context), send)
@@ -105,19 +100,19 @@ class _Method:
     async def _take_stream(self, _: object, context: Context) -> bytes:
         async def pieces(chunk: pb.UploadChunk, data: Data) -> AsyncIterator[tuple[int, Data]]:
             yield chunk.offset, data
-            while (content := await _in_time(context.read())) is not grpc.aio.EOF:
-                self._admission.check_credential(context)
+            while (content := await in_time(context.read())) is not grpc.aio.EOF:
+                self._admission.check_credential(self._admission.certified(context))
                 chunk, data = unframe(pb.UploadChunk, content)
                 yield chunk.offset, data
 
         async with self._refusing(context):
-            first = await _in_time(context.read())
+            first = await in_time(context.read())
             opening, data = unframe(pb.UploadChunk, b"" if first is grpc.aio.EOF else first)
             reply = await self._serve(self._admitted(opening, context), pieces(opening, data))
             return bytes(reply.SerializeToString())
 
     def _admitted(self, request: Any, context: Context) -> Any:
-        self._board.admit(request if isinstance(request, pb.Caller) else request.caller, context)
+        self._board.admit(protocol.caller_of(request), self._admission.certified(context))
         return request
 
     def _serve(self, *arguments: Any) -> Any:
@@ -133,14 +128,4 @@ class _Method:
                 raise Denied(Code.INVALID_ARGUMENT, "malformed", "the message cannot be parsed") from None
         except Denied as denial:
             self._board.monitor.note_refusal(denial.reason, str(denial))
-            pause = denial.retry_after
-            pacing = () if pause is None else ((protocol.RETRY_AFTER, str(math.ceil(1000 * pause))),)
-            await context.abort(denial.code, str(denial), pacing)
-
-
-async def _in_time(step: Awaitable[Any]) -> Any:
-    try:
-        async with asyncio.timeout(IDLE_SECONDS):
-            return await step
-    except TimeoutError:
-        raise Denied(Code.DEADLINE_EXCEEDED, "stalled", "the transfer has stalled") from None
+            await context.abort(denial.code, str(denial), tuple(denial.trailers.items()))

@@ -33,6 +33,7 @@ class Server:
     Call `run`, or use it as a context manager, which serves in the background. Port 0 takes a free port,
     and `address` then says which. With a `credential`, it speaks TLS and serves only enrolled devices.
     `status` is the port, or HOST:PORT, of the status page and the metrics. None or "off" serves neither.
+    `web` is a HOST:PORT for browsers and invited devices. docs/browsers.md has its two options.
     A server does not train: `engine` only has it refuse a model that such devices could not train.
     `on_round` is called from another thread with each round's metrics. `model`, `example_input` and `test`
     are as for `simulate`, and a module gets the trained weights when `run` or `wait` returns.
@@ -47,6 +48,9 @@ class Server:
         credential: PathLike | None = None,
         insecure: bool = False,
         status: int | str | None = None,
+        web: str | None = None,
+        web_origins: Iterable[str] = (),
+        web_certificate: PathLike | None = None,
         engine: str = "auto",
         model: Model | None = None,
         example_input: Any = None,
@@ -58,7 +62,7 @@ class Server:
         self._experiment, model_given, examples = join(experiment, model, example_input, test, "Server")
         check_servable(self._experiment)
         self._output = Path(output)
-        self._host = Host(listen, credential, insecure, status)
+        self._host = Host(listen, credential, insecure, status, web, web_origins, web_certificate)
         self._on_round = on_round
         self._hooks = Hooks(
             strategy, tuple(callbacks), self._call_back, Compute(engine), model=model_given, test=examples
@@ -74,6 +78,11 @@ class Server:
     def status_url(self) -> str | None:
         """The address of the status page, if one is served."""
         return f"http://{self._host.status}/" if self._host.status else None
+
+    @property
+    def web_url(self) -> str | None:
+        """The address of the page by which a browser joins, if one is served."""
+        return self._host.web.url if self._host.web else None
 
     def run(self) -> Run:
         """Serve until the run is complete."""

@@ -1,5 +1,6 @@
 """The RPC handlers. Callers have passed admission, and the lease manager makes every decision."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from fedort.rounds.messages import Participation
 from fedort.server.admission import Code, Denied
 from fedort.server.lease_manager import LeaseManager
 from fedort.server.leases import Lease, UpdateRefused
+from fedort.server.linked import linked_graphs
 from fedort.server.roster import HEARTBEAT_SECONDS, Claim
 from fedort.server.transfers import Published, Slots
 from fedort.store.bundle import INDEX
@@ -45,6 +47,8 @@ class Service:
         self._novelties = sorted({key for task in tasks for key in protocol.beyond_format_1(task)})
         how = "noisy" if self._plan.moments else "secure"
         self._novelties += [f"{how} sums of the features"] * manager.statistics.is_masked
+        self._linking = asyncio.Lock()
+        self._linked: dict[str, Published] = {}  # made when a first device asks for them
         self.uploads = Slots(self.limits.max_uploads, "uploads")
         self.downloads = Slots(self.limits.max_downloads, "downloads")
 
@@ -67,6 +71,12 @@ class Service:
         self._require_format(request.caller)
         if self._is_outdated(request):
             return pb.CheckInReply(bundle_changed=pb.Acknowledgement())
+        if request.wants_linked:
+            async with self._linking:
+                plan = self._plan
+                self._linked = self._linked or await asyncio.to_thread(
+                    linked_graphs, plan.bundle, plan.channels.program
+                )
         manager, client = self.manager, request.caller.client_id
         reply = await self._offer(request) if manager.end is None else pb.CheckInReply()
         if manager.end is not None:
@@ -77,6 +87,9 @@ class Service:
             newest, personal = manager.newest, self._plan.channels.split.personal_names
             given = self._given(manager.published, newest.counted.get(client, 0))
             reply.newest.CopyFrom(pb.Model(round=newest.round, personal=personal, **given))
+        for answer, name in (("lease", protocol.LINKED), ("newest", protocol.PREDICTOR)):
+            if request.wants_linked and reply.HasField(answer) and name in self._linked:
+                getattr(reply, answer).extras[name].CopyFrom(self._linked[name].blob)
         return reply
 
     async def Heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatReply:
@@ -113,6 +126,12 @@ class Service:
                 if self._lease(opening.caller, opening.lease_id).verdict is None:
                     self._store(lease, offset, data)
         return pb.UploadReply(received=lease.upload.received)
+
+    async def UploadOne(self, chunk: pb.UploadChunk) -> pb.UploadReply:
+        async def pieces() -> AsyncIterator[tuple[int, Data]]:
+            yield chunk.offset, chunk.data
+
+        return await self.Upload(chunk, pieces())
 
     async def Report(self, request: pb.ReportRequest) -> pb.ReportReply:
         lease = self._lease(request.caller, request.lease_id)
@@ -194,7 +213,7 @@ class Service:
             return
         lease = self.manager.leases.get(request.caller.client_id)
         offered = [*filter(None, [self.manager.upcoming]), *self.manager.published.values()]
-        offered += lease.downloads.values() if lease else ()
+        offered += [*self._linked.values(), *(lease.downloads.values() if lease else ())]
         content = next((vector.content for vector in offered if vector.blob.digest == request.digest), None)
         if content is None:
             raise Denied(Code.NOT_FOUND, "outdated", "the server holds nothing with that digest")

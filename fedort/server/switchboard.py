@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedort.config.settings import ServerSettings
-from fedort.server.admission import Admission, Code, Context, Denied
+from fedort.server.admission import Admission, Code, Denied, Peer
 from fedort.server.monitor import Monitor
 from fedort.server.overload import Load
 from fedort.server.service import Service
@@ -31,15 +31,13 @@ class Switchboard:
     def monitor(self) -> Monitor:
         return self.service.manager.monitor if self.service else self._idle_monitor
 
-    def admit(self, caller: pb.Caller, context: Context) -> None:
+    def admit(self, caller: pb.Caller, peer: Peer | None) -> None:
         """Raise Denied unless the call may go ahead."""
         service = self.service
         if (overloaded := self.load.note_call(time.monotonic())) and service:
             service.manager.roster.excuse(overloaded)  # their heartbeats may be in the backlog
         try:
-            self.admission.admit(
-                caller, context, (service.limits if service else self._idle_limits).max_calls
-            )
+            self.admission.admit(caller, peer, (service.limits if service else self._idle_limits).max_calls)
         except Denied as denial:
             if service and denial.code == Code.UNAUTHENTICATED:  # it will not be back, so do not wait for it
                 service.dismiss(caller, f"was shut out: {denial}")

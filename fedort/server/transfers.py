@@ -7,7 +7,7 @@ import mmap
 import random
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,3 +146,12 @@ class Slots:
         finally:
             if self._holders.get(client) is task:
                 del self._holders[client]
+
+
+async def in_time(step: Awaitable[Any]) -> Any:
+    """Await one step of a transfer, or raise Denied if it stalls."""
+    try:
+        async with asyncio.timeout(IDLE_SECONDS):
+            return await step
+    except TimeoutError:
+        raise Denied(Code.DEADLINE_EXCEEDED, "stalled", "the transfer has stalled") from None

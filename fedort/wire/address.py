@@ -3,6 +3,7 @@
 import ipaddress
 from dataclasses import dataclass
 from typing import Self
+from urllib.parse import SplitResult, urlsplit
 
 from fedort.core.errors import InputError
 
@@ -34,5 +35,31 @@ class Address:
         except ValueError:
             return self.host.lower() == "localhost"
 
+    def taken(self) -> InputError:
+        """The error for a failure to listen here."""
+        return InputError(
+            f"cannot listen on {self}: the port is in use, or the address is not this machine's"
+        )
+
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
+
+
+def parse_url(text: str, what: str) -> tuple[SplitResult, Address]:
+    """The parts of a web address, and its host and port."""
+    try:
+        parts = urlsplit(text.strip())
+        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.hostname.isascii()
+            and not parts.username
+        ):
+            return parts, Address(f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname, port)
+    except (ValueError, KeyError):
+        pass
+    shown = text.partition("#")[0]
+    raise InputError(
+        f"{what}: {shown!r} is not a web address in ASCII; write one such as https://fl.example.org"
+    )

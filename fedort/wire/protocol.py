@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 import xxhash
@@ -18,6 +19,7 @@ CHUNK_BYTES = 2**20
 SMALLEST_CHUNK_BYTES = 2**12
 MAX_MESSAGE_BYTES = 8 * 2**20
 RETRY_AFTER = "retry-after-ms"  # trailing metadata, with RESOURCE_EXHAUSTED
+LINKED, PREDICTOR = "linked", "predictor"  # the extras for a device that can only run graphs
 KEEPALIVE_MS = 10_000
 MAX_ID_LENGTH = 128
 MAX_OPEN_RUNS = 100
@@ -62,6 +64,11 @@ _FIRST_LOCAL_KEYS = {
 
 # This digest catches accidents, and TLS catches attacks. SHA-256 would take a third of a round's time.
 VectorDigest = xxhash.xxh3_128
+
+
+def caller_of(request: Any) -> pb.Caller:
+    caller: pb.Caller = request if isinstance(request, pb.Caller) else request.caller
+    return caller
 
 
 def describe(content: memoryview) -> pb.Blob:
