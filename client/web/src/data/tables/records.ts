@@ -22,7 +22,8 @@ export const records: Records = (text, separator, take) => {
     fastMode: false, // which would split all the lines at once
     step: ({ data, errors }) => {
       if (errors.length) throw new Malformed("a quote is left open, or text follows a closing quote");
-      take(checked(data));
+      // Python strips each line of a spaced table, and with that the line breaks inside quotes.
+      take(checked(separator === SPACE ? data.map((cell) => cell.replaceAll("\n", "")) : data));
     },
   });
 };
