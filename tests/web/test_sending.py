@@ -180,14 +180,22 @@ def test_an_update_has_the_same_bytes_and_leaves_the_same_state(tab, compression
 HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16)
 
 
+def assert_packed_alike(tab, kind, values):
+    setting = Setting(replace(TRAIN, compression=Compression(kind=kind)), len(values))
+    vectors = setting.vectors(lambda n: np.resize(values, n))
+    packed = setting.in_tab(tab, "ada", vectors, {})[0]["packed"]
+    assert packed.tobytes() == bytes(as_bytes(setting.in_python("ada", vectors, {})[0].packed))
+
+
 def test_halves_round_to_even_at_every_midpoint(tab):
     exact = HALVES[:0x7800].astype(np.float32)
     middles = (exact[:-1] + exact[1:]) / 2
     values = np.concatenate([middles, -np.nextafter(middles, 0), np.nextafter(middles, np.inf)])
-    setting = Setting(replace(TRAIN, compression=Compression(kind="fp16")), len(values))
-    vectors = setting.vectors(lambda n: np.resize(values, n))
-    packed = setting.in_tab(tab, "ada", vectors, {})[0]["packed"]
-    assert packed.tobytes() == bytes(as_bytes(setting.in_python("ada", vectors, {})[0].packed))
+    assert_packed_alike(tab, "fp16", values)
+
+
+def test_int8_agrees_in_the_few_of_a_million_values_that_float32_rounds_up(tab):
+    assert_packed_alike(tab, "int8", np.random.default_rng(0).uniform(0.5, 1, 500_000))
 
 
 @pytest.mark.parametrize("encoding", ["", "fp16"])
