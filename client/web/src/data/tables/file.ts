@@ -13,7 +13,7 @@ export interface TextFile {
   readonly content: string;
 }
 
-/** As text and cells, a file takes about ten times its size, and a tab has little memory. */
+/** As text and cells, a file takes some twenty times its size, and a tab has little memory. */
 export const MAX_BYTES = 64 * 2 ** 20;
 export const PICTURE = /\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[pgb]m|hei[cf]|dcm)$/i;
 
