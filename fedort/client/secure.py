@@ -45,6 +45,8 @@ class Terms:
                 packing,
                 max(self._min_cohort, task.shares.survivors if task.shares else 0),
             )
+        if task.shares:
+            raise Declined("the server asks for an update with only a share of the noise, and no masking")
         if task.kind == "measure" and not task.moments:
             raise InputError(
                 "the server asks for the sums of the features in a task without secure aggregation"

@@ -49,6 +49,8 @@ def check_grid(clipping: Clipping, shares: Shares) -> None:
             "a share of the distributed noise would be too small for the grid of the secure sum; "
             "use more noise, or a smaller cohort"
         )
+    if max(clipping.norm, clipping.noise, clipping.count_noise) > 2**53 * shares.grid:
+        raise InputError("the grid of the secure sum is too fine for the distributed noise to be drawn on it")
 
 
 def with_share(values: Array, deviation: float, grid: float, noise: Noise, *labels: str | int) -> Array:

@@ -7,6 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedort
+from fedort.client.secure import Terms
+from fedort.config.settings import LocalSettings
+from fedort.privacy.shares import check_grid
+from fedort.rounds.messages import Clipping, Shares, Task
 from fedort.secure_aggregation.fixed_point import FixedPoint
 from fedort.secure_aggregation.graph import design
 from tests.privacy.test_mechanism import Federation
@@ -48,3 +52,12 @@ def test_a_run_spends_what_its_renyi_divergence_allows_and_keeps_its_shares(simu
         simulate(private | {"privacy.clip": 0.1, "privacy.max_colluding": 0.4})
     with pytest.raises(fedort.InputError, match="too small for the grid"):
         simulate({"privacy": SHARED | {"clip": 1, "noise_multiplier": 1e-7}}, "faint")
+
+
+def test_a_device_sends_no_share_of_noise_in_the_clear_or_on_a_grid_without_end():
+    clipping = Clipping(1.0, noise=0.5)
+    task = Task("train", 1, 0, LocalSettings(), clipping=clipping, shares=Shares(2.0**-16, 2))
+    with pytest.raises(fedort.InputError, match="only a share of the noise"):
+        Terms(False, None).sender(None, None, task, None)
+    with pytest.raises(fedort.InputError, match="too fine"):
+        check_grid(clipping, Shares(1e-310, 2))
