@@ -23,7 +23,7 @@ FOLDER_VARIABLE = "FEDORT_RUNTIME"
 _CUDA_11 = ("nvidia-cudnn-cu11<9", *(f"nvidia-{name}-cu11" for name in ("cuda-runtime", "cufft", "curand")))
 # What `fedort install` puts into the runtime folder: the wheel, and what it needs beside the GPU's driver.
 RUNTIMES = {
-    "cuda13": (f"{STOCK_CUDA}[cuda,cudnn]>=1.29",),
+    "cuda13": (f"{STOCK_CUDA}[cuda,cudnn]>=1.32",),
     "cuda12": (f"{STOCK_CUDA}[cuda,cudnn]==1.26.*",),
     "cuda-training": (f"{TRAINING_CUDA}==1.19.2", *_CUDA_11),
     "webgpu": (f"{STOCK_CPU}>=1.32", "onnxruntime-ep-webgpu>=0.5"),

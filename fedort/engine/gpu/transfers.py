@@ -45,7 +45,7 @@ class FlatCopies:
             session.run_with_iobinding(binding, self._options)
 
     def read(self) -> Array:
-        if VERSION < (1, 20):  # whose Concat first sends the GPU eight bytes for each value
+        if VERSION < (1, 32):  # whose Concat first sends the GPU eight bytes for each value
             return np.concatenate(
                 [np.empty(0, np.float32), *(t.numpy().ravel() for _, run in self._runs for t in run)]
             )
