@@ -32,9 +32,12 @@ export interface ClientOptions {
   readonly approve?: (job: Job) => boolean | Promise<boolean>;
   /** Go on to the server's next run, so that only `stop` ends `run`. */
   readonly stay?: boolean;
-  /** How many seconds to keep trying a server that does not answer. By default 60 for `check`, and for ever for `run`. */
+  /**
+   * How many seconds to keep trying a server that does not answer. By default `check` tries for 30, and `run`
+   * for 300 before the first answer and for ever after it.
+   */
   readonly wait?: number;
-  /** Decline a model whose files and weights are larger. It is 256 MiB by default. */
+  /** Decline a model whose files, weights or algorithm's variables are larger. It is 256 MiB by default. */
   readonly maxBytes?: number;
 
   /** Download and store each round's model, for `predict`. Giving `onModel` implies it. */

@@ -55,6 +55,10 @@ export interface Index {
   readonly format?: number;
   readonly manifest: { readonly parameters: readonly Parameter[] };
   readonly signature: Signature;
+  /** The experiment's [model] table. */
+  readonly settings?: {
+    readonly loss?: readonly { readonly kind?: string; readonly class_weights?: readonly number[] | null }[];
+  };
   /** False where ORT's graph optimizer was seen to break this model. */
   readonly optimize?: boolean;
   /** 2 where a BatchNorm would normalize a single value of each channel. */
@@ -67,6 +71,17 @@ export interface Index {
   /** Each file's SHA-256. */
   readonly files: Readonly<Record<string, string>>;
 }
+
+/** A bundle as a device holds it: the index, and the files that every graph or an evaluation needs. */
+export interface Bundle {
+  readonly index: Index;
+  readonly manifest: Manifest;
+  /** Frozen weights, which are the graphs' external data. */
+  readonly constants: Uint8Array;
+  readonly evalGraph: Uint8Array;
+}
+
+export const CONSTANTS = "constants.bin";
 
 /** The layout of a model's flat vector. Weights come first, so each role is one slice. */
 export class Manifest {

@@ -33,7 +33,7 @@ function asciiJson(value: Label | null): string {
 const MULTIPLIER = 0x2360ed051fc65da44385df649fccf645n;
 
 /** The generator that `numpy.random.PCG64(seed).random_raw` draws from. */
-function pcg64(seed: bigint): () => bigint {
+export function pcg64(seed: bigint): () => bigint {
   const words = seedSequence(seed);
   const joined = (...order: number[]): bigint =>
     order.reduce((value, at) => (value << 32n) | BigInt(words[at] ?? 0), 0n);
