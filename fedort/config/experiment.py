@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -165,10 +166,13 @@ def locate_model(
 
 
 def _expand_home(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:  # no such user, so the tilde is just part of a name
-        return Path(text)
+    """Expand ~ and ~user. Where there is no such user, the tilde is just part of a name."""
+    path = Path(text)
+    with suppress(RuntimeError):
+        first = Path(*path.parts[:1])
+        if first.name == "~" or first.expanduser().is_dir():  # Windows makes up a home for any name
+            return path.expanduser()
+    return path
 
 
 def _locate_data(data: DataSettings, locate: Callable[[str], str]) -> DataSettings:
