@@ -6,6 +6,7 @@ import pytest
 import fedort
 from tests.support import federation
 from tests.support.federation import assert_same_weights, snapshot
+from tests.support.systems import IS_WINDOWS, NO_FILE
 
 X, Y = federation.client_data()["bob"]
 
@@ -61,13 +62,16 @@ def test_a_target_that_would_be_broadcast(refuses, small_model, tmp_path):
             "simulate experiment.toml -o run --set data.test=experiment.toml",
             "no column is left to be a feature",
         ),
-        ("simulate experiment.toml -o run --set model.path=absent.onnx", "absent.onnx: No such file"),
+        ("simulate experiment.toml -o run --set model.path=absent.onnx", f"absent.onnx: {NO_FILE}"),
         ("simulate experiment.toml -o run --set model.path=test.npz", "test.npz: not an ONNX"),
         ("simulate experiment.toml -o run --set local.lr", "write KEY=VALUE"),
         ("simulate experiment.toml -o run --device tpu", "unknown device 'tpu'"),
         ("simulate experiment.toml -o clients", "clients: the folder holds other files"),
-        ("simulate experiment.toml -o test.npz/run", "test.npz/run: Not a directory"),
-        (f"inspect {'n' * 300}", "name too long"),
+        (
+            "simulate experiment.toml -o test.npz/run",
+            "test.npz: " if IS_WINDOWS else "test.npz/run: Not a directory",
+        ),
+        (f"inspect {'n' * 300}", "n" * 300 if IS_WINDOWS else "name too long"),
         ("prepare experiment.toml -o test.npz", "test.npz: it exists"),
         ("client --server 127.0.0.1:0 --wait 0 --data absent.npz", "absent.npz: No such file"),
         ("export clients -o model.onnx", "clients: not a fedort run"),

@@ -44,6 +44,7 @@ def test_errors_and_logs_are_escaped_in_a_program_too(caplog, tmp_path):
     assert caplog.messages == [f"{SHOWN} is 100%", f"{HOSTILE} is 100%"]
 
 
+@pytest.mark.posix("control characters in a file's name")
 def test_results_errors_and_usage_errors(cli, finished_run, tmp_path):
     shutil.copytree(finished_run.folder, tmp_path / HOSTILE)
     (tmp_path / "table.csv").write_text(f'x,site,y\n1,north,"{HOSTILE}"\n2,south,b\n', newline="")

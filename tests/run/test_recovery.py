@@ -114,20 +114,20 @@ def test_a_deleted_clients_folder_is_an_error(simulate):
     folder = simulate(PERSONAL).folder
     shutil.rmtree(folder / "clients")
     before = snapshot(folder)
-    with pytest.raises(fedort.InputError, match=r"run/clients/\w+/000003\.safetensors: .* is missing"):
+    with pytest.raises(fedort.InputError, match=r"run.clients.\w+.000003\.safetensors: .* is missing"):
         simulate(PERSONAL | {"rounds": 4})
     assert snapshot(folder) == before
 
 
 def test_a_clients_folder_that_is_deleted_during_a_run_is_an_error(simulate, tmp_path):
-    with pytest.raises(fedort.InputError, match=r"run/clients/\w+/000001\.safetensors: .* is missing"):
+    with pytest.raises(fedort.InputError, match=r"run.clients.\w+.000001\.safetensors: .* is missing"):
         simulate(PERSONAL, on_round=lambda _: shutil.rmtree(tmp_path / "run/clients"))
 
 
 def test_format_1_is_checked_as_far_as_it_can_be(tmp_path, caplog):
     stored = shutil.copytree(Path(make.__file__).with_name("1"), tmp_path / "stored")
     shutil.rmtree(stored / "simulated/clients")
-    with pytest.raises(DamagedError, match="simulated/clients/"):
+    with pytest.raises(DamagedError, match=r"simulated.clients."):
         make.run(stored, "simulated", 3)
 
     spent = fedort.Run(stored / "private").metrics[-1]["epsilon"]
@@ -136,7 +136,7 @@ def test_format_1_is_checked_as_far_as_it_can_be(tmp_path, caplog):
     assert "ledger does not fit the run; going back to round 1" in caplog.text
 
     edit(stored / "buffered/run.json", b'"stopping"', b'"stoppinf"')
-    with pytest.raises(DamagedError, match=r"buffered/run\.json: the file is damaged: it lacks 'stopping'"):
+    with pytest.raises(DamagedError, match=r"buffered.run\.json: the file is damaged: it lacks 'stopping'"):
         fedort.Run(stored / "buffered")
 
     (stored / "deployed/unmasking.json").write_text('{"round": 2, "survivors": ["ada"], "format": 1}')

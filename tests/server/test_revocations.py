@@ -1,5 +1,6 @@
 """Whatever happens to the revocation list, a revoked device stays out."""
 
+import re
 import shutil
 
 import pytest
@@ -45,7 +46,7 @@ def test_a_server_does_not_start_until_enroll_has_written_the_list_again(serve, 
     bob, ada = tls(office, "bob"), tls(office, "ada")
     revoke(office, "bob")
     mishap(office / "revoked.crl")
-    with pytest.raises(fedort.InputError, match=r"office/revoked\.crl: .* run fedort enroll"):
+    with pytest.raises(fedort.InputError, match=r"office.revoked\.crl: .* run fedort enroll"):
         serve(credential=office / "server.pem")
     assert "written again" in "".join(enroll(office))
     server = serve(credential=office / "server.pem")
@@ -70,7 +71,7 @@ def test_a_server_that_was_given_only_the_list_notices_its_loss(office, tmp_path
     running = start(tmp_path)
     (tmp_path / "revoked.crl").unlink()
     assert serial in running
-    with pytest.raises(fedort.InputError, match=f"remove both it and {tmp_path / 'revocations'}"):
+    with pytest.raises(fedort.InputError, match=re.escape(f"remove both it and {tmp_path / 'revocations'}")):
         start(tmp_path)
     shutil.rmtree(tmp_path / "revocations")
     assert serial not in start(tmp_path)

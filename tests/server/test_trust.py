@@ -1,5 +1,6 @@
 """TLS and credentials, on a real server."""
 
+import shutil
 import subprocess
 
 import grpc
@@ -149,6 +150,7 @@ def test_a_client_says_why_tls_fails(server, serve, office, experiment_file, tmp
         fails(fake.address, office / "devices/ada.pem", "cannot be trusted")
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_an_existing_authority_below_a_root(serve, tmp_path):
     def openssl(command):
         subprocess.run(["openssl", *command.split()], cwd=tmp_path, check=True, capture_output=True)

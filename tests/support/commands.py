@@ -75,7 +75,7 @@ class Command:
         lines = self.exits(status).stderr.splitlines()
         assert [line for line in lines if line.startswith("fedort: ")] == lines[-1:] != [], self.stderr
         for word in words:
-            assert str(word) in lines[-1]
+            assert str(word).replace(os.sep, "/") in lines[-1].replace(os.sep, "/")
         assert self.stdout == ""
         return self
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+NO_FILE = "" if IS_WINDOWS else "No such file"  # Windows' own words depend on the call and on the language
 _IS_HERE = {"posix": not IS_WINDOWS, "linux": sys.platform == "linux"}
 
 

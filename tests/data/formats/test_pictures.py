@@ -70,7 +70,7 @@ def test_a_site_that_lacks_a_class_numbers_the_others_alike(tmp_path):
     south = put(tmp_path / "south", "cat/a.png", Image.new("L", (1, 1)))
     shared = inferred(RGB, north, south)
     assert [load(site, RGB, schema=shared).arrays["target"].tolist() for site in (north, south)] == [[1], [0]]
-    with pytest.raises(InputError, match=r"north/Dog: 'Dog' is not one of data\.classes: cat, cow"):
+    with pytest.raises(InputError, match=r"north.Dog: 'Dog' is not one of data\.classes: cat, cow"):
         arrays(north, RGB, classes=["cat", "cow"])
 
 
@@ -105,7 +105,7 @@ def test_a_broken_picture_is_named(tmp_path, spoil, message):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (30, 30, 3), np.uint8))
     put(put(tmp_path, "0/good.png", noise), "1/bad.png", noise)
     (tmp_path / "1" / "bad.png").write_bytes(spoil((tmp_path / "1" / "bad.png").read_bytes()))
-    with pytest.raises(InputError, match=rf"1/bad\.png: .*{message}"):
+    with pytest.raises(InputError, match=rf"1.bad\.png: .*{message}"):
         arrays(tmp_path, RGB)
 
 
