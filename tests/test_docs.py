@@ -1,7 +1,9 @@
 """The manual's links work, it leaves out no key or option, and the programs in client/ and server/ run."""
 
+import plistlib
 import re
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 
@@ -98,6 +100,13 @@ def test_the_service_units_commands(demo_folder, tmp_path, cli):
     assert (tmp_path / "newest.onnx").read_bytes() == fedort.Run(tmp_path / "run").export(
         tmp_path / "last.onnx"
     ).read_bytes()
+
+
+def test_windows_and_macos_services_run_the_unit_s_command():
+    unit = re.search(r"ExecStart=\S+ (.*)", (ROOT / "client/fedort-client.service").read_text())[1]
+    assert ElementTree.parse(ROOT / "client/fedort-client.xml").findtext("arguments") == unit
+    job = plistlib.loads((ROOT / "client/org.fedort.client.plist").read_bytes())
+    assert job["ProgramArguments"][1:] == unit.split()
 
 
 EXPERIMENTS = sorted(

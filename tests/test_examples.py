@@ -19,6 +19,7 @@ from tests.support.manual import EXAMPLES, ROOT, Shell
 NOT_RUN = {
     ("README.md", "make demo"): "installs packages; .ci/check-wheel installs fedort and runs the demo",
     ("README.md", "make test"): "is these tests",
+    ("README.md", "py -m venv"): "needs Windows; .ci/test-windows installs fedort and runs the demo",
     ("benchmarks.md", "make bench"): "downloads PyTorch and data; test_bench.py checks its arguments",
     ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
     ("benchmarks.md", "flamby.py"): "needs data that is not in the project",
@@ -247,6 +248,7 @@ def test_no_example_is_left_out_silently():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES_WITH_CODE)
+@pytest.mark.posix("symbolic links")
 def test_the_page_runs(page, demo_folder, tmp_path, cli):
     folder = shutil.copytree(demo_folder, tmp_path / "demo")
     (folder / "simulations").symlink_to(ROOT / "simulations")
