@@ -17,6 +17,7 @@ from tests.support import federation
 from tests.support.commands import PATIENCE
 from tests.support.devices import Device, leased
 from tests.support.federation import assert_same_weights, snapshot, untimed
+from tests.support.systems import IS_WINDOWS
 
 PERSONAL = {"strategy.personal": ["b2"]}
 PRIVATE = {"privacy.clip": 0.1, "privacy.noise_multiplier": 1.5}
@@ -78,7 +79,7 @@ def test_a_run_that_has_no_copy_of_a_lost_file_is_left_alone(folder, simulate, f
     simulate({"keep_rounds": 1})
     (folder / name).unlink()
     before = snapshot(folder)
-    with pytest.raises(fedort.InputError, match=re.escape(name)):
+    with pytest.raises(fedort.InputError, match=re.escape(str(Path(name)))):
         simulate()
     assert snapshot(folder) == before
     if name == "metrics.jsonl":
@@ -89,7 +90,7 @@ def test_a_run_that_has_no_copy_of_a_lost_file_is_left_alone(folder, simulate, f
 def test_a_checkpoint_that_cannot_be_opened_is_not_taken_for_a_damaged_one(folder, simulate):
     (path := folder / "rounds/000003.safetensors").unlink()
     path.mkdir()
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(PermissionError if IS_WINDOWS else IsADirectoryError):
         simulate()
     assert len(fedort.Run(folder).metrics) == 3
 
@@ -258,7 +259,11 @@ def test_a_new_run_replaces_a_devices_model_only_with_a_trained_one(federate, se
     assert seen[0] == trained != path.read_bytes()
 
 
-@pytest.mark.parametrize("round_number", [0, 1], ids=["while it is fetched", "before it is loaded"])
+@pytest.mark.parametrize(
+    "round_number",
+    [pytest.param(0, marks=pytest.mark.posix("deleting an open file")), 1],
+    ids=["while it is fetched", "before it is loaded"],
+)
 def test_a_cached_bundle_that_is_deleted_during_a_start_is_fetched_again(federate, tmp_path, round_number):
     cache, deleted = tmp_path / "state/cached-bundle", []
 
