@@ -153,6 +153,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike(write_run, report):
     assert losses == pytest.approx({number: lines[number - 1]["train_loss"] for number in losses}, rel=1e-3)
 
 
+@pytest.mark.linux("a file name that is not Unicode")
 def test_a_folder_whose_name_is_not_utf_8(write_run, report):
     assert list(report(write_run(os.fsdecode(b"caf\xe9"), accuracies(0.5))).table("figures")) == [
         "caf\\udce9"
