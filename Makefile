@@ -55,6 +55,11 @@ soak: $(SOAKS)
 $(SOAKS): soak-%: $(VENV)/dev
 	$(BIN)/python benchmarks/deployment/crashes.py $(firstword $(subst -, ,$*)) 250 $(word 2,$(subst -, ,$*))
 
+# Windows' Python under Wine: alone, and with Linux's.
+.PHONY: test-windows
+test-windows:
+	bash .ci/test-windows $(ARGS)
+
 # The tests that can use a GPU, on a real one: DEVICE=cuda, the default, or webgpu. RUNTIME=cuda-training gives both
 # engines. Without TF32, a GPU is held to the CPU's tolerances.
 GPU := $(or $(DEVICE),cuda)

@@ -5,6 +5,7 @@
 FROM python:3.12 AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY fedort /source/fedort
+COPY client/web /source/client/web
 COPY kernels /source/kernels
 RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
 

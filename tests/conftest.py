@@ -130,7 +130,7 @@ def serve(experiment_file, tmp_path, monkeypatch):
         def start(overrides=None, **options):
             experiment = fedort.Experiment.load(experiment_file, {"rounds": 1, "round.clients": 1})
             experiment = experiment.override(overrides or {})
-            server = fedort.Server(experiment, tmp_path / "run", listen="127.0.0.1:0", **options)
+            server = fedort.Server(experiment, tmp_path / "run", **{"listen": "127.0.0.1:0"} | options)
             return stack.enter_context(server)
 
         yield start

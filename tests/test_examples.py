@@ -23,7 +23,10 @@ NOT_RUN = {
     ("benchmarks.md", "make bench"): "downloads PyTorch and data; test_bench.py checks its arguments",
     ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
     ("benchmarks.md", "flamby.py"): "needs data that is not in the project",
-    ("engines.md", "pip "): "downloads CUDA wheels and needs a GPU; make test-gpu installs the same ones",
+    (
+        "gpus.md",
+        "fedort ",
+    ): "downloads CUDA and needs a GPU; make test-webgpu installs and trains with webgpu",
     (
         "language-models.md",
         "fedort ",

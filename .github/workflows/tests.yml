@@ -40,4 +40,4 @@ jobs:
         # With CI set, a test that needs another system, a browser or the native kernels would fail, not skip.
         run: |
           python -m pip install --constraint constraints.txt --editable '.[dev]'
-          CI='' PYTHONUTF8=1 python -m pytest --numprocesses auto --dist worksteal -m 'not slow' -ra
+          CI='' PYTHONUTF8=1 python -m pytest --numprocesses auto --dist worksteal -m 'not slow and not web' -ra

@@ -42,7 +42,8 @@ class Proxy:
 
     def __exit__(self, *exception: object) -> None:
         self._closed.set()
-        self._listener.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # only Linux needs this to end `accept`, and others refuse it
+            self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
     def _accept(self) -> None:

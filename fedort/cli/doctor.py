@@ -2,7 +2,6 @@
 
 import platform
 import sys
-import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 from fedort.cli.commands import fedort
 from fedort.cli.terminal import say
 from fedort.core.errors import FedortError
+from fedort.core.files import scratch_folder
 from fedort.engine import wheels
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _examine() -> Iterator[Finding]:
     usable = ["cpu", *(device for verdict, device, _ in gpus if verdict == _OK)]
     for other in [device for device in usable if device.startswith("webgpu")][1:]:
         usable.remove(other)  # a process has only one such adapter, so the others get their trial alone
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+    with scratch_folder() as scratch:
         try:
             bundle = build_bundle(
                 ModelSettings(name="cnn", input_shape=(1, 8, 8)), 0, Path(scratch, "bundle")

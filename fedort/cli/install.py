@@ -4,14 +4,13 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import click
 
 from fedort.cli.commands import fedort
 from fedort.cli.terminal import say
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import PARTIAL
+from fedort.core.files import PARTIAL, remove_folder
 from fedort.engine import nvidia, wheels
 
 _MARK = "fedort-runtime.txt"  # by which a folder is known to be ours to replace
@@ -34,13 +33,13 @@ def install(runtime: str) -> None:
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise InputError(f"{folder} holds other files; let {wheels.FOLDER_VARIABLE} name a new folder")
     if runtime == "cpu":
-        _remove(folder)
+        remove_folder(folder)
         say("fedort uses the onnxruntime that it was installed with")
         return
     runtime = _cuda_for_this_machine() if runtime == "cuda" else runtime
     if reason := wheels.why_not(runtime):
         raise InputError(f"{runtime}: {reason}")
-    _remove(partial := folder.with_name(folder.name + PARTIAL))
+    remove_folder(partial := folder.with_name(folder.name + PARTIAL))
     try:
         partial.mkdir(parents=True)
     except OSError as error:
@@ -51,10 +50,10 @@ def install(runtime: str) -> None:
         if subprocess.run([*_installer(), "--target", partial, *wheels.RUNTIMES[runtime]]).returncode:
             raise FedortError(f"{runtime} could not be installed, and nothing has changed")
         (partial / _MARK).write_text(f"{runtime}\n", encoding="utf-8")
-        _remove(folder)
+        remove_folder(folder)
         partial.rename(folder)
     finally:
-        _remove(partial)
+        remove_folder(partial)
     say(f"installed {runtime} in {folder}", "fedort doctor tries it")
 
 
@@ -71,8 +70,3 @@ def _installer() -> list[str]:
     if uv := shutil.which("uv"):  # whose environments have no pip
         return [uv, "pip", "install", "--python", sys.executable]
     raise InputError("this Python has no pip; get it with: python -m ensurepip")
-
-
-def _remove(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)

@@ -1,6 +1,5 @@
 """A bundle's graphs, loaded after they have been edited, with their constants left where they lie."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from fedort.core.files import scratch_folder
 from fedort.engine.compute import Compute
 from fedort.engine.gpu.rewrites import for_gpu
 from fedort.engine.runtime import VERSION, ort, session_options
@@ -27,7 +27,7 @@ def read_graph(bundle: Bundle, name: str, compute: Compute) -> onnx.ModelProto:
 @contextmanager
 def beside_constants(model: onnx.ModelProto, bundle: Bundle) -> Iterator[Path]:
     """The path of a temporary copy of the model, beside a link to the bundle's constants."""
-    with tempfile.TemporaryDirectory(prefix="fedort-") as scratch:
+    with scratch_folder() as scratch:
         (path := Path(scratch, "model.onnx")).write_bytes(model.SerializeToString())
         path.with_name(CONSTANTS).symlink_to((bundle.folder / CONSTANTS).absolute())
         yield path

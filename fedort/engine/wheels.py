@@ -7,12 +7,13 @@ Nothing here imports onnxruntime, so it serves when that is broken.
 import importlib.util
 import os
 import platform
-import shlex
 import sys
 from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+
+from fedort.core.system import system
 
 TRAINING_CPU, TRAINING_CUDA = "onnxruntime-training-cpu", "onnxruntime-training"
 STOCK_CPU, STOCK_CUDA = "onnxruntime", "onnxruntime-gpu"
@@ -83,7 +84,7 @@ def install_command(runtime: str) -> str:
 
 def swap_to(wheel: str) -> str:
     """The command that leaves only this CPU wheel. All go first, since they have overwritten each other."""
-    pip, present = f"{shlex.quote(sys.executable)} -m pip", " ".join(installed())
+    pip, present = f"{system.quote(sys.executable)} -m pip", " ".join(installed())
     requirement = f"{wheel}==1.19.2" if wheel == TRAINING_CPU else wheel
     return f"{pip} uninstall -y {present} && " * bool(present) + f"{pip} install {requirement}"
 

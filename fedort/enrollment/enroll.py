@@ -127,7 +127,7 @@ class _Registry:
         path = self._folder / _DEVICES / f"{name}.pem"
         if not renew and any(map(self._is_good, self._issued.get(name, ()))):
             return f"{path}: {name} is enrolled already; --renew issues another credential"
-        if is_device(name) and name not in self._issued:
+        if system.HAS_DEVICE_NAMES and is_device(name):
             raise InputError(f"Windows cannot have a file named {path.name}; choose another name")
         if twins := [
             other for other in self._issued if other != name and other.casefold() == name.casefold()

@@ -1,5 +1,6 @@
 """TLS and credentials, on a real server."""
 
+import os
 import shutil
 import subprocess
 
@@ -195,7 +196,7 @@ def test_enrolling_again_changes_only_what_is_asked(office):
     [
         ({"devices": ["../ca"]}, "a device's name"),
         ({"devices": ["Ada"]}, "one file on some systems"),
-        ({"devices": ["aux.lab"]}, "Windows cannot have a file named aux.lab.pem"),
+        *[({"devices": ["aux.lab"]}, "Windows cannot have a file named aux.lab.pem")] * (os.name == "nt"),
         ({"hosts": ["example.org:443"]}, "without a port"),
         ({"revoke": ["adda"]}, "did you mean ada"),
     ],

@@ -90,7 +90,7 @@ class Browser:
 
 
 @contextmanager
-def open_browser():
+def open_browser(*flags):
     """Without Chromium, the test is skipped, which fails it in CI."""
     binary = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     chromedriver = shutil.which("chromedriver")
@@ -100,7 +100,7 @@ def open_browser():
     options.binary_location = binary
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in _FLAGS.split() + ["--no-sandbox"] * is_root:  # root cannot have one
+    for flag in [*_FLAGS.split(), *flags, *["--no-sandbox"] * is_root]:  # root cannot have one
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as driver:
         yield Browser(driver)
