@@ -2,7 +2,8 @@
 
 import * as v from "valibot";
 import { InputError } from "../core/errors.ts";
-import { decodeFormat, type Source, type TextFormat } from "../data/index.ts";
+import type { Source, TextFormat } from "../data/index.ts";
+import { decodeFormat } from "../data/settings/format.ts"; // the readers stay out of the page
 import { type DemandOptions, Demands } from "../sending/demands.ts";
 import { addressOf, invitationIn } from "../wire/address.ts";
 import { checkId } from "../wire/protocol.ts";
