@@ -11,7 +11,7 @@ import fedort
 from fedort.cli.commands import fedort as commands
 from fedort.config import settings
 from fedort.config.settings.base import Choice, Section
-from tests.support.manual import EXAMPLES, ROOT
+from tests.support.manual import EXAMPLES, PAGES, ROOT
 
 MANUAL = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
 
@@ -51,7 +51,7 @@ def test_every_link_leads_somewhere():
         return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
 
     broken = []
-    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+    for page in *PAGES.values(), ROOT / "client/README.md", ROOT / "server/README.md":
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

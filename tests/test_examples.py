@@ -20,9 +20,15 @@ NOT_RUN = {
     ("README.md", "make demo"): "installs packages; .ci/check-wheel installs fedort and runs the demo",
     ("README.md", "make test"): "is these tests",
     ("README.md", "py -m venv"): "needs Windows; .ci/test-windows installs fedort and runs the demo",
+    ("README.md", "pip install"): "downloads packages",
+    ("README.md", "demo --web"): "waits for a browser; tests/web/test_page.py joins it with one",
     ("benchmarks.md", "make bench"): "downloads PyTorch and data; test_bench.py checks its arguments",
     ("benchmarks.md", "pfllib.py"): "downloads Fashion-MNIST, and takes hours",
     ("benchmarks.md", "flamby.py"): "needs data that is not in the project",
+    ("browsers.md", "pip install"): "downloads packages",
+    ("browsers.md", "demo --web"): "waits for a browser; tests/web/test_page.py joins it with one",
+    ("browsers.md", "--web-certificate"): "needs a public certificate; tests/web/test_port.py serves its own",
+    ("browsers.md", "#invitation="): "needs that server; tests/web/test_port.py joins by a link",
     (
         "gpus.md",
         "fedort ",
@@ -92,12 +98,12 @@ class Setup:
         pass
 
 
-class Readme(Setup):
+class GettingStarted(Setup):
     def lay_out(self):
         files = {"model.onnx": "digits.onnx", "train.npz": "clients/east.npz"}
         for name, source in (files | {f"{n}.npz": f"clients/{n}.npz" for n in ("north", "south")}).items():
             shutil.copy(self.folder / source, self.folder / name)
-        experiment = next(e for e in EXAMPLES if (e.page, e.language) == ("README.md", "toml"))
+        experiment = next(e for e in EXAMPLES if (e.page, e.language) == ("getting-started.md", "toml"))
         (self.folder / "experiment.toml").write_text(experiment.text)
 
     def check(self):
@@ -105,16 +111,24 @@ class Readme(Setup):
         assert len(fedort.Run(self.folder / "runs" / "deployed").metrics) == 20
 
 
+def assert_it_learned(run):
+    first, second = fedort.Run(run).metrics
+    assert second["test_loss"] < first["test_loss"]
+
+
 class Algorithms(Setup):
+    def check(self):
+        assert_it_learned(self.folder / "runs" / "distil")
+
+
+class WriteAnAlgorithm(Setup):
     def lay_out(self):
-        first = next(e for e in EXAMPLES if (e.page, e.language) == ("algorithms.md", "python"))
+        first = next(e for e in EXAMPLES if (e.page, e.language) == ("write-an-algorithm.md", "python"))
         (self.folder / "fedcm.py").write_text(first.text)
 
     def check(self):
         assert "fedcm" in (self.folder / "report.html").read_text()
-        for name in "fedcm", "distil":
-            first, second = fedort.Run(self.folder / "runs" / name).metrics
-            assert second["test_loss"] < first["test_loss"]
+        assert_it_learned(self.folder / "runs" / "fedcm")
 
 
 class Tables(Setup):
@@ -148,17 +162,23 @@ class Deploying(Tables):
         assert len(fedort.Run(self.folder / "run").metrics) == 2
 
 
-class Devices(Setup):
+class Embedding(Setup):
+    """Each of the two clients completes a run: first the page's server's, and then `second`."""
+
     before = """
-import types, numpy
+import types, fedort, numpy
+experiment = fedort.Experiment.load("experiment.toml", {"round.clients": 1})
+second = fedort.Server(experiment, "second", listen="127.0.0.1:0")
+second.start()
 battery = types.SimpleNamespace(is_charging=lambda: True)
 read_recent_examples, inputs = lambda: "clients/north.npz", numpy.load("test.npz")["x"]
 """
-    after = "assert scores.shape == (360, 10)"
+    after = "assert scores.shape == (360, 10) and len(second.wait().metrics) == 2"
 
     def python(self, script):
-        self.shell.run("fedort server experiment.toml -o served --listen any --set round.clients=1")
-        return "-c", re.sub(r'"[\w.]+:\d+"', repr(self.shell.address), script)
+        for address in repr(self.shell.address), "second.address":
+            script = script.replace('"127.0.0.1:8080"', address, 1)
+        return "-c", script
 
 
 class Evaluation(Setup):
@@ -229,17 +249,18 @@ assert fedort.simulate(experiment, "million", data=examples, workers=1).metrics[
 
 
 SETUPS = {
-    "README.md": Readme,
     "algorithms.md": Algorithms,
     "data.md": Data,
     "deploying.md": Deploying,
-    "devices.md": Devices,
+    "embedding.md": Embedding,
     "evaluation.md": Evaluation,
     "flower.md": Flower,
+    "getting-started.md": GettingStarted,
     "models.md": Models,
     "python.md": Python,
     "simulation.md": Simulation,
     "strategies.md": Strategies,
+    "write-an-algorithm.md": WriteAnAlgorithm,
 }
 
 
