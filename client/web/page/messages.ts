@@ -14,7 +14,8 @@ export interface Message {
 
 export function messageBox({ title, details = [], advice, tone = "bad" }: Message): HTMLElement {
   const box = make("div", { class: `message ${tone}` }, make("strong", {}, title));
-  if (details.length) box.append(make("ul", {}, ...listItems(details)));
+  if (details.length > 1) box.append(make("ul", {}, ...listItems(details)));
+  else if (details[0]) box.append(make("p", {}, details[0]));
   if (advice) box.append(make("p", {}, advice));
   return box;
 }
@@ -26,9 +27,10 @@ export function tell(region: string, message?: Message): void {
 
 /** An error as a message. `fault` is what to say if the cause is something that the person gave. */
 export async function explained(error: unknown, fault: Message): Promise<Message> {
-  const details = (error instanceof Error ? error.message : String(error)).split("\n");
+  const text = error instanceof Error ? error.message : String(error);
+  const details = text.replace(/^the server at \S+ refused:/, "The server says:").split("\n");
   if (error instanceof Declined) {
-    const advice = "A device with fedort for Python can do more. Ask whoever runs the server.";
+    const advice = "fedort for Python can do more than a browser. Whoever runs the server can help.";
     return { title: "This page cannot do that", details, advice };
   }
   if (error instanceof InputError) return { ...fault, details };

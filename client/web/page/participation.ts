@@ -20,12 +20,13 @@ export class Participation {
   /** The client outlives the run, to predict with its model. */
   client: Client | undefined;
   readonly #part: Part;
-  readonly #progress = new Progress();
+  #progress: Progress;
   #isRunning = false;
 
   constructor(part: Part) {
     this.#part = part;
     mount("participation", "training");
+    this.#progress = new Progress();
     byId("join").addEventListener("click", () => void (this.#isRunning ? this.leave() : this.#join()));
   }
 
@@ -33,6 +34,9 @@ export class Participation {
   reset(): void {
     void this.client?.close();
     this.client = undefined;
+    this.#progress = new Progress();
+    byId("controls").hidden = false;
+    tell("run-alert");
   }
 
   async leave(): Promise<void> {
@@ -59,9 +63,9 @@ export class Participation {
 
   #complete(): void {
     this.#progress.end("Finished", true);
-    say("state", "");
-    byId("join").hidden = true;
     tell("run-alert", { title: "The run is complete", advice: this.#part.farewell, tone: "good" });
+    if (document.activeElement === byId("join")) byId("run-alert").focus({ preventScroll: true });
+    byId("controls").hidden = true;
   }
 
   #end(stage: string, state: string): void {

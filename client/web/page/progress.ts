@@ -23,8 +23,15 @@ export class Progress {
   readonly #losses = new Map<number, number>();
   #rounds: number | null = null;
 
+  constructor() {
+    for (const id of ["round", "loss"]) say(id, "–");
+    for (const id of ["line", "area"]) byId(id, SVGElement).removeAttribute("points");
+    byId("rounds", HTMLProgressElement).value = 0;
+    say("stage", "Not joined");
+    say("trend", "The loss on your data in each round.");
+  }
+
   start(): void {
-    byId("progress").hidden = false;
     say("stage", "Starting");
   }
 
@@ -86,10 +93,6 @@ export class Progress {
     );
     byId("line", SVGElement).setAttribute("points", points.join(" "));
     byId("area", SVGElement).setAttribute("points", `0,100 ${points.join(" ")} 100,100`);
-    say(
-      "trend",
-      `The loss on your data in each round, from ${first.toPrecision(3)} at first. Lower is better.`,
-    );
-    byId("chart").hidden = false;
+    say("trend", `The loss on your data, from ${first.toPrecision(3)} at first. Lower is better.`);
   }
 }

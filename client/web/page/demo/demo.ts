@@ -74,12 +74,16 @@ class Demo {
     const [digit, round] = [this.#digit, this.#round];
     if (round === undefined) return this.#guess.clear("The model will guess once you have joined.");
     if (!digit) return this.#guess.clear("Draw a digit, or pick one of yours.");
-    this.#isAsking = true;
-    const [reading] = await this.#read(digit).finally(() => {
-      this.#isAsking = false;
-    });
+    this.#setAsking(true);
+    const [reading] = await this.#read(digit).finally(() => this.#setAsking(false));
     if (reading) this.#guess.show(reading, round);
     if (digit !== this.#digit || round !== this.#round) await this.#ask();
+  }
+
+  /** A screen reader holds back the answers that come while more are due. */
+  #setAsking(isAsking: boolean): void {
+    this.#isAsking = isAsking;
+    byId("guess-status").setAttribute("aria-busy", String(isAsking));
   }
 
   async #read(values: Float32Array): Promise<Reading[]> {

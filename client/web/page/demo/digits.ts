@@ -15,7 +15,7 @@ const [PEN, THICKEST] = [5.5, 10];
 /** A drawing as such a digit. */
 export function digitOf(strokes: readonly Stroke[]): Float32Array {
   const [across, down] = [extent(strokes, 0), extent(strokes, 1)];
-  const pen = Math.max(PEN, THICKEST - (20 * across.size) / down.size);
+  const pen = Math.max(PEN, THICKEST - (10 * across.size) / down.size);
   const tall = (BITMAP - pen + 1) / down.size;
   const wide = Math.min(tall, (WIDEST - pen) / across.size);
   const place = ([x, y]: Point): Point => [

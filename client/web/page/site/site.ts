@@ -32,6 +32,7 @@ class Site {
       farewell: "Thank you. Nothing more will be sent, and you can close this tab.",
       onChange: (isRunning) => {
         byId("choices", HTMLFieldSetElement).disabled = isRunning;
+        byId("rename", HTMLButtonElement).disabled = isRunning;
       },
     });
     showIdentity(checked.id);
@@ -51,7 +52,7 @@ class Site {
     this.#options = options;
     this.#participation.reset();
     this.#show(undefined);
-    say("data-status", data ? `Reading ${data.name}…` : "");
+    say("data-status", data ? `Reading ${data.name}… The first time also fetches the training engine.` : "");
     if (!data) return;
     byId("format").hidden = false;
     try {

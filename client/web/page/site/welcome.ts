@@ -1,6 +1,6 @@
 /** The first step: who this device is, by an invitation or by a name. */
 
-import { type Checked, InputError } from "../../src/index.ts";
+import { type Checked, Declined, InputError } from "../../src/index.ts";
 import { byId, say } from "../dom.ts";
 import { explained, type Message, tell } from "../messages.ts";
 import { check } from "./check.ts";
@@ -15,7 +15,10 @@ export function welcome(needsInvitation: boolean): Promise<Checked> {
   const [form, name] = [byId("welcome"), byId("name", HTMLInputElement)];
   const [invitation, known] = [needsInvitation ? recall("invitation") : undefined, recall("id")];
   const refusal: Message = invitation
-    ? { title: "The invitation cannot be used", advice: ASK }
+    ? {
+        title: "The invitation cannot be used",
+        advice: known ? `Reload the page to go on as ${known}.` : ASK,
+      }
     : needsInvitation
       ? { title: "The server no longer accepts this device", advice: ASK }
       : { title: "The server does not accept this device" };
@@ -24,6 +27,11 @@ export function welcome(needsInvitation: boolean): Promise<Checked> {
   byId("naming").hidden = needsInvitation;
   byId("invited").hidden = !invitation;
   say("enter", invitation ? "Accept the invitation" : needsInvitation ? "Try again" : "Continue");
+
+  byId("rename").addEventListener("click", () => {
+    remember("id", undefined);
+    location.reload();
+  });
 
   return new Promise((resolve) => {
     const enter = async (): Promise<void> => {
@@ -34,12 +42,14 @@ export function welcome(needsInvitation: boolean): Promise<Checked> {
         const checked = await check(needsInvitation ? { invitation } : { id: name.value.trim() });
         remember("invitation", undefined);
         remember("id", checked.id);
+        byId("rename").hidden = needsInvitation;
         resolve(checked);
       } catch (error) {
         // A refused invitation must not stand in the way of a key that this browser already has.
-        if (error instanceof InputError && known) remember("invitation", undefined);
+        const isRefused = error instanceof InputError && !(error instanceof Declined);
+        if (isRefused && known) remember("invitation", undefined);
         tell("welcome-alert", await explained(error, refusal));
-        form.hidden = false;
+        form.hidden = isRefused && needsInvitation; // asking again would get the same answer
         (needsInvitation ? byId("enter") : name).focus();
       } finally {
         say("welcome-status", "");
