@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -28,12 +28,18 @@ def as_json(data):
     return {name: {"values": a.astype(float).ravel().tolist(), "shape": a.shape} for name, a in data.items()}
 
 
+@cache
+def _node():
+    """The program itself. The one on PATH may be a wrapper, whose child would outlive a kill."""
+    return subprocess.check_output(["node", "-p", "process.execPath"], text=True, timeout=PATIENCE).strip()
+
+
 class Node:
     """One process that runs some devices. client/web/test/client/driver.ts says what describes each."""
 
     def __init__(self, devices):
         self.process = subprocess.Popen(
-            ["node", PACKAGE / "test/client/driver.ts"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [_node(), PACKAGE / "test/client/driver.ts"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         with self.process.stdin as described:
             described.write(json.dumps(devices).encode())

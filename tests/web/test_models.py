@@ -9,7 +9,7 @@ from tests.support.commands import PATIENCE
 pytestmark = pytest.mark.web
 
 # Convolutions with external data, BatchNorm's statistics, and integer inputs with a recurrence.
-IN_CI = {"lenet_op9", "bn_train_op17", "lstm_batch2_tokens_op14"}
+IN_CI = {"lenet_op9", "bn1d", "lstm_batch2_tokens_op14"}
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,11 @@ def test_a_deployment_gives_what_was_simulated(host, node, simulate, overrides):
         np.testing.assert_allclose(got, expected, 0, 1e-3 if "compression.download" in overrides else 1e-5)
 
 
+def keep_only_ada(folder):
+    for name in NAMES[1:]:
+        (folder / f"clients/{name}.npz").unlink()
+
+
 def assert_trains_alike(experiment, node, tmp_path, **device):
     with fedort.Server(experiment, tmp_path / "run", listen="127.0.0.1:0", web="127.0.0.1:0") as server:
         node(server.web_url, ada=device).complete()
@@ -122,10 +127,49 @@ def test_dropout_draws_what_a_simulation_draws(experiment_file, node, tmp_path):
     for name, value in ("ratio", np.float32(0.5)), ("mode", True):
         model.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
     onnx.save(model, tmp_path / "dropout.onnx")
-    for name in NAMES[1:]:
-        (tmp_path / f"clients/{name}.npz").unlink()
+    keep_only_ada(tmp_path)
     overrides = {"model.path": "dropout.onnx", "data.clients": 1, "local.micro_batch_size": 5}
     assert_trains_alike(fedort.Experiment.load(experiment_file, overrides), node, tmp_path)
+
+
+@exhaustive
+def test_a_site_s_test_data_is_scored_by_a_user_s_metric_within_a_rate_limit(experiment_file, node, tmp_path):
+    keep_only_ada(tmp_path)
+    x, y = federation.examples(340, seed=3)
+    federation.save(tmp_path / "clients/ada.npz", (x[:40], y[:40] % 2))
+    test = federation.save(tmp_path / "tests/ada.npz", (x[40:], y[40:] % 2))
+    (tmp_path / "mine.py").write_text(
+        "def brier(probabilities, targets):\n    return (probabilities[:, 1] - targets) ** 2\n"
+    )
+    overrides = {"data.clients": 1, "data.site_test": "tests", "evaluation.metrics": ["mine.py:brier"]}
+    overrides |= {"model": {"name": "mlp", "widths": [8]}, "data.test": "", "server.max_calls": 4}
+    experiment = fedort.Experiment.load(experiment_file, overrides)
+    assert_trains_alike(experiment, node, tmp_path, test=test)
+    assert "holdout_brier" in fedort.Run(tmp_path / "run").metrics[-1]
+
+
+@exhaustive
+def test_a_table_s_last_windows_are_held_out(node, tmp_path):
+    (table := tmp_path / "clients/ada.csv").parent.mkdir()
+    series = np.c_[np.sin(np.arange(60) / 3), np.cos(np.arange(60) / 5)]
+    np.savetxt(table, series, "%.4f", ",", header="load,heat", comments="")
+    (tmp_path / "experiment.toml").write_text(
+        'rounds = 2\n[model]\nname = "mlp"\nwidths = [8]\nloss = "mse"\n'
+        '[data]\ntrain = "clients"\nclients = 1\ntarget = "load"\nwindow = 4\nholdout = 0.25\n'
+    )
+    assert_trains_alike(fedort.Experiment.load(tmp_path / "experiment.toml"), node, tmp_path, data=table)
+
+
+@exhaustive
+def test_features_are_measured_with_the_devices_own_noise(host, node, simulate):
+    privacy = {"clip": 0.1, "noise_multiplier": 2, "local_noise": True, "secure_aggregation": True}
+    privacy |= {"statistics": {"bounds": [-3, 3], "noise_multiplier": 1e-6}}
+    overrides = EVERYONE | {"privacy": privacy, "data.standardize": True, "rounds": 1}
+    node((server := host(overrides)).web_url, **{name: {} for name in NAMES}).complete()
+    runs = server.wait(PATIENCE), simulate(overrides, "simulated")
+    served, simulated = (read_header(run.folder).schema for run in runs)
+    np.testing.assert_allclose([served.mean, served.std], [simulated.mean, simulated.std], atol=1e-3)
+    assert served.mean != simulated.mean
 
 
 def test_transfers_resume_and_heartbeats_flow_while_the_thread_is_blocked(
@@ -133,8 +177,7 @@ def test_transfers_resume_and_heartbeats_flow_while_the_thread_is_blocked(
 ):
     overrides = {"rounds": 1, "model": {"name": "mlp", "widths": [900, 600]}, "data.clients": 1}  # 2.2 MB
     overrides |= {"data.standardize": False}  # so that the data is first asked for under a lease
-    for name in NAMES[1:]:
-        (tmp_path / f"clients/{name}.npz").unlink()
+    keep_only_ada(tmp_path)
     proxy.target, downloads, uploads, faults = (server := host(overrides)).web_url, [], [], Counter()
 
     def alter(method, request, answer):
@@ -197,10 +240,12 @@ def test_dp_sgd_is_declined_before_any_task(host, node):
 def test_a_check_says_what_was_read_and_what_will_leave_and_sends_nothing(host, node, proxy, tmp_path):
     x, y = federation.examples(20, seed=0)
     np.savetxt(tmp_path / "north.csv", np.c_[x, y], "%g", ",", header="a,b,c,d,e,f,label", comments="")
-    proxy.target = host(SECURE | {"round.clients": 3, "data.standardize": True, "data.test": ""}).web_url
+    table = {"data.features": [*"abcdef"], "data.target": "label", "data.standardize": True}
+    proxy.target = host(SECURE | table | {"round.clients": 3, "data.test": ""}).web_url
     (outcome,) = node(
         proxy.url, ada={"id": None, "data": tmp_path / "north.csv", "calls": ["check"]}
     ).outcomes()
+    assert "error" not in outcome, outcome["error"]
     checked = outcome["check"]
     assert (checked["id"], checked["summary"]["examples"], checked["job"]["parameters"]) == ("north", 20, 83)
     assert all(words in " ".join(checked["leaves"]) for words in ("83 numbers", "masked", "each feature"))
