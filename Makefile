@@ -95,6 +95,10 @@ standin-%: $(VENV)/dev
 .runtimes/%/fedort-runtime.txt: constraints.txt | $(VENV)/dev
 	FEDORT_RUNTIME=$(@D) PIP_QUIET=1 $(if $(filter webgpu,$*),PIP_CONSTRAINT=constraints.txt) $(BIN)/fedort install $*
 
+.PHONY: bench-web
+bench-web: $(NODE_MODULES)
+	$(WITH_NODE) $(BIN)/python -m benchmarks.browser $(ARGS)
+
 # With DEVICE=cuda or DEVICE=webgpu, it compares with PyTorch on that GPU.
 bench: $(VENV)/dev $(if $(DEVICE),.runtimes/$(RUNTIME)/fedort-runtime.txt)
 	$(if $(DEVICE),FEDORT_RUNTIME=$(abspath .runtimes/$(RUNTIME))) $(BIN)/python -m benchmarks.speed \

@@ -4,13 +4,15 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import click
 
 from fedort.cli.commands import fedort
 from fedort.cli.terminal import say
 from fedort.core.errors import FedortError, InputError
-from fedort.core.files import PARTIAL, remove_folder
+from fedort.core.files import PARTIAL, discard_folder, remove_folder
+from fedort.core.system import system
 from fedort.engine import nvidia, wheels
 
 _MARK = "fedort-runtime.txt"  # by which a folder is known to be ours to replace
@@ -33,7 +35,7 @@ def install(runtime: str) -> None:
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARK).exists():
         raise InputError(f"{folder} holds other files; let {wheels.FOLDER_VARIABLE} name a new folder")
     if runtime == "cpu":
-        remove_folder(folder)
+        _set_aside(folder)
         say("fedort uses the onnxruntime that it was installed with")
         return
     runtime = _cuda_for_this_machine() if runtime == "cuda" else runtime
@@ -50,11 +52,19 @@ def install(runtime: str) -> None:
         if subprocess.run([*_installer(), "--target", partial, *wheels.RUNTIMES[runtime]]).returncode:
             raise FedortError(f"{runtime} could not be installed, and nothing has changed")
         (partial / _MARK).write_text(f"{runtime}\n", encoding="utf-8")
-        remove_folder(folder)
+        _set_aside(folder)
         partial.rename(folder)
     finally:
         remove_folder(partial)
     say(f"installed {runtime} in {folder}", "fedort doctor tries it")
+
+
+def _set_aside(folder: Path) -> None:
+    """Remove it whole or not at all, though Windows may keep a library that is in use."""
+    discard_folder(old := folder.with_name(f"{folder.name}.old"))
+    if folder.exists():
+        system.rename(folder, old)
+        discard_folder(old)
 
 
 def _cuda_for_this_machine() -> str:

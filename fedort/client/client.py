@@ -234,7 +234,7 @@ class Client:
 def _route(
     server: str, credential: PathLike | None, insecure: bool, proxy: str | None, state_dir: PathLike | None
 ) -> Route:
-    if not server.strip().startswith(("http://", "https://")):
+    if not server.strip().lower().startswith(("http://", "https://")):
         address = Address.parse(server, anywhere=insecure or credential is not None)
         return Route(address, None if credential is None else _load(Path(credential)), proxy)
     if credential is not None:

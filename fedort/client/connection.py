@@ -149,8 +149,11 @@ class Connection:
             return int(self._upload(stream, _CALL_SECONDS).received)
 
         def counted(start: int) -> Iterator[tuple[int, Data]]:
+            nonlocal received
             for offset, data in protocol.chunks(content, start, self._chunk_bytes):
                 yield offset, data
+                if not self._route.speaks_grpc:  # each chunk is then a call, which has been answered
+                    received = offset + len(data)
                 try:
                     self.control.tell("uploading", number, offset + len(data), len(content))
                 except Exception as error:  # this runs on a thread of gRPC's, which would swallow it

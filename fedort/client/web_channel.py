@@ -4,6 +4,7 @@ It is built on `http.client`, so that a device needs no extra, and a call can be
 """
 
 import http.client
+import selectors
 import socket
 import ssl
 import threading
@@ -180,6 +181,8 @@ class WebChannel:
         with self._lock:
             connection = self._idle.pop() if self._idle else http.client.HTTPConnection(str(self._address))
         try:
+            if connection.sock and _is_readable(connection.sock):  # the other end has closed it meanwhile
+                connection.close()
             if not (self._is_closed or connection.sock):
                 connection.sock = self._connect()
                 connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -197,6 +200,12 @@ class WebChannel:
             connection.close()
             raise
         self._idle.append(connection)
+
+
+def _is_readable(idle: socket.socket) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(idle, selectors.EVENT_READ)
+        return bool(selector.select(0))
 
 
 def _read(response: http.client.HTTPResponse, size: int) -> bytes:

@@ -1,6 +1,5 @@
 """The way to a server's web port, for a device that has a link: its key, and whom it trusts."""
 
-import hashlib
 import http.client
 import socket
 import ssl
@@ -56,7 +55,7 @@ class WebRoute(Route):
     def _key(self) -> ec.EllipticCurvePrivateKey:
         """It is on disk before it is registered, so that a crash cannot waste the invitation."""
         assert self.invitation
-        path = self.keys / f"{hashlib.sha256(self.invitation.encode()).hexdigest()[:24]}.key"
+        path = self.keys / f"{Invitation.read(self.invitation).serial}.key"
         self.keys.mkdir(parents=True, exist_ok=True)
         with lock(self.keys / "lock"):
             if not path.exists():

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedort.core.arrays import Array
 from fedort.engine.gpu.resident import Rows
+from fedort.engine.runtime import in_turn
 from fedort.engine.tensors import Tensor
 
 
@@ -14,6 +15,7 @@ class BoundGraph:
     Inputs that are not among the tensors come with the batch. An output whose tensor is None is left to ORT.
     """
 
+    @in_turn
     def __init__(self, session: Any, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         names = [value.name for value in session.get_inputs()]
         self._session, self._binding = session, session.io_binding()
@@ -28,6 +30,7 @@ class BoundGraph:
             else:
                 self._binding.bind_ortvalue_output(name, tensor)
 
+    @in_turn
     def run(self, batch: Mapping[str, Array]) -> None:
         if self._rebinds:
             self._bind_inputs()

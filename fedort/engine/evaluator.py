@@ -105,7 +105,7 @@ class Evaluator:
             results.append(outputs[: len(EVAL_OUTPUTS)])
             on_batch()
             if tally:
-                tally.add(outputs[-1], batch.arrays[tally.what.target], data.schema)
+                tally.add(outputs[-1], np.asarray(batch.arrays[tally.what.target]), data.schema)
         with np.errstate(invalid="ignore"):
             sums, counts, correct, labels = (
                 np.sum(r, axis=0, dtype=float) for r in zip(*results, strict=True)

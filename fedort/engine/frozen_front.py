@@ -13,6 +13,7 @@ from fedort.core.arrays import Array
 from fedort.engine.compute import Compute
 from fedort.engine.graph_files import graph_session
 from fedort.engine.probing import Shape, giving, made_up, probe_shapes
+from fedort.engine.runtime import in_turn
 from fedort.graph.proto import dependents, drop_unused, reads, take
 from fedort.store.bundle import Bundle
 
@@ -48,6 +49,7 @@ class FrozenFront:
         results = self._recall(inputs) if remember else self._run(inputs)
         return {**batch, **dict(zip(self._outputs, results, strict=True))}
 
+    @in_turn
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         return list(self._session.run(None, dict(zip(self._inputs, inputs, strict=True))))
 

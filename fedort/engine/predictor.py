@@ -23,7 +23,7 @@ from fedort.engine.compute import Compute
 from fedort.engine.faults import machine_error, run_error
 from fedort.engine.gpu.availability import obstacle
 from fedort.engine.gpu.device import named_gpu
-from fedort.engine.runtime import gist, ort, session_on, session_options
+from fedort.engine.runtime import gist, in_turn, ort, session_on, session_options
 from fedort.store.bundle import Bundle
 from fedort.store.export import trained_model
 from fedort.store.onnx_files import SplitModel, read_onnx
@@ -173,6 +173,7 @@ class Predictor:
             raise InputError(f"{self._name}: the model takes exactly {size} examples at a time, not {count}")
         return [np.concatenate(parts)[:count] for parts in zip(*batches, strict=True)]
 
+    @in_turn
     def _run_once(self, feeds: Mapping[str, Array]) -> Sequence[Any]:
         try:
             return list(self._session.run(None, {**feeds, **self._weights}))

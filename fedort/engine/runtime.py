@@ -5,13 +5,20 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from fedort.core.errors import FedortError, InputError
 from fedort.engine import kernels, wheels
 
 CPU = "CPUExecutionProvider"
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_turn: "threading.RLock | None" = None
 
 
 def _import_onnxruntime() -> Any:
@@ -114,6 +121,26 @@ def session_on(
     return session
 
 
+def take_turns() -> None:
+    """From now on, let only one thread at a time into the functions that are marked `in_turn`."""
+    global _turn
+    _turn = _turn or threading.RLock()
+
+
+def in_turn(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a function that works on the device. WebGPU's plug-in fails if two threads do so at once."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **named: P.kwargs) -> T:
+        if _turn is None:
+            return function(*arguments, **named)
+        with _turn:
+            return function(*arguments, **named)
+
+    return call
+
+
+@in_turn
 def run_session(session: Any, feeds: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
     """`session.run`, without its check of the inputs' names in Python, which takes quadratic time."""
     return list(session._sess.run(list(outputs), feeds, None))

@@ -9,17 +9,19 @@ import numpy as np
 from fedort.core.arrays import Array, views
 from fedort.engine.gpu.device import Gpu
 from fedort.engine.gpu.transfers import FlatCopies
-from fedort.engine.runtime import ort
+from fedort.engine.runtime import in_turn, ort
 
 Tensor = Any  # an OrtValue
 
 
+@in_turn
 def place(values: Array, gpu: Gpu | None) -> Tensor:
     """A tensor with these values. On the CPU it shares the array's memory, and on a GPU it is a copy."""
     device = gpu.for_tensors() if gpu else ()
     return ort.OrtValue.ortvalue_from_numpy(np.asarray(values, np.float32, order="C"), *device)
 
 
+@in_turn
 def empty(shape: tuple[int, ...], gpu: Gpu | None) -> Tensor:
     """A tensor that must be written before it is read."""
     if not gpu:
@@ -27,11 +29,13 @@ def empty(shape: tuple[int, ...], gpu: Gpu | None) -> Tensor:
     return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.float32, *gpu.for_tensors())
 
 
+@in_turn
 def read(tensor: Tensor) -> Array:
     """A copy of the tensor's values."""
     return np.array(tensor.numpy())
 
 
+@in_turn
 def write(tensor: Tensor, values: Array) -> None:
     tensor.update_inplace(np.ascontiguousarray(values, np.float32))
 

@@ -19,7 +19,8 @@ class Address:
     def parse(cls, text: str, anywhere: bool) -> Self:
         host, _, port = text.strip().rpartition(":")
         if not (host and "/" not in host and port.isdecimal() and int(port) < 2**16):
-            raise InputError(f"{text!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080")
+            shown = text.partition("#")[0]  # what follows may be an invitation
+            raise InputError(f"{shown!r} is not an address; write HOST:PORT, such as 127.0.0.1:8080")
         address = cls(host, int(port))
         if not (address.is_loopback or anywhere):
             raise InputError(

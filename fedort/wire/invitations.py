@@ -7,7 +7,7 @@ import base64
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Annotated, Any, Self
 from urllib.parse import parse_qs, urlsplit
 
 import msgspec
@@ -26,7 +26,9 @@ class Invitation(msgspec.Struct, frozen=True, array_like=True):
     """What an invitation says."""
 
     name: str
-    serial_bytes: bytes  # random. It is revoked as a certificate's serial number is
+    serial_bytes: Annotated[
+        bytes, msgspec.Meta(max_length=16)
+    ]  # random. It is revoked as a certificate's serial number is
     expires: int  # in seconds since 1970
     days: float  # for which the registered key is then valid
     authority: bytes  # its certificate's digest, by which a device can trust a server that it has certified

@@ -1,5 +1,7 @@
 """What a GPU computes. CI runs the quick ones on WebGPU's software adapter."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,31 @@ def test_a_model_that_a_gpu_gets_wrong_is_refused_by_name(tmp_path, monkeypatch)
     monkeypatch.setattr(rewrites, "_ALWAYS", [("Tanh", lambda node: op.Sigmoid(node.x))])
     with pytest.raises(fedort.InputError, match=r"bend \(Tanh\) comes out differently there"):
         fedort.Trainer(bundle, device=GPU)
+
+
+@pytest.mark.slow
+def test_threads_can_share_a_gpu(small_bundle):
+    def train(_):
+        trainer, data = fedort.Trainer(small_bundle, fused=True, device=GPU), federation.examples(40, seed=0)
+        trainer.fit(data, batch_size=8)
+        return trainer.evaluate(data)["loss"]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(train, range(60))) == pytest.approx([train(0)] * 60, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_an_input_that_is_its_own_target_can_be_scored(tmp_path):
+    model = write_model(
+        tmp_path, "(float[n, 4] x) => (float[n, 4] y) { y = MatMul(x, w) }", {"w": randn(4, 4)}
+    )
+    np.savez(data := tmp_path / "data.npz", x=randn(20, 4))
+    table = {"rounds": 1, "model": {"path": str(model), "loss": [{"kind": "mse", "target": "x"}]}}
+    table |= {
+        "data": {"train": str(data), "test": str(data), "clients": 1},
+        "evaluation": {"metrics": ["mae"]},
+    }
+    runs = [
+        fedort.simulate(table, tmp_path / str(at), workers=1, device=d) for at, d in enumerate(["cpu", GPU])
+    ]
+    assert runs[1].metrics[0]["test_mae"] == pytest.approx(runs[0].metrics[0]["test_mae"], abs=1e-5)

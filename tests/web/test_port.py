@@ -3,9 +3,10 @@
 import http.client
 import json
 import shutil
+import socket
 import subprocess
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 import fedort
 from benchmarks.deployment.harness import free_addresses
 from fedort.enrollment.enroll import enroll
-from fedort.server.web import keys
+from fedort.server.web import connections, keys
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from fedort.wire.invitations import Invitation, digest_of, in_link
@@ -113,8 +114,8 @@ def test_invited_and_certified_devices_reach_the_simulated_weights(guarded, cred
 
 def test_a_link_serves_its_own_device_again_and_no_other(guarded, credentials, tmp_path):
     link, data = invite(credentials, "ada", guarded().web_url), tmp_path / "clients/ada.npz"
-    for _ in range(2):
-        assert "examples" in fedort.Client(link, data, state_dir=tmp_path / "own").check()
+    for pasted in f"{link}.", link:
+        assert "examples" in fedort.Client(pasted, data, state_dir=tmp_path / "own").check()
     with pytest.raises(fedort.InputError, match="the invitation of ada has been used already"):
         fedort.Client(link, data, state_dir=tmp_path / "another").check()
 
@@ -283,3 +284,56 @@ listen web
         finally:
             proxy.kill()
     assert len(server.wait(PATIENCE).metrics) == 1
+
+
+def test_an_upload_gets_through_the_limit_on_calls(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(protocol, "CHUNK_BYTES", 8)
+    server = serve({"server.max_calls": 30, "local.epochs": 1}, web="127.0.0.1:0")
+    with fedort.Client(server.web_url, tmp_path / "clients/ada.npz"):
+        assert server.wait(PATIENCE).metrics
+
+
+def begin_post(url, method, length, **headers):
+    connection = socket.create_connection((urlsplit(url).hostname, urlsplit(url).port), PATIENCE)
+    headers |= {"host": urlsplit(url).netloc, "content-type": "application/proto", "content-length": length}
+    lines = [f"POST /fedort.v1.Federation/{method} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+    connection.sendall("\r\n".join([*lines, "", ""]).encode() + bytes(2**15))
+    return connection
+
+
+def test_a_device_has_one_large_body_under_way_and_a_revoked_one_none(ada, credentials):
+    def begin():
+        return begin_post(ada.url, "UploadOne", 2**20, **ada.signed(b"", "UploadOne"))
+
+    with begin() as first:
+        assert ada.describe()[0] is None  # by then, the server has seen the first
+        with begin():
+            assert b" 499 " in first.recv(1000)
+    list(enroll(credentials, revoke=["ada"]))
+    with begin() as connection:
+        assert b" 401 " in connection.recv(1000)
+
+
+def test_a_connection_that_never_finishes_its_request_is_cut(serve, monkeypatch):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.1)
+    url = urlsplit(serve(web="127.0.0.1:0").web_url)
+    with (
+        socket.create_connection((url.hostname, url.port), PATIENCE) as connection,
+        suppress(ConnectionError),
+    ):
+        connection.sendall(b"GET / HTT")
+        assert connection.recv(1) == b""
+
+
+def test_a_failure_of_the_server_s_is_logged_and_not_told(guarded, credentials, caplog):
+    device = Device(guarded().web_url, invite(credentials, "ada"))
+    shutil.rmtree(credentials / "keys")
+    assert device.redeem() == ("unavailable", "the server has failed; its log says why")
+    assert "a call of Redeem failed" in caplog.text and "keys" in caplog.text
+
+
+def test_a_mistyped_link_is_not_repeated_with_its_secret(credentials, tmp_path):
+    link = invite(credentials, "ada")
+    with pytest.raises(fedort.InputError, match="is not an address") as error:
+        fedort.Client(link.removeprefix("http://"), tmp_path / "any.npz")
+    assert in_link(link) not in str(error.value)

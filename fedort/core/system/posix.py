@@ -28,6 +28,7 @@ CLOSED_PIPE = errno.EPIPE  # from writing to a pipe whose reader has gone
 OUTPUT_ENCODING: str | None = None  # of stdout and stderr, if not the locale's
 MOST_WORKERS = sys.maxsize
 CAN_MOVE_OPEN_FILES = True  # whether an open file, its folder or a hard link to it can be renamed or deleted
+MOST_SELECTED = sys.maxsize  # sockets that an event loop can watch
 HAS_DEVICE_NAMES = False  # whether names such as NUL stand for devices in every folder
 REUSE_ADDRESS = True  # whether a server needs SO_REUSEADDR to take its port again at once
 

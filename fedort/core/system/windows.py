@@ -36,6 +36,7 @@ CLOSED_PIPE = errno.EINVAL
 OUTPUT_ENCODING: str | None = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
 MOST_WORKERS = 60  # one wait takes at most 63 handles, some of them Python's own
 CAN_MOVE_OPEN_FILES = False
+MOST_SELECTED = 450  # select() fails beyond 512, and some dozens are accepted at once
 HAS_DEVICE_NAMES = True
 REUSE_ADDRESS = False  # which here would let a second server bind the same port
 

@@ -16,6 +16,7 @@ from fedort.data.dataset import Dataset
 from fedort.engine import tensors
 from fedort.engine.gpu.device import Gpu
 from fedort.engine.gpu.transfers import LARGEST_BUFFER, gpu_session
+from fedort.engine.runtime import in_turn
 from fedort.graph.builder import op
 from fedort.graph.proto import ProtoGraph
 
@@ -49,6 +50,7 @@ class Rows:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.host.itemsize
 
+    @in_turn
     def gathered(self) -> tensors.Tensor:
         """The rows, as a tensor on the GPU."""
         binding = (session := gpu_session(self.gpu, _gather, self.host.ndim)).io_binding()
@@ -80,6 +82,8 @@ class ResidentData:
 
     def __call__(self, data: Dataset) -> Dataset:
         """The same data, with `Rows` in place of the arrays that fit."""
+        if data.schema.tokenizer:  # each batch of text is trimmed on the host
+            return data
         held: dict[str, Any] = {
             name: self._rows(data.arrays[name]) for name in self._names & data.arrays.keys()
         }

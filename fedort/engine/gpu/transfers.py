@@ -10,7 +10,7 @@ import numpy as np
 from fedort.core.arrays import Array
 from fedort.engine.gpu.device import Gpu
 from fedort.engine.gpu.opset import use_oldest_opset
-from fedort.engine.runtime import VERSION, ort, session_options
+from fedort.engine.runtime import VERSION, in_turn, ort, session_options
 from fedort.graph.builder import building_into, op
 from fedort.graph.proto import ProtoGraph, empty_model
 
@@ -32,6 +32,7 @@ class FlatCopies:
         if len(self._runs) > 1 and gpu.api.has_arena:  # together, they would keep several copies of the model
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{gpu.number}")
 
+    @in_turn
     def write(self, values: Array | float) -> None:
         """Give them a flat vector's values, or all the same number, which alone is then sent."""
         flat = np.ascontiguousarray(values, np.float32)
@@ -44,6 +45,7 @@ class FlatCopies:
             binding.synchronize_inputs()
             session.run_with_iobinding(binding, self._options)
 
+    @in_turn
     def read(self) -> Array:
         if VERSION < (1, 32):  # whose Concat first sends the GPU eight bytes for each value
             return np.concatenate(

@@ -11,7 +11,7 @@ from fedort.core.errors import InputError
 from fedort.engine import wheels
 from fedort.engine.gpu import vulkan
 from fedort.engine.gpu.adapter import Absent, Adapter
-from fedort.engine.runtime import VERSION, ort, session_on, session_options
+from fedort.engine.runtime import VERSION, in_turn, ort, session_on, session_options, take_turns
 
 PROVIDER = "WebGpuExecutionProvider"
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"  # the plug-in's own switch
@@ -62,6 +62,7 @@ def _offered() -> list[Any]:
         plug_in = wheels.import_runtime("onnxruntime_ep_webgpu")
     except ImportError:
         raise Absent(f"the WebGPU plug-in is not installed. Run: {way_out}") from None
+    take_turns()
     # Without this, it offers nothing where ORT sees no GPU itself, as in a container without /sys/class/drm.
     given, os.environ[ALLOW_SOFTWARE] = os.environ.get(ALLOW_SOFTWARE, "0"), "1"
     ort.set_default_logger_severity(3)  # or it warns of that
@@ -70,6 +71,7 @@ def _offered() -> list[Any]:
     return [entry for entry in ort.get_ep_devices() if entry.ep_name == PROVIDER]
 
 
+@in_turn
 def open_session(model: str | bytes, options: Any, number: int) -> Any:
     if _started and number not in _started:
         raise InputError(f"this process already uses webgpu:{min(_started)}, and can have only one adapter")
@@ -82,6 +84,7 @@ def open_session(model: str | bytes, options: Any, number: int) -> Any:
     return session_on(PROVIDER, model, options, is_added=True)
 
 
+@in_turn
 def start(number: int) -> int:
     if number not in _started:
         _started[number] = open_session(

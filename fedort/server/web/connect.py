@@ -2,10 +2,11 @@
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from connectrpc.code import Code as ConnectCode
@@ -25,8 +26,10 @@ from fedort.wire import protocol
 from fedort.wire.framing import Data
 from fedort.wire.signatures import CHALLENGE, SIGNATURE, Signature
 
+log = logging.getLogger(__name__)
+
 _REDEEM = pb.DESCRIPTOR.services_by_name["Enrollment"].methods_by_name["Redeem"]
-_LARGEST_REDEEM = 2**14  # in bytes. Anyone may send one
+_SMALL_BYTES = 2**14  # of a body that needs no slot, and the most for Redeem, which anyone may call
 
 
 @dataclass
@@ -35,7 +38,8 @@ class _Request:
 
     signature: Signature | None
     digest: "hashlib._Hash | None"  # of what it signs, as far as that has been read
-    used_nonces: set[str]
+    used_nonces: set[str] = field(default_factory=set)
+    context: Any = None  # the library's
 
 
 _request: ContextVar[_Request] = ContextVar("request")
@@ -62,29 +66,43 @@ class ConnectService(ConnectASGIApplication[None]):
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         method = scope["path"].rpartition("/")[2]
         signature = Signature.parse(Headers(scope=scope).get(SIGNATURE, ""))
-        _request.set(
-            request := _Request(signature, signature.begin_digest(method) if signature else None, set())
-        )
+        _request.set(request := _Request(signature, signature.begin_digest(method) if signature else None))
+        most = _SMALL_BYTES if method == _REDEEM.name else protocol.MAX_MESSAGE_BYTES
         is_reading, size = True, 0
 
         async def receive_and_hash() -> Any:
             nonlocal is_reading, size
             if not is_reading:  # it then only waits for the caller to go away
                 return await receive()
-            with self._refusing():
+            with self._refusing(request.context):
                 message = await in_time(receive())
-                is_reading, size = message.get("more_body", False), size + len(message.get("body", b""))
-                if size > (most := _LARGEST_REDEEM if method == _REDEEM.name else protocol.MAX_MESSAGE_BYTES):
+                body, is_reading = message.get("body", b""), message.get("more_body", False)
+                was_small, size = size <= _SMALL_BYTES, size + len(body)
+                if size > most:
                     raise Denied(Code.RESOURCE_EXHAUSTED, "size", f"the message is larger than {most} bytes")
+                if not is_reading:
+                    slot.close()
+                elif was_small and size > _SMALL_BYTES:
+                    slot.enter_context(self._room_for_a_body(request, scope))
             if request.digest:
-                request.digest.update(message.get("body", b""))
+                request.digest.update(body)
             return message
 
-        await super().__call__(scope, receive_and_hash, send)
+        with ExitStack() as slot:
+            await super().__call__(scope, receive_and_hash, send)
+
+    def _room_for_a_body(self, request: _Request, scope: Any) -> AbstractContextManager[None]:
+        """A large body is held whole before its signature can be checked, so it counts as an upload."""
+        holder = str(scope["client"])
+        if self._keys and request.signature:
+            self._board.admission.check_credential(peer := self._keys.claimed(request.signature))
+            holder = peer.name
+        return self._board.service.uploads.held_by(holder) if self._board.service else nullcontext()
 
     async def on_start(self, context: Any) -> None:
         """As an interceptor, this is called before the body is read."""
         self._board.monitor.calls[context.method.name] += 1
+        _request.get().context = context
         if self._keys:
             context.response_headers[CHALLENGE] = self._keys.challenge()
             if context.method.name != _REDEEM.name:
@@ -151,7 +169,7 @@ class ConnectService(ConnectASGIApplication[None]):
         return peer
 
     @contextmanager
-    def _refusing(self, context: Any = None) -> Iterator[None]:
+    def _refusing(self, context: Any) -> Iterator[None]:
         try:
             yield
         except Denied as denial:
@@ -159,3 +177,10 @@ class ConnectService(ConnectASGIApplication[None]):
             for name, value in denial.trailers.items():
                 context.response_trailers[name] = value
             raise ConnectError(ConnectCode[denial.code.name], str(denial)) from None
+        except ConnectError:
+            raise
+        except Exception as error:  # a full disk, say. The details are for the operator alone
+            log.warning(
+                "a call of %s failed: %s", context.method.name, error, exc_info=not isinstance(error, OSError)
+            )
+            raise ConnectError(ConnectCode.UNAVAILABLE, "the server has failed; its log says why") from None

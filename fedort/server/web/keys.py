@@ -97,6 +97,10 @@ class Keys:
             raise Denied(Code.UNAVAILABLE, "challenge", "sign the request with the new challenge")
         return self._challenges[signature.challenge][1]
 
+    def claimed(self, signature: Signature) -> Peer:
+        """Whose key a screened request names, which proves nothing yet."""
+        return _peer(signature.key_id, self._known[signature.key_id])
+
     def verify(self, signature: Signature, digest: bytes, used: set[str]) -> Peer:
         """Who has signed the request with this digest. Each nonce serves once."""
         key = self._known[signature.key_id]

@@ -10,7 +10,9 @@ import uvicorn
 
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import stamp
+from fedort.core.system import system
 from fedort.server.switchboard import Switchboard
+from fedort.server.web.connections import IDLE_SECONDS, Connection
 from fedort.server.web.page import build_page
 from fedort.server.web.settings import WebSettings
 from fedort.server.web.site import Site
@@ -20,7 +22,6 @@ from fedort.wire.renewal import Renewing
 log = logging.getLogger(__name__)
 
 _RENEWAL_SECONDS = 1.0
-_IDLE_SECONDS = 75  # of a kept connection, which is longer than most proxies keep theirs
 
 
 class Listener:
@@ -32,14 +33,15 @@ class Listener:
         self._config = uvicorn.Config(
             site,
             interface="asgi3",
-            http="h11",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
+            backlog=min(2048, system.MOST_SELECTED // 10),
             timeout_graceful_shutdown=0,
         )
         self._config.load()

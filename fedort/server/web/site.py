@@ -48,7 +48,9 @@ class Site:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if reason := self._why_not(Headers(scope=scope)):
-            self._board.monitor.note_refusal("origin", reason)
+            self._board.monitor.note_refusal(
+                "origin", "a request came from another origin or machine than it may"
+            )
             await JSONResponse({"code": "permission_denied", "message": reason}, 403, _HEADERS)(
                 scope, receive, send
             )
