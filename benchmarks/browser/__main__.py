@@ -1,6 +1,6 @@
 """One training step in Chromium against TensorFlow.js and native fedort, and the bytes of a first visit.
 
-Usage: make bench-web [ARGS="--repeats 3"]. The three take turns, each on one thread.
+Usage: make bench-web [ARGS="--repeats 3"]. They take turns, each on one thread.
 """
 
 import argparse

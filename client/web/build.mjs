@@ -3,13 +3,16 @@
 import { copyFile, rm } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { build } from "esbuild";
+import { writeLicences } from "./page/licences.mjs";
 
 const WASM = "ort-wasm-simd-threaded.wasm";
 const outdir = resolve(process.argv[2] ?? join(import.meta.dirname, "dist"));
 const common = { absWorkingDir: import.meta.dirname, outdir, bundle: true, format: "esm", target: "es2022" };
 
 if (!process.argv[2]) await rm(outdir, { recursive: true, force: true });
-await build({ ...common, entryPoints: { browser: "src/index.ts", worker: "src/worker.ts" }, minify: true });
+const entryPoints = { browser: "src/index.ts", worker: "src/worker.ts" };
+const { metafile } = await build({ ...common, entryPoints, minify: true, metafile: true });
+await writeLicences(metafile, outdir);
 await build({
   ...common,
   entryPoints: { node: "src/index.ts", "node-heart": "src/platform/node-heart.ts" },

@@ -199,10 +199,7 @@ def _made_up(what: Prediction, rows: int) -> Predictions:
     random = np.random.default_rng(rows)
     scores = random.uniform(0.1, 1, (rows, what.count))
     flags = random.random((rows, 2 if what.kind == "risk" else what.count)) > 0.5
-    targets = {
-        "classes": np.arange(rows) % what.count,
-        "labels": flags,
-        "values": scores + 1,
-        "risk": flags + np.array([1.0, 0]),
-    }
+    if what.kind == "risk":
+        return Predictions(what.kind, scores, flags + np.array([1.0, 0]))
+    targets = {"classes": np.arange(rows) % what.count, "labels": flags, "values": scores + 1}
     return Predictions(what.kind, scores, targets[what.kind])
