@@ -58,6 +58,7 @@ export class Identities {
   }
 }
 
+/** It goes by the part before the signature, so a link that was pasted with a full stop has the same keys. */
 function keysFor(invitation: string): string {
-  return `keys/${nameFor(invitation)}`;
+  return `keys/${nameFor(invitation.split(".")[0])}`;
 }
