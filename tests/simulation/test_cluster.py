@@ -64,5 +64,5 @@ def test_augmentation_is_the_pool_s(cli, experiment_file, simulate, tmp_path, ra
 
 def test_a_missing_ray_names_the_extra(simulate, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(fedort.InputError, match=r"pip install 'fedort\[ray\]'"):
+    with pytest.raises(fedort.InputError, match=r'pip install "fedort\[ray\]"'):
         simulate(backend="ray")
