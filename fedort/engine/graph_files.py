@@ -42,6 +42,8 @@ def for_device(
     the backward pass. A large model's are declared as inputs too, which stops that, and share one mapping.
     """
     if gpu := compute.gpu:
+        # That fusion would put the lopsided padding back into a pool.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "Pad_Fusion")
         gpu.api.spare(model := for_gpu(model, gpu.api.lacks), options)
         return model, []
     if not bundle.is_large:
