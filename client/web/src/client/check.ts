@@ -75,6 +75,7 @@ function leaving(job: Job, isMeasured: boolean): string[] {
     job.secure_aggregation
       ? "Results are masked, so that the server learns only their sum over several devices."
       : "The server sees this device's own results, from which something of the data can be inferred.",
+    job.secure_aggregation && job.epsilon === null && "The number of examples here is not masked.",
   ];
   return sentences.filter((sentence) => sentence !== false);
 }
