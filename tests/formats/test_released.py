@@ -1,6 +1,7 @@
 """What each released format stored still opens, and goes on."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,6 @@ def test_the_deployed_run_does_depend_on_the_devices_state(folder):
 
 def test_a_later_format_is_refused_by_name(folder):
     path = next((folder / "devices").rglob("0*.safetensors"))
-    path.write_bytes(path.read_bytes().replace(b'"format\\": 1', b'"format\\": 9'))
+    path.write_bytes(re.sub(rb'(?<="format\\": )\d', b"9", path.read_bytes()))
     with pytest.raises(fedort.InputError, match="has format 9, and this fedort reads"):
         tensors.read_tensors(path, "client's state")

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -337,3 +338,17 @@ def test_a_mistyped_link_is_not_repeated_with_its_secret(credentials, tmp_path):
     with pytest.raises(fedort.InputError, match="is not an address") as error:
         fedort.Client(link.removeprefix("http://"), tmp_path / "any.npz")
     assert in_link(link) not in str(error.value)
+
+
+def test_released_invitations_and_keys_keep_working(serve, tmp_path):
+    stored = shutil.copytree(Path(__file__).parents[1] / "formats/2/invitations", tmp_path / "stored")
+    server = serve(credential=stored / "credentials/server.pem", web="127.0.0.1:0")
+
+    def check(name, state):
+        link = server.web_url + (stored / f"{name}.txt").read_text()
+        return fedort.Client(link, tmp_path / "clients/ada.npz", state_dir=stored / state).check()
+
+    assert check("ada", "ada") and check("bob", "bob")
+    for name, words in {"ada": "used already", "cyd": "revoked"}.items():
+        with pytest.raises(fedort.InputError, match=words):
+            check(name, "another")
