@@ -12,7 +12,7 @@ from fedort.client.bundle_checks import check_bundle, check_size
 from fedort.client.connection import Connection
 from fedort.core.errors import FedortError, InputError
 from fedort.core.files import discard_folder, file_digest, lock, replacing, state_folder
-from fedort.engine.compute import Compute
+from fedort.engine.compute import DEFAULT, Compute
 from fedort.store.bundle import EXPORT_FILES, INDEX, Bundle
 from fedort.store.client_states import ClientStates
 from fedort.store.documents import read_document, write_document
@@ -108,7 +108,8 @@ class StateFolder:
         bundle = Bundle.open(cache)
         bundle.check_engine(compute.engine)
         # These names are our own, so the server chooses no path.
-        names = [*bundle.files_for(compute.engine, compute.forms), *EXPORT_FILES * for_export]
+        # With a GPU too, it needs the CPU's forms: to check the GPU, and to explain a divergence.
+        names = [*bundle.files_for(compute.engine, DEFAULT.forms), *EXPORT_FILES * for_export]
         check_size("files", sum(files[name].size for name in (*names, INDEX)), max_bytes)
         for name in names:
             fetch(name)

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,27 +18,25 @@ from fedort.engine.compute import Compute
 from fedort.engine.gpu.availability import CHECKS
 from fedort.engine.graph_files import graph_session, read_graph
 from fedort.engine.module import TrainingModule, random_key
-from fedort.engine.probing import giving, made_up
+from fedort.engine.probing import giving, made_up, made_up_weights
 from fedort.rounds.program import Program
 from fedort.store.bundle import PORTABLE_GRAPH, RANDOM_KEY, Bundle
 
 _LOSS = "the loss"
 _TOLERANCE = 20  # times the GPU's rounding, as a share of a gradient's norm
-_JITTER = 0.01  # so that weights which start at zero hide nothing
 
-_passed: set[tuple[str, Compute]] = set()
+_passed: set[tuple[Path, str, Compute]] = set()
 
 
 def cross_check(
     bundle: Bundle, compute: Compute, load: Callable[[Bundle, Program, Compute], TrainingModule]
 ) -> None:
     """Raise InputError, which names a node if it can, unless the GPU agrees on a made-up batch."""
-    if not compute.gpu or (bundle.digest, compute) in _passed:
+    if not compute.gpu or (key := (bundle.folder, bundle.digest, compute)) in _passed:
         return
     rounding, random = compute.gpu.api.rounding, np.random.default_rng(0)
     batch, program = made_up(bundle, bundle.index.sample_sizes[0][0]), plain.gradients(bundle.manifest)
-    weights = bundle.initial_weights()
-    weights[: bundle.manifest.trainable_size] += _JITTER * _noise(random, bundle.manifest.trainable_size)
+    weights = bundle.manifest.join(made_up_weights(bundle.manifest))  # a device has no initial ones
 
     reference = load(bundle, program, replace(compute, device="cpu", threads=0))
     expected = _gradients(reference, weights, batch)
@@ -56,7 +55,7 @@ def cross_check(
                 f"--device {compute.device}: {place} comes out differently there than on the CPU, so the "
                 f"model would train wrongly. Use another device, or set {CHECKS}=0 to train regardless"
             )
-    _passed.add((bundle.digest, compute))
+    _passed.add(key)
 
 
 def _gradients(module: TrainingModule, weights: Weights, batch: Dataset) -> dict[str, Array]:
@@ -69,7 +68,7 @@ def _gradients(module: TrainingModule, weights: Weights, batch: Dataset) -> dict
 def _first_to_differ(
     bundle: Bundle, compute: Compute, weights: Weights, batch: Dataset, rounding: float
 ) -> str | None:
-    if bundle.index.not_portable or bundle.is_large:  # all its values at once would not fit
+    if bundle.is_large or not (bundle.folder / PORTABLE_GRAPH).exists():  # a large one's values would not fit
         return None
     model = read_graph(bundle, PORTABLE_GRAPH, compute)
     makers = {node.output[0]: node for node in model.graph.node if node.output[0]}

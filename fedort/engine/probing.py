@@ -1,11 +1,14 @@
 """Learns the shapes of a graph's values by running it, since ONNX's inference stops at a computed Reshape."""
 
+import math
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 import onnx
 from onnx import helper
 
 from fedort.core.arrays import Array
+from fedort.core.manifest import Manifest
 from fedort.data.dataset import Dataset
 from fedort.data.samples import made_up_batch
 from fedort.engine.compute import DEFAULT
@@ -22,6 +25,18 @@ def made_up(bundle: Bundle, examples: int) -> Dataset:
     """Examples that the model is known to take."""
     free = min(size for _, size in bundle.index.sample_sizes)
     return Dataset(made_up_batch(bundle.signature, (examples, free)), "made-up data")
+
+
+def made_up_weights(manifest: Manifest) -> dict[str, Array]:
+    """Parameters of a usual size, none zero."""
+    random = np.random.default_rng(0)
+
+    def made(shape: tuple[int, ...]) -> Array:
+        if len(shape) < 2:
+            return random.uniform(0.2, 0.6, shape)
+        return random.normal(0, (min(shape[0], shape[1]) / math.prod(shape)) ** 0.5, shape)
+
+    return {p.name: np.array(made(p.shape), np.float32) for p in manifest.parameters}
 
 
 def giving(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:

@@ -11,7 +11,7 @@ from fedort.engine.gpu.device import named_gpu
 from fedort.engine.tensors import Bank
 from fedort.graph.builder import op
 from tests.support import federation
-from tests.support.bundles import prepared, randn, write_model
+from tests.support.bundles import MODELS, prepared, randn, write_model
 from tests.support.cases import CASES, assert_as_expected, bundle_of, train_case
 from tests.support.engines import GPU
 from tests.support.federation import assert_same_weights
@@ -133,3 +133,10 @@ def test_an_input_that_is_its_own_target_can_be_scored(tmp_path):
         fedort.simulate(table, tmp_path / str(at), workers=1, device=d) for at, d in enumerate(["cpu", GPU])
     ]
     assert runs[1].metrics[0]["test_mae"] == pytest.approx(runs[0].metrics[0]["test_mae"], abs=1e-5)
+
+
+def test_a_device_downloads_all_that_the_check_needs(serve):
+    bundle, data = bundle_of(MODELS / "avg_k2"), MODELS / "avg_k2/data.npz"
+    assert list(bundle.glob("*_portable_model.onnx"))  # a form for the CPU
+    server = serve({"model.path": str(bundle), "data.test": str(data)})
+    assert fedort.Client(server.address, data, device=GPU).run()

@@ -20,7 +20,7 @@ from fedort.engine.lockstep.batching import Unsupported
 from fedort.engine.module import random_key
 from fedort.engine.parts import PartGraphs
 from fedort.engine.pieces import loss_weights
-from fedort.engine.probing import giving, made_up, probe_shapes
+from fedort.engine.probing import giving, made_up, made_up_weights, probe_shapes
 from fedort.engine.runtime import gist, run_session
 from fedort.privacy.clipping import norm_of, shrinkage_from
 from fedort.rounds.program import MODEL
@@ -160,15 +160,8 @@ class ClippedGradients:
 
     @cached_property
     def _made_up_weights(self) -> dict[str, Array]:
-        """Weights of a usual size, none zero. With a run's own, the check could differ between workers."""
-        random = np.random.default_rng(0)
-
-        def made(shape: tuple[int, ...]) -> Array:
-            if len(shape) < 2:
-                return random.uniform(0.2, 0.6, shape)
-            return random.normal(0, (min(shape[0], shape[1]) / math.prod(shape)) ** 0.5, shape)
-
-        return {p.name: np.array(made(p.shape), np.float32) for p in self._manifest.parameters}
+        """With a run's own weights, the check could differ between workers."""
+        return made_up_weights(self._manifest)
 
 
 class _Graph:
