@@ -15,7 +15,7 @@ from fedort.core.manifest import Manifest, Parameter
 from fedort.store.bundle import EVAL_GRAPH, INDEX, PORTABLE_GRAPH, TEMPLATE, Bundle
 from tests.support import federation
 from tests.support.commands import PATIENCE, eventually
-from tests.support.devices import assert_only_counts, leased
+from tests.support.devices import assert_only_counts, counts_at_the_end, leased
 from tests.support.federation import ENDLESS, assert_same_weights
 
 DATA = federation.client_data()["ada"]
@@ -53,7 +53,7 @@ def test_a_device_joins_once_it_is_eligible_and_has_data(serve):
     assert fedort.Client(
         server.address, lambda: next(supply), id="ada", eligible=lambda: next(answers, True)
     ).run()
-    assert server._host.board.monitor.refusals["lost"] == 1
+    assert counts_at_the_end(server).refusals["lost"] == 1
 
 
 @pytest.mark.parametrize("doing", ["training", "waiting for others", "waiting for the server"])

@@ -18,7 +18,14 @@ from fedort.server.transfers import Spool, Upload
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
 from tests.support.commands import PATIENCE, as_options, eventually
-from tests.support.devices import Device, assert_only_counts, leased, status_of
+from tests.support.devices import (
+    Device,
+    assert_only_counts,
+    counts_at_the_end,
+    counts_so_far,
+    leased,
+    status_of,
+)
 from tests.support.federation import ENDLESS, assert_same_weights
 
 
@@ -42,9 +49,8 @@ def test_a_client_obeys_the_pacing(serve, tmp_path, monkeypatch):
     monkeypatch.setattr("fedort.server.service.HEARTBEAT_SECONDS", 10)
     server = serve({"server.max_calls": 2})
     assert fedort.Client(server.address, tmp_path / "clients/ada.npz", wait=0).run()
-    assert (
-        0 < server._host.board.monitor.refusals["rate"] <= sum(server._host.board.monitor.calls.values()) / 2
-    )
+    counts = counts_at_the_end(server)
+    assert 0 < counts.refusals["rate"] <= sum(counts.calls.values()) / 2
 
 
 def test_a_full_server_turns_newcomers_away(serve):
@@ -62,7 +68,7 @@ def test_open_uploads_are_limited_and_a_client_s_new_one_ends_its_last(serve):
     first.take_lease()
     chunks.put(pb.UploadChunk(caller=first.caller, lease_id=first.lease.id, data=first.delta(1)[:8]))
     hanging = first.stub.Upload.future(iter(chunks.get, None))
-    eventually(lambda: server._host.board.monitor.traffic["up"], "the first chunk")
+    eventually(lambda: counts_so_far(server).traffic["up"], "the first chunk")
     assert pause_asked_for(lambda: second.upload(b""))
     assert [first.send(first.delta(1)), second.send(second.delta(1))] == ["", ""]
     chunks.put(None)
@@ -121,7 +127,7 @@ def test_generated_messages(serve, caplog):
             assert error.code().name in ("INVALID_ARGUMENT", "FAILED_PRECONDITION", "NOT_FOUND")
 
     call()
-    assert server._host.board.monitor.refusals["malformed"] > 50
+    assert counts_so_far(server).refusals["malformed"] > 50
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
     assert_only_counts(server, good)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedort.store.bundle import INDEX
+from fedort.store.operations import read_operations
 from fedort.store.run import read_checkpoint
 from fedort.wire import federation_pb2 as pb
 from fedort.wire import protocol
@@ -89,6 +90,16 @@ def assert_only_counts(server, device, value=0.25):
     run = server.wait(PATIENCE)
     assert read_checkpoint(run.folder, 1).cohort == (device.caller.client_id,)
     assert_same_weights(run.weights(), {name: array + value for name, array in initial_weights().items()})
+
+
+def counts_so_far(server):
+    """The calls, refusals and traffic of a run that cannot end meanwhile."""
+    return server._host.board.service.manager.monitor
+
+
+def counts_at_the_end(server):
+    """The same, as stored once the run is over."""
+    return read_operations(server.wait(PATIENCE).folder)
 
 
 def status_of(call, *arguments):
