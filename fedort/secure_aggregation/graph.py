@@ -1,10 +1,10 @@
 """The neighbour graph: which devices share secrets, and how many shares recover a secret."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, islice
 
 # The chances, as powers of a half, that an attempt within the tolerances exposes a client, and that it fails.
 SECRECY_BITS, SUCCESS_BITS = 40, 30
@@ -36,12 +36,15 @@ class NeighbourGraph:
 
 
 @lru_cache(maxsize=16)
-def design(size: int, max_dropout: float, max_colluding: float) -> NeighbourGraph:
-    """The sparsest graph found that meets the secrecy and success bounds, or else the complete one."""
+def design(size: int, max_dropout: float, max_colluding: float, most: float = math.inf) -> NeighbourGraph:
+    """The sparsest graph found that meets the secrecy and success bounds, or else the complete one.
+
+    No sparse graph with more than `most` neighbours is tried.
+    """
     colluding = math.floor(size * max_colluding + 1e-9)
     least = max(size - math.floor(size * max_dropout + 1e-9), min(size, colluding + 2))
     degree = 2
-    while size > _SMALL and degree < size - 1:
+    while size > _SMALL and degree < size - 1 and degree <= most:
         if threshold := _threshold(size, degree, size - least, colluding):
             return NeighbourGraph(size, degree, threshold, least)
         degree += 2 if degree < 128 else degree // 8 * 2
@@ -57,10 +60,17 @@ def _threshold(size: int, degree: int, dropped: int, colluding: int) -> int:
     # Only a run of `reach` seats that all drop out or collude can cut the ring. It gets half of the chance.
     if size * math.comb(dropped + colluding, reach) << SECRECY_BITS + 1 > math.comb(size, reach):
         return 0
-
-    def ways(marked: int) -> list[int]:  # for a device to have each number of marked neighbours
-        return [math.comb(marked, n) * math.comb(size - 1 - marked, degree - n) for n in range(degree + 1)]
-
-    at_most = accumulate(ways(size - 1 - dropped))
+    at_most = accumulate(_ways(size - 1 - dropped, dropped, degree))
     threshold = sum(size * count << SUCCESS_BITS <= draws for count in at_most)
-    return threshold if size * sum(ways(colluding)[threshold:]) << SECRECY_BITS + 1 <= draws else 0
+    exposing = sum(islice(_ways(colluding, size - 1 - colluding, degree), threshold, None))
+    return threshold if size * exposing << SECRECY_BITS + 1 <= draws else 0
+
+
+def _ways(marked: int, others: int, degree: int) -> Iterator[int]:
+    """The ways to choose `degree` neighbours of whom none is marked, then one, and so on up to all."""
+    fewest = max(0, degree - others)
+    yield from [0] * fewest
+    count = math.comb(marked, fewest) * math.comb(others, degree - fewest)
+    for n in range(fewest, degree + 1):
+        yield count
+        count = count * ((marked - n) * (degree - n)) // ((n + 1) * (others - degree + n + 1))

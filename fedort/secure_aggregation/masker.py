@@ -29,9 +29,11 @@ class Masker:
     def share(self, prompt: Prompt) -> Items:
         """Split both secrets, and return each neighbour's shares, encrypted for it alone."""
         self._enter(Phase.SHARES, prompt)
-        self._graph = graph = design(prompt.clients, self._masking.max_dropout, self._masking.max_colluding)
         self._seat, self._keys = seat, keys = prompt.seat, prompt.items
-        if seat >= graph.size or keys.keys() != graph.neighbours(seat):
+        # The keys bound the work, since the server could claim a cohort of any size.
+        masking, degree = self._masking, len(keys)
+        self._graph = graph = design(prompt.clients, masking.max_dropout, masking.max_colluding, degree)
+        if seat >= graph.size or degree != graph.degree or keys.keys() != graph.neighbours(seat):
             raise Abort("the server named other neighbours than the graph has")
         seeds, pairings = (
             shamir.split(secret, graph.holders(seat), graph.threshold)

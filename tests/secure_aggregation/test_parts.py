@@ -35,7 +35,8 @@ def test_a_mask_is_the_chacha20_stream():
 
 
 @pytest.mark.parametrize(
-    ("size", "dropout", "colluding"), [(100, 1 / 3, 0.05), (1000, 1 / 3, 0.05), (10**4, 0.1, 0.3)]
+    ("size", "dropout", "colluding"),
+    [(100, 1 / 3, 0.05), (1000, 1 / 3, 0.05), (10**4, 0.1, 0.3), (10**4, 0.6, 0.3)],
 )
 def test_a_sparse_graph_meets_the_stated_chances(size, dropout, colluding):
     graph, dropped, corrupt = design(size, dropout, colluding), int(size * dropout), int(size * colluding)

@@ -128,6 +128,13 @@ def test_a_device_counts_the_survivors_itself(left, complaint):
         device.reveal(replace(prompt, items=dict(list(prompt.items.items())[:left])))
 
 
+def test_a_claimed_cohort_costs_a_device_no_more_than_the_keys_that_came():
+    """With these tolerances, the graph of so many would take hours to find, and its seats all memory."""
+    _, prompt = Attempt(10).up_to(Phase.SHARES)
+    with pytest.raises(Abort, match="other neighbours"):
+        Masker(Masking(16, 0.5, 0.499), 2).share(replace(prompt, clients=2**32 - 1))
+
+
 def test_altered_shares_are_noticed_by_a_device_and_by_the_server():
     attempt = Attempt(3)
     device, prompt = attempt.up_to(Phase.VECTOR)

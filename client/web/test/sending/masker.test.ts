@@ -69,6 +69,11 @@ test("a first prompt is declined unless it has the graph's neighbours, with usab
   }
 });
 
+test("a claimed cohort costs a device no more than the keys that came", () => {
+  const own = new Masker({ range: 16, max_dropout: 0.5, max_colluding: 0.499 }, 2);
+  assert.throws(() => own.share({ ...attempt().keys, clients: 2 ** 32 - 1 }), declined(/other neighbours/));
+});
+
 test("a vector is masked only against enough neighbours, whose shares are whole", async () => {
   const faults: [RegExp, number, (mail: (...seats: number[]) => Prompt) => Prompt][] = [
     [/too many devices/, 2, (mail) => ({ ...mail(1), clients: 3 })],

@@ -20,11 +20,21 @@ export function areNeighbours({ size, degree }: NeighbourGraph, seat: number, ot
   );
 }
 
-/** The sparsest graph found that meets the secrecy and success bounds, or else the complete one. */
-export function design(size: number, maxDropout: number, maxColluding: number): NeighbourGraph {
+/**
+ * The sparsest graph found that meets the secrecy and success bounds, or else the complete one.
+ *
+ * No sparse graph with more than `most` neighbours is tried.
+ */
+export function design(
+  size: number,
+  maxDropout: number,
+  maxColluding: number,
+  most = Infinity,
+): NeighbourGraph {
   const colluding = Math.floor(size * maxColluding + 1e-9);
   const least = Math.max(size - Math.floor(size * maxDropout + 1e-9), Math.min(size, colluding + 2));
-  for (let degree = 2; size > SMALL && degree < size - 1; degree += degree < 128 ? 2 : (degree >> 3) * 2) {
+  const last = size > SMALL ? Math.min(size - 2, most) : 0;
+  for (let degree = 2; degree <= last; degree += degree < 128 ? 2 : (degree >> 3) * 2) {
     const threshold = thresholdFor(size, degree, size - least, colluding);
     if (threshold) return { size, degree, threshold, least };
   }

@@ -53,7 +53,8 @@ export class Masker {
   /** Split both secrets, and return each neighbour's shares, encrypted for it alone. */
   share(prompt: Prompt): Items {
     const [keys, { seat }] = [this.#enter(Phase.SHARES, prompt), prompt];
-    const graph = design(prompt.clients, this.#masking.max_dropout, this.#masking.max_colluding);
+    // The keys bound the work, since the server could claim a cohort of any size.
+    const graph = design(prompt.clients, this.#masking.max_dropout, this.#masking.max_colluding, keys.length);
     if (keys.length !== graph.degree || !keys.every(([other]) => areNeighbours(graph, seat, other))) {
       abort("the server named other neighbours than the graph has");
     }
