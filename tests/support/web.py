@@ -67,12 +67,14 @@ class Proxy(ThreadingHTTPServer):
 
     `alter(method, request, answer)` sees each call. `answer()` makes it, and gives the response's body. What
     `alter` returns is sent in that body's place, and anything shorter breaks the connection off.
+    `breaks` says for a file's name how many more of its downloads are broken off.
     """
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), partial(_Handler, directory=folder))
         self.origin = f"http://127.0.0.1:{self.server_port}"
         self.url, self.target, self.calls = f"{self.origin}/fedort/", None, Counter()
+        self.breaks = Counter()
         self.alter = lambda method, request, answer: answer()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -86,6 +88,11 @@ class Proxy(ThreadingHTTPServer):
 
 
 class _Handler(SimpleHTTPRequestHandler):
+    def copyfile(self, source, destination):
+        content, name = source.read(), self.path.rpartition("/")[2]
+        self.server.breaks[name] -= 1
+        destination.write(content if self.server.breaks[name] < 0 else content[: len(content) // 2])
+
     def do_POST(self):
         request, responses = self.rfile.read(int(self.headers["content-length"])), []
         headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}

@@ -19,6 +19,7 @@ from tests.support.web import Tab, as_json
 pytestmark = pytest.mark.web
 
 EVERYONE = {"rounds": 3, "round.clients": 3, "data.clients": 3}
+WASM = "ort-wasm-simd-threaded.wasm"
 COMPLETE = {"complete": True}
 NOT_LOCAL = "clinic.test"  # a name for this machine that the browser does not know to be safe
 
@@ -182,6 +183,16 @@ def test_a_tab_that_sleeps_through_its_lease_carries_on(
         assert own.outcome() == COMPLETE
         run = server.wait(PATIENCE)
     assert_same_weights(run.weights(), simulate(overrides, "simulated").weights(), 1e-5)
+
+
+def test_the_client_s_own_files_are_fetched_again_after_a_broken_download(host, tab, data, proxy):
+    host()
+    proxy.breaks.update({"worker.js": 1, WASM: 6})
+    own = tab().join(proxy.url, data("ada"), id="ada")
+    assert "worker.js cannot be loaded" in own.outcome()["error"]
+    assert f"{WASM} cannot be downloaded" in own.run("return client.run().catch(error => error.message)")
+    assert (proxy.breaks[WASM], proxy.calls["CheckIn"]) == (2, 0)
+    assert own.run("return client.run()") is True
 
 
 @pytest.mark.exhaustive

@@ -5,7 +5,7 @@ import type { Hooks } from "./client/context.ts";
 import { Device } from "./client/device.ts";
 import type { Settings } from "./client/settings.ts";
 import { FedortError } from "./core/errors.ts";
-import { locateWasm } from "./engine/graph.ts";
+import { locateWasm } from "./engine/wasm.ts";
 import { Database } from "./store/database.ts";
 import { heart, type News, type Order, type StartHeart } from "./wire/heart.ts";
 

@@ -8,7 +8,7 @@ import { Abstention, type Description, type End, StatisticsSchema } from "../gen
 import { decodeJob } from "../wire/job.ts";
 import { jsonDigest, printable } from "../wire/protocol.ts";
 import { LinkError, LinkRefused, Outdated } from "../wire/retrying.ts";
-import { fetchBundle, INDEX } from "./bundles.ts";
+import { fetchBundle, fetchEngine, INDEX } from "./bundles.ts";
 import type { Context } from "./context.ts";
 import { LocalData, readingOf, Unavailable } from "./local-data.ts";
 import { Abstains, type Membership } from "./membership.ts";
@@ -116,6 +116,7 @@ export class Attendance {
     if (!this.#data || this.#joined !== job.id) this.#data = new LocalData(context, reading);
     const data = this.#data;
     await data.prepare(reading);
+    await fetchEngine(context); // before joining, so that no round waits for it
     await membership.join();
     this.#joined = job.id;
     const sendsSums = awaitsStatistics(reading.schema) && !description.masksStatistics;

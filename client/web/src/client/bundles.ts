@@ -4,6 +4,7 @@ import { sha256 } from "hash-wasm";
 import * as v from "valibot";
 import { type Bundle, CONSTANTS, type Index, Manifest } from "../core/bundle.ts";
 import { Declined, FedortError } from "../core/errors.ts";
+import { fetchWasm } from "../engine/wasm.ts";
 import type { Blob, Description } from "../gen/federation_pb.ts";
 import { nameFor, prune } from "../store/store.ts";
 import { printable } from "../wire/protocol.ts";
@@ -11,6 +12,7 @@ import type { Context } from "./context.ts";
 
 export const INDEX = "bundle.json";
 const FORMAT = 2;
+const WASM_TRIES = 4;
 const EVAL_GRAPHS = ["cpu_eval_model.onnx", "eval_model.onnx"]; // the first is the quicker, where there is one
 
 const Size = v.pipe(v.number(), v.safeInteger(), v.minValue(0));
@@ -72,6 +74,19 @@ export async function fetchBundle(
   }
   checkSize("weights", 4 * manifest.size, maxBytes);
   return { index, manifest, constants: await fetch(blobs[1]), evalGraph: await fetch(blobs[2]) };
+}
+
+/** Download what runs the bundle's graphs, through outages of the server. */
+export async function fetchEngine({ connection, control }: Context): Promise<void> {
+  for (let tries = 1; tries < WASM_TRIES; tries++) {
+    try {
+      return await fetchWasm(control.signal);
+    } catch {
+      await control.pause(0.1 * 2 ** tries);
+      await connection.describe(); // which waits out an outage, so that it costs only one try
+    }
+  }
+  await fetchWasm(control.signal);
 }
 
 function decodeIndex(content: Uint8Array): Index {

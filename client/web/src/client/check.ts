@@ -10,7 +10,7 @@ import { Demands } from "../sending/index.ts";
 import { decodeJob, type Job } from "../wire/job.ts";
 import { Outdated } from "../wire/retrying.ts";
 import type { Checked } from "./api.ts";
-import { fetchBundle, INDEX } from "./bundles.ts";
+import { fetchBundle, fetchEngine, INDEX } from "./bundles.ts";
 import type { Context } from "./context.ts";
 import { LocalData, readingOf } from "./local-data.ts";
 
@@ -37,6 +37,7 @@ async function checkOnce(context: Context): Promise<Checked> {
   if (isMeasured && !description.masksStatistics) demands.allowStatistics();
   const checked = { id: connection.id, job, leaves: leaving(job, isMeasured) };
   if (settings.data === undefined) return checked;
+  await fetchEngine(context);
   return { ...checked, summary: await trial(new LocalData(context, reading), bundle) };
 }
 

@@ -1,7 +1,7 @@
 /** `Client`, the device SDK. */
 
 import { openDevice } from "#platform";
-import { Declined, FedortError, InputError } from "../core/errors.ts";
+import { Declined, FedortError, InputError, WorkerError } from "../core/errors.ts";
 import type { Source, TextFormat } from "../data/index.ts";
 import type { Checked, ClientOptions, Predicted } from "./api.ts";
 import type { Hooks } from "./context.ts";
@@ -58,11 +58,16 @@ export class Client {
 
   async #ask<T>(question: (device: Remote) => Promise<T>): Promise<T> {
     this.#device ??= this.#open();
+    const device = this.#device;
     try {
-      const answer = await question(this.#device);
+      const answer = await question(device);
       if (this.#fault) throw this.#fault;
       return answer;
     } catch (error) {
+      if (error instanceof WorkerError && device === this.#device) {
+        this.#device = undefined; // so that the next call starts another
+        void device.close();
+      }
       const first = this.#fault ?? revived(error);
       this.#fault = undefined;
       throw first;

@@ -19,3 +19,6 @@ export class Declined extends InputError {
 export class DivergedError extends InputError {
   override name = "DivergedError";
 }
+
+/** The Worker that holds a device could not be loaded, or has crashed. */
+export class WorkerError extends FedortError {}

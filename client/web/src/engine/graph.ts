@@ -4,6 +4,7 @@ import * as ort from "#ort";
 import { CONSTANTS, type Manifest, type Signature } from "../core/bundle.ts";
 import { FedortError } from "../core/errors.ts";
 import { type Dataset, sizeOf, type Tensor } from "../core/tensors.ts";
+import { fetchWasm } from "./wasm.ts";
 
 export type Value = ort.Tensor;
 export type Values = Record<string, Value>;
@@ -13,13 +14,6 @@ export const RANDOM_KEY = "fedort/random_key";
 /** ORT could not load or run a graph. */
 export class EngineError extends FedortError {}
 
-ort.env.wasm.numThreads = 1; // more would need a cross-origin isolated page, and would change the sums' order
-
-/** Say where ORT's WebAssembly is. Call this before any graph is loaded. */
-export function locateWasm(wasm: string): void {
-  ort.env.wasm.wasmPaths = { wasm };
-}
-
 export class Graph {
   readonly #session: ort.InferenceSession;
 
@@ -28,6 +22,7 @@ export class Graph {
   }
 
   static async load(model: Uint8Array, constants?: Uint8Array, optimize = true): Promise<Graph> {
+    await fetchWasm();
     const session = ort.InferenceSession.create(model, {
       executionProviders: ["wasm"],
       graphOptimizationLevel: optimize ? "all" : "disabled",

@@ -4,7 +4,7 @@ import { proxy, wrap } from "comlink";
 import type { Hooks } from "../client/context.ts";
 import type { Remote } from "../client/device.ts";
 import type { Settings } from "../client/settings.ts";
-import { FedortError } from "../core/errors.ts";
+import { FedortError, WorkerError } from "../core/errors.ts";
 import { unlessAborted } from "../core/waiting.ts";
 import type { Open } from "../worker.ts";
 
@@ -16,7 +16,7 @@ export function openDevice(settings: Settings, hooks: Hooks): Remote {
   worker.onerror = ({ message }) => {
     const cause =
       message || `${settings.worker ?? "worker.js"} cannot be loaded; the option worker says where it is`;
-    gone.abort(new FedortError(`the client's Worker failed: ${cause}`));
+    gone.abort(new WorkerError(`the client's Worker failed: ${cause}`));
   };
   const opened = wrap<Open>(worker)(settings, proxy(hooks));
   const ask = <T>(question: (device: Remote) => Promise<T>): Promise<T> =>
