@@ -114,6 +114,14 @@ def demo_folder(build_once):
     return build_once("demo", run_demo) / "demo"
 
 
+@pytest.fixture(scope="module")
+def chromium():
+    from tests.support.browser import open_browser  # PyTorch's environment has no Selenium
+
+    with open_browser() as browser:
+        yield browser
+
+
 @pytest.fixture
 def cli(tmp_path_factory):
     with closing(Commands(tmp_path_factory.mktemp("commands"))) as commands:

@@ -13,7 +13,6 @@ from selenium.webdriver import Keys
 
 import fedort
 from fedort.store.run import LABELS
-from tests.support.browser import open_browser
 from tests.support.commands import eventually
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--$title"
@@ -29,12 +28,6 @@ SECOND_POINT = "chart.getDatasetMeta(0).data[1]"
 def history(*accuracies):
     spread = {f"holdout_accuracy_{q}": at / 5 for at, q in enumerate(["min", "p10", "median", "p90", "max"])}
     return [{"test_accuracy": value, "test_loss": 2 * value, MARKUP: value} | spread for value in accuracies]
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with open_browser() as browser:
-        yield browser
 
 
 @pytest.fixture

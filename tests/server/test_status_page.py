@@ -8,7 +8,6 @@ import pytest
 
 import fedort
 from benchmarks.deployment.proxy import Proxy
-from tests.support.browser import open_browser
 from tests.support.commands import eventually
 from tests.support.devices import Device, leased
 from tests.support.status import facts
@@ -16,12 +15,6 @@ from tests.support.status import facts
 MARKUP = '<img src=x onerror="document.title=1">'
 MOMENT = r"\w+ \d+, \d{4}, \d+:\d\d:\d\d"
 ACCURACY, LOSS = (f"#charts > :nth-child({at}) canvas" for at in (1, 2))
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with open_browser() as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from selenium.webdriver import ActionChains, Keys
 
 import fedort
 from fedort.enrollment.enroll import enroll
-from tests.support.browser import open_browser
 from tests.support.commands import PATIENCE, eventually
 
 pytestmark = pytest.mark.web
@@ -44,12 +43,6 @@ DRAWINGS = [
     ["50,15 35,22 37,38 62,58 66,76 50,86 34,76 39,58 62,38 65,22 50,15"],
     ["65,24 52,14 36,21 34,38 48,46 65,36 66,22 68,55 63,78 50,86 35,82"],
 ]
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with open_browser() as browser:
-        yield browser
 
 
 @pytest.fixture
